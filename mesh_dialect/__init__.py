@@ -1,0 +1,30 @@
+"""An SPMD partitioner for xDSL. The names below are the public surface; see docs/api.md."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mesh_dialect.diagnostics import MeshError as MeshError
+    from mesh_dialect.diagnostics import MeshWarning as MeshWarning
+    from mesh_dialect.sharding.mesh import Axis as Axis
+    from mesh_dialect.sharding.mesh import Mesh as Mesh
+    from mesh_dialect.sharding.reduction import Reduction as Reduction
+    from mesh_dialect.sharding.sharding import Sharding as Sharding
+
+# Loaded on first use: every xDSL tool imports this package at start-up.
+_MODULE_OF = {
+    "Axis": "sharding.mesh",
+    "Mesh": "sharding.mesh",
+    "MeshError": "diagnostics",
+    "MeshWarning": "diagnostics",
+    "Reduction": "sharding.reduction",
+    "Sharding": "sharding.sharding",
+}
+
+__all__ = sorted(_MODULE_OF)  # pyright: ignore[reportUnsupportedDunderAll]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -1,0 +1,1 @@
+"""Bytes, FLOPs and peak memory of a per-device program."""

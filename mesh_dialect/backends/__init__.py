@@ -1,0 +1,1 @@
+"""Engines that run a per-device program: MPI and XLA."""

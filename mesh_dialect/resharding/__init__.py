@@ -1,0 +1,1 @@
+"""The cost model, and the planner that makes every change of sharding."""

@@ -1,0 +1,1 @@
+"""How each payload op shards."""

@@ -1,0 +1,1 @@
+"""NumPy kernels and the simulator."""

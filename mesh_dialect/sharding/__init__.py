@@ -1,0 +1,1 @@
+"""Meshes, shardings and tiles as plain values, without any IR."""

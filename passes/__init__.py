@@ -1,0 +1,1 @@
+"""The passes. Each is an xDSL `ModulePass` that runs alone."""
