@@ -1,0 +1,115 @@
+"""MLIR's scalar semantics on NumPy arrays: widths, signs, conversions and combiners."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from xdsl.dialects.builtin import IntegerType, Signedness
+from xdsl.ir import Attribute
+
+from mesh_dialect.dialects.elements import dtype_of
+from mesh_dialect.ir.types import element_of
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """Unlike NumPy's own test, this knows bf16 and the 8-bit floats."""
+    return dtype.kind in "fV"
+
+
+def float_info(dtype: np.dtype) -> Any:
+    return ml_dtypes.finfo(dtype)
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """Floats narrower than f32 as f32, the type in which their sums are formed."""
+    return array.astype(np.float32) if is_float(array.dtype) and array.itemsize < 4 else array
+
+
+def as_signed(array: np.ndarray) -> np.ndarray:
+    """The same bits as a signed integer; true is -1."""
+    if array.dtype.kind == "b":
+        return -array.astype(np.int8)
+    return array.view(f"i{array.itemsize}")
+
+
+def as_unsigned(array: np.ndarray, width: int) -> np.ndarray:
+    """The low `width` bits as an unsigned integer."""
+    bits = array.view(f"u{array.itemsize}")
+    return bits if width in (1, 8 * array.itemsize) else bits & ((1 << width) - 1)
+
+
+def integer_range(element: Attribute) -> tuple[int, int]:
+    """The least and the greatest value of an integer or index type, as we hold it."""
+    if not isinstance(element, IntegerType):
+        return -(2**63), 2**63 - 1
+    width = element.width.data
+    if width == 1 or element.signedness.data == Signedness.UNSIGNED:
+        return 0, 2**width - 1
+    return -(2 ** (width - 1)), 2 ** (width - 1) - 1
+
+
+def saturated(array: np.ndarray, low: int, high: int) -> np.ndarray:
+    """Floats as integers, cut towards zero and clamped. NaN gives `low`, to stay conspicuous."""
+    wide = array.astype(np.float64)
+    dtype = np.dtype(np.int64 if low < 0 else np.uint64)
+    inside = np.where((wide > low) & (wide < high), wide, low).astype(dtype)
+    return np.where(wide >= high, dtype.type(high), inside)
+
+
+@lru_cache(maxsize=4096)
+def converter_to(type_: Attribute) -> Callable[[Any], np.ndarray]:
+    """Turns an array into one with the elements of `type_`: floats round, integers wrap."""
+    element = element_of(type_)
+    try:
+        dtype = dtype_of(element)
+    except ValueError:
+        return np.asarray  # Not numbers, such as a !tosa.shape.
+    width = element.width.data if isinstance(element, IntegerType) else 8 * dtype.itemsize
+    spare = 8 * dtype.itemsize - width
+
+    def convert(value: Any) -> np.ndarray:
+        array = np.asarray(value)
+        if width == 1:
+            return (array & 1 if array.dtype.kind in "iu" else array).astype(dtype, copy=False)
+        array = array.astype(dtype, copy=False)
+        return np.asarray(array << spare >> spare) if spare else array
+
+    return convert
+
+
+def maximum(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """IEEE 754's maximum: NaN wins, and 0.0 is above -0.0."""
+    result = np.maximum(first, second)
+    if not is_float(result.dtype):
+        return result
+    return np.where(
+        (first == second) & ~np.signbit(first), first, np.where(first == second, second, result)
+    )
+
+
+def minimum(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """IEEE 754's minimum: NaN wins, and -0.0 is below 0.0."""
+    if not is_float(first.dtype):
+        return np.minimum(first, second)
+    return -maximum(-first, -second)
+
+
+def check_divisor(divisor: np.ndarray) -> None:
+    if not divisor.all():
+        raise ValueError("integer division by zero")
+
+
+def divide_toward_zero(dividend: np.ndarray, divisor: np.ndarray) -> np.ndarray:
+    check_divisor(divisor)
+    return (dividend - np.fmod(dividend, divisor)) // divisor
+
+
+def check_indices(indices: np.ndarray, size: int, dimension: int) -> None:
+    outside = (indices < 0) | (indices >= size)
+    if outside.any():
+        raise ValueError(
+            f"index {indices[outside].flat[0]} is out of range "
+            f"for dimension {dimension} of size {size}"
+        )
