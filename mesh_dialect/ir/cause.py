@@ -1,0 +1,58 @@
+"""Why a collective is there. It is kept as the op's location, `loc("place | ... | reason")`.
+
+A location leaves the op's own text as upstream prints it, and does not keep CSE from merging.
+"""
+
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
+from xdsl.ir import Operation
+
+from mesh_dialect.diagnostics import position_in, position_of
+from mesh_dialect.ir.attributes import Placement
+from mesh_dialect.ir.interface import GlobalTensor
+from mesh_dialect.sharding.mesh import Shape
+
+_SEPARATOR = " | "
+
+
+@dataclass(frozen=True)
+class Cause:
+    place: str
+    """`line 12` of the file that was partitioned, or `file:12` where that gave a `loc`."""
+    shape: Shape
+    """The global shape of the tensor that is resharded. One resharding may take several steps."""
+    source: Placement
+    target: Placement
+    reason: str
+    """Which op needed the target, and which annotation that came from."""
+
+    def location(self) -> NameLoc:
+        tensor = GlobalTensor(self.shape, self.source)
+        text = _SEPARATOR.join(map(str, (self.place, tensor, self.target, self.reason)))
+        return NameLoc(StringAttr(text), NoneAttr())
+
+
+def place_of(op: Operation) -> str:
+    """Without the input file's name, so that the output does not depend on it."""
+    position = position_of(op)
+    if position is None:
+        return "unknown"
+    outer = op
+    while (parent := outer.parent_op()) is not None and parent.parent_op() is not None:
+        outer = parent
+    own = position_in(outer.location)
+    if own is not None and own.file == position.file:
+        return f"line {position.line}"
+    return f"{position.file}:{position.line}"
+
+
+def read_cause(op: Operation) -> Cause | None:
+    if not isinstance(op.location, NameLoc):
+        return None
+    try:
+        place, tensor, target, reason = op.location.desc.data.split(_SEPARATOR, 3)
+        shape, source = GlobalTensor.parse(tensor)
+        return Cause(place, shape, source, Placement.parse(target), reason)
+    except ValueError:
+        return None

@@ -1,0 +1,33 @@
+"""The `mesh` dialect: LLVM 19's, plus `collective_permute`."""
+
+from xdsl.ir import Dialect
+
+from mesh_dialect.ir import collectives, queries
+from mesh_dialect.ir.attributes import ReductionAttr, ShardingAttr
+from mesh_dialect.ir.mesh_op import MeshOp
+from mesh_dialect.ir.shard_op import ShardOp
+
+MeshDialect = Dialect(
+    "mesh",
+    [
+        MeshOp,
+        ShardOp,
+        queries.MeshShapeOp,
+        queries.ProcessMultiIndexOp,
+        queries.ProcessLinearIndexOp,
+        collectives.AllGatherOp,
+        collectives.AllSliceOp,
+        collectives.AllToAllOp,
+        collectives.AllReduceOp,
+        collectives.ReduceScatterOp,
+        collectives.BroadcastOp,
+        collectives.GatherOp,
+        collectives.ScatterOp,
+        collectives.ReduceOp,
+        collectives.SendOp,
+        collectives.RecvOp,
+        collectives.ShiftOp,
+        collectives.CollectivePermuteOp,
+    ],
+    [ShardingAttr, ReductionAttr],
+)

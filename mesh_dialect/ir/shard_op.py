@@ -1,0 +1,122 @@
+"""`mesh.shard`, the annotation."""
+
+from typing import Self
+
+from xdsl.dialects.builtin import DenseArrayBase, IntegerType, TensorType, UnitAttr
+from xdsl.ir import Attribute, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
+
+from mesh_dialect.ir.attributes import Placement, ShardingAttr
+from mesh_dialect.ir.symbols import find_mesh
+from mesh_dialect.ir.types import shape_of
+
+
+@irdl_op_definition
+class ShardOp(IRDLOperation):
+    """Says where a tensor lies. It never changes the value.
+
+    The plain form says how the producer lays the value out; `annotate_for_users` says how the
+    users of the result need it. Any chain of annotations is resharded step by step. The attribute
+    `open_dims = array<i64: ...>` lists dimensions to which propagation may add minor axes.
+
+    ```mlir
+    %a = mesh.shard %x to <@m, [[]], partial = sum[0]> : tensor<6x12xf32>
+    %b = mesh.shard %a to <@m, [[0]]> annotate_for_users : tensor<6x12xf32>
+    ```
+    """
+
+    name = "mesh.shard"
+
+    src = operand_def(TensorType)
+    result = result_def(TensorType)
+    shard = prop_def(ShardingAttr)
+    annotate_for_users = opt_prop_def(UnitAttr)
+
+    traits = traits_def(Pure())
+
+    def __init__(self, value: SSAValue, placement: Placement, for_users: bool = False) -> None:
+        super().__init__(
+            operands=[value],
+            result_types=[value.type],
+            properties={
+                "shard": ShardingAttr.of(placement),
+                "annotate_for_users": UnitAttr() if for_users else None,
+            },
+        )
+
+    @property
+    def placement(self) -> Placement:
+        return self.shard.placement
+
+    @property
+    def for_users(self) -> bool:
+        return self.annotate_for_users is not None
+
+    @property
+    def open_dimensions(self) -> tuple[int, ...]:
+        listed = self.attributes.get("open_dims")
+        if listed is None:
+            return ()
+        if not isinstance(listed, DenseArrayBase) or not isinstance(listed.elt_type, IntegerType):
+            raise VerifyException("`open_dims` must be an array<i64: ...>")
+        return tuple(map(int, listed.get_values()))
+
+    def verify_(self) -> None:
+        if self.src.type != self.result.type:
+            raise VerifyException(f"the operand is {self.src.type}, the result {self.result.type}")
+        name, sharding = self.placement
+        shape = shape_of(self.src)
+        try:
+            sharding.check(find_mesh(self, name), shape, f"@{name}")
+        except ValueError as error:
+            raise VerifyException(str(error)) from None
+        for dimension in self.open_dimensions:
+            if not 0 <= dimension < len(shape):
+                raise VerifyException(
+                    f"`open_dims` names dimension {dimension} of a tensor of rank {len(shape)}"
+                )
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operand = parser.parse_unresolved_operand()
+        parser.parse_keyword("to")
+        spelled_in_full = parser.parse_optional_attribute()
+        properties: dict[str, Attribute] = {
+            "shard": ShardingAttr(ShardingAttr.parse_parameter(parser))
+            if spelled_in_full is None
+            else spelled_in_full
+        }
+        if parser.parse_optional_keyword("annotate_for_users"):
+            properties["annotate_for_users"] = UnitAttr()
+        attributes = parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        type_ = parser.parse_type()
+        return cls.create(
+            operands=[parser.resolve_operand(operand, type_)],
+            result_types=[type_],
+            properties=properties,
+            attributes=attributes,
+        )
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_operand(self.src)
+        printer.print_string(" to ")
+        self.shard.print_parameter(printer)
+        if self.for_users:
+            printer.print_string(" annotate_for_users")
+        printer.print_op_attributes(self.attributes)
+        printer.print_string(" : ")
+        printer.print_attribute(self.result.type)

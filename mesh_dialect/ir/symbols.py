@@ -1,0 +1,44 @@
+"""Finding meshes by name, and declaring new symbols."""
+
+from itertools import count
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.ir import Operation
+
+from mesh_dialect.ir.mesh_op import MeshOp, find_mesh_op
+from mesh_dialect.sharding.mesh import Mesh, format_shape
+
+
+def find_mesh(user: Operation, name: str) -> Mesh:
+    """The mesh that `user` calls `name`. Raises a VerifyException if there is none."""
+    return find_mesh_op(user, name).value
+
+
+def meshes_of(module: ModuleOp) -> dict[str, Mesh]:
+    return {op.sym_name.data: op.value for op in module.ops if isinstance(op, MeshOp)}
+
+
+def symbol_names(table: Operation) -> set[str]:
+    names = (op.get_attr_or_prop("sym_name") for op in table.regions[0].block.ops)
+    return {name.data for name in names if isinstance(name, StringAttr)}
+
+
+def unused_name(wanted: str, taken: set[str]) -> str:
+    candidates = (f"{wanted}_{n}" if n else wanted for n in count())
+    return next(name for name in candidates if name not in taken)
+
+
+def declare_view(base: MeshOp, view: Mesh) -> str:
+    """The name of `view`, a mesh over the devices of `base`. It is declared if it is new."""
+    table = base.parent_op()
+    assert table is not None and base.parent is not None
+    last = base
+    while isinstance(following := last.next_op, MeshOp):
+        if following.value == view:
+            return following.sym_name.data
+        last = following
+    name = unused_name(f"{base.sym_name.data}_{format_shape(view.shape)}", symbol_names(table))
+    declaration = MeshOp(name, view)
+    declaration.location = base.location
+    base.parent.insert_op_after(declaration, last)
+    return name

@@ -1,0 +1,49 @@
+"""Between xDSL's tensor types and plain shapes."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import cast
+
+from xdsl.dialects.builtin import DYNAMIC_INDEX, TensorType
+from xdsl.ir import Attribute, SSAValue
+
+from mesh_dialect.sharding.mesh import Shape
+
+
+def from_sentinels(sizes: Iterable[int]) -> Shape:
+    return tuple(None if size == DYNAMIC_INDEX else size for size in sizes)
+
+
+def to_sentinels(shape: Iterable[int | None]) -> list[int]:
+    return [DYNAMIC_INDEX if size is None else size for size in shape]
+
+
+def is_tensor(value: SSAValue) -> bool:
+    return isinstance(value.type, TensorType)
+
+
+def shape_of(value: SSAValue | Attribute) -> Shape:
+    """The shape of a ranked tensor, and () for anything else."""
+    type_ = value.type if isinstance(value, SSAValue) else value
+    return from_sentinels(type_.get_shape()) if isinstance(type_, TensorType) else ()
+
+
+def element_of(value: SSAValue | Attribute) -> Attribute:
+    """The element type of a ranked tensor, and any other type itself."""
+    type_ = value.type if isinstance(value, SSAValue) else value
+    return cast(TensorType, type_).element_type if isinstance(type_, TensorType) else type_
+
+
+@lru_cache(maxsize=4096)
+def tensor_type(shape: Shape, element: Attribute) -> TensorType:
+    return TensorType(element, to_sentinels(shape))
+
+
+def with_shape(type_: Attribute, shape: Shape) -> Attribute:
+    """A tensor type like `type_`, of another shape. Other types stay as they are."""
+    if not isinstance(type_, TensorType) or shape_of(type_) == shape:
+        return type_
+    plain = tensor_type(shape, element_of(type_))
+    if type_.encoding == plain.encoding:
+        return plain
+    return TensorType(plain.element_type, plain.shape, type_.encoding)
