@@ -8,6 +8,10 @@ if TYPE_CHECKING:
     from mesh_dialect.diagnostics import MeshWarning as MeshWarning
     from mesh_dialect.sharding.mesh import Axis as Axis
     from mesh_dialect.sharding.mesh import Mesh as Mesh
+    from mesh_dialect.sharding.op_sharding import OpSharding as OpSharding
+    from mesh_dialect.sharding.op_sharding import OpShardingProto as OpShardingProto
+    from mesh_dialect.sharding.op_sharding import ShardingType as ShardingType
+    from mesh_dialect.sharding.op_sharding import get_op_sharding as get_op_sharding
     from mesh_dialect.sharding.reduction import Reduction as Reduction
     from mesh_dialect.sharding.sharding import Sharding as Sharding
 
@@ -17,8 +21,12 @@ _MODULE_OF = {
     "Mesh": "sharding.mesh",
     "MeshError": "diagnostics",
     "MeshWarning": "diagnostics",
+    "OpSharding": "sharding.op_sharding",
+    "OpShardingProto": "sharding.op_sharding",
     "Reduction": "sharding.reduction",
     "Sharding": "sharding.sharding",
+    "ShardingType": "sharding.op_sharding",
+    "get_op_sharding": "sharding.op_sharding",
 }
 
 __all__ = sorted(_MODULE_OF)  # pyright: ignore[reportUnsupportedDunderAll]
