@@ -62,7 +62,7 @@ def tile(mesh: Mesh, sharding: Sharding, rank: int, manual: Axes = ()) -> OpShar
     }
     kinds = tuple(kind for kind, axes in subgroups.items() if axes)
     if not sharding.split and len(kinds) < 2:
-        return OpShardingProto(*kinds)
+        return OpShardingProto(kinds[0] if kinds else ShardingType.REPLICATED)
     entries = [*map(sharding.split_of, range(rank)), *(subgroups[kind] for kind in kinds)]
     shape, permutation = _iota(mesh, list(chain(*entries)))
     only_replicas = kinds == (ShardingType.REPLICATED,)
