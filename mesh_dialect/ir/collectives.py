@@ -2,8 +2,23 @@
 
 from typing import ClassVar
 
-from xdsl.dialects.builtin import DenseArrayBase, IndexType, IntegerAttr, UnitAttr, i16, i64
-from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, traits_def, var_operand_def
+from xdsl.dialects.builtin import (
+    DenseArrayBase,
+    IndexType,
+    IntegerAttr,
+    TensorType,
+    UnitAttr,
+    i16,
+    i64,
+)
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    traits_def,
+    var_operand_def,
+)
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
@@ -11,6 +26,8 @@ from mesh_dialect.ir.attributes import ReductionAttr
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.folds import HasMeshFolds
 from mesh_dialect.sharding.mesh import Axis, Mesh
+
+# xDSL puts inherited operands last, so an op with further operands declares `input` again.
 
 _INDEX = IntegerAttr.constr(IndexType)
 _INTEGERS = DenseArrayBase.constr(i64)
@@ -27,7 +44,8 @@ class AllGatherOp(PureCollectiveOp):
     """Every device gets the group's inputs, joined in position order.
 
     ```mlir
-    %r = mesh.all_gather %x on @m mesh_axes = [1] gather_axis = 0 : tensor<6x12xf32> -> tensor<18x12xf32>
+    %r = mesh.all_gather %x on @m mesh_axes = [1] gather_axis = 0
+        : tensor<6x12xf32> -> tensor<18x12xf32>
     ```
     """
 
@@ -43,7 +61,8 @@ class AllSliceOp(PureCollectiveOp):
     """The device at position k keeps piece k of its own input. Nothing is sent.
 
     ```mlir
-    %r = mesh.all_slice %x on @m mesh_axes = [1] slice_axis = 1 : tensor<6x12xf32> -> tensor<6x4xf32>
+    %r = mesh.all_slice %x on @m mesh_axes = [1] slice_axis = 1
+        : tensor<6x12xf32> -> tensor<6x4xf32>
     ```
     """
 
@@ -121,6 +140,7 @@ class BroadcastOp(PureCollectiveOp):
     FIELDS: ClassVar = ("root",)
 
     root = prop_def(_INTEGERS)
+    input = operand_def(TensorType)
     root_dynamic = var_operand_def(IndexType)
 
 
@@ -140,6 +160,7 @@ class GatherOp(PureCollectiveOp):
 
     gather_axis = prop_def(_INDEX)
     root = prop_def(_INTEGERS)
+    input = operand_def(TensorType)
     root_dynamic = var_operand_def(IndexType)
 
 
@@ -159,6 +180,7 @@ class ScatterOp(PureCollectiveOp):
 
     scatter_axis = prop_def(_INDEX)
     root = prop_def(_INTEGERS)
+    input = operand_def(TensorType)
     root_dynamic = var_operand_def(IndexType)
 
 
@@ -177,6 +199,7 @@ class ReduceOp(PureCollectiveOp):
 
     reduction = opt_prop_def(ReductionAttr)
     root = prop_def(_INTEGERS)
+    input = operand_def(TensorType)
     root_dynamic = var_operand_def(IndexType)
 
 
@@ -194,6 +217,7 @@ class SendOp(CollectiveOp):
     FIELDS: ClassVar = ("destination",)
 
     destination = prop_def(_INTEGERS)
+    input = operand_def(TensorType)
     destination_dynamic = var_operand_def(IndexType)
 
 
@@ -210,6 +234,7 @@ class RecvOp(CollectiveOp):
     FIELDS: ClassVar = ("source",)
 
     source = opt_prop_def(_INTEGERS)
+    input = operand_def(TensorType)
     source_dynamic = var_operand_def(IndexType)
 
 
