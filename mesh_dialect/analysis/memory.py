@@ -1,0 +1,113 @@
+"""Bytes of tensors that a device holds, by liveness.
+
+A tensor lives from its definition to its last use. That goes for arguments too, as if they were
+donated. An op holds its operands and its results at once: nothing is fused or updated in place.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from mesh_dialect.analysis.calls import Functions
+from mesh_dialect.analysis.sizes import tensor_bytes
+from mesh_dialect.analysis.trips import LOOPS, unchanged_carry
+
+BRANCHES = ("scf.if", "scf.index_switch", "stablehlo.case", "stablehlo.if", "tosa.cond_if")
+
+
+def is_control_flow(op: Operation) -> bool:
+    """Whether the op's regions are programs on tensors, and not the scalar body of a kernel."""
+    if not op.regions:
+        return False
+    return op.name in LOOPS or op.name in BRANCHES or op.name.startswith(("scf.", "affine."))
+
+
+def _total(values: Iterable[SSAValue]) -> int:
+    return sum(map(tensor_bytes, values))
+
+
+@dataclass
+class _Usage:
+    """The memory of a region or a function."""
+
+    live: dict[Operation, int]
+    """At each op, nested ones included, without what belongs to the region around it."""
+    peak: int
+    captured: set[SSAValue]
+    """What it reads from outside."""
+    temporaries: int
+    """The peak without the arguments."""
+
+
+class Liveness:
+    """Walks each function once, however often it is called."""
+
+    def __init__(self) -> None:
+        self._functions = Functions()
+        self._usage: dict[FuncOp, _Usage] = {}
+
+    def live_bytes(self, function: FuncOp) -> dict[Operation, int]:
+        return dict(reversed(self._of(function).live.items()))
+
+    def peak_bytes(self, function: FuncOp) -> int:
+        return self._of(function).peak
+
+    def _of(self, entry: FuncOp) -> _Usage:
+        for function in self._functions.callees_first(entry, self._usage):
+            self._usage[function] = self._blocks(function, list(function.body.blocks))
+        return self._usage[entry]
+
+    def _blocks(self, function: FuncOp, blocks: list[Block]) -> _Usage:
+        """Walks backwards: a value comes alive at its last use and dies at its definition."""
+        arguments = set(blocks[0].args if blocks else ())
+        # What a loop hands on unchanged stays in the buffer of the loop's operand.
+        aliases = {a: source for a in arguments if (source := unchanged_carry(a)) is not None}
+        usage = _Usage({}, _total(arguments - aliases.keys()), set(aliases.values()), 0)
+        own = {value for block in blocks for value in block.args} - aliases.keys()
+        own.update(result for block in blocks for op in block.ops for result in op.results)
+        alive: set[SSAValue] = set()
+        held = held_arguments = 0
+        for block in reversed(blocks):
+            for op in reversed(block.ops):
+                held -= _total(alive.intersection(op.results))
+                alive.difference_update(op.results)
+                regions = [self._blocks(function, list(r.blocks)) for r in op.regions]
+                captured = set().union(*(region.captured for region in regions))
+                used = captured.union(op.operands)
+                usage.captured.update(v for v in used if v not in own and v not in aliases)
+                last_uses = (used & own) - alive
+                after, held = held, held + _total(last_uses)
+                held_arguments += _total(last_uses & arguments)
+                alive |= last_uses
+                live = held + _total(op.results)
+                if is_control_flow(op):
+                    # The other operands become the region's arguments, and its yields the results.
+                    around = after + _total(last_uses & captured)
+                    for region in reversed(regions):
+                        usage.live.update((o, around + n) for o, n in region.live.items())
+                    inside = max(region.peak for region in regions)
+                    live = max(held, around + inside, after + _total(op.results))
+                elif isinstance(op, CallOp) and (callee := self._callee(function, op)):
+                    # Both bound it from above: the operands are kept, or the callee has copies.
+                    live = max(held, min(held + callee.temporaries, after + callee.peak))
+                usage.live[op] = live
+                usage.peak = max(usage.peak, live)
+                usage.temporaries = max(usage.temporaries, live - held_arguments)
+            if block is not blocks[0]:
+                held -= _total(alive.intersection(block.args))
+        return usage
+
+    def _callee(self, caller: FuncOp, call: CallOp) -> _Usage | None:
+        callee = self._functions.callee(caller, call)
+        return None if callee is None else self._usage.get(callee)
+
+
+def live_bytes(function: FuncOp) -> dict[Operation, int]:
+    """The most bytes held while each op runs, in program order, loop bodies and branches too."""
+    return Liveness().live_bytes(function)
+
+
+def peak_bytes(function: FuncOp) -> int:
+    return Liveness().peak_bytes(function)

@@ -1,0 +1,225 @@
+"""What one run of a per-device function costs a device, callees and loop trips included."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Operation, Region
+
+from mesh_dialect.analysis.calls import Functions
+from mesh_dialect.analysis.flops import convolution_flops, dot_flops
+from mesh_dialect.analysis.memory import BRANCHES, Liveness, is_control_flow
+from mesh_dialect.analysis.sizes import is_dynamic, tensor_bytes
+from mesh_dialect.analysis.trips import trip_count
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.resharding.cost import bytes_sent, seconds_taken
+
+FIGURES = ("bytes_sent", "collectives", "peak_bytes", "dot_flops", "convolution_flops")
+_SECONDS, _UNTIMED = "seconds", "untimed"
+
+_Totals = dict[str, Any]
+"""The figures that add up, by name. Those that are zero are left out."""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One run of a collective that sends something."""
+
+    op: CollectiveOp
+    kind: str
+    bytes_sent: Fraction
+    seconds: float | None
+
+
+def transfer_of(op: CollectiveOp) -> Transfer | None:
+    """A `?` axis counts as 2, the least that sends anything."""
+    mesh, kind = op.find_mesh(), op.name.removeprefix("mesh.")
+    group_size = math.prod(mesh.shape[axis] or 2 for axis in op.axes)
+    if not bytes_sent(kind, 1, group_size):
+        return None
+    sent = bytes_sent(kind, tensor_bytes(op.input), group_size)
+    return Transfer(op, kind, sent, seconds_taken(mesh, op.axes, sent))
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """Why some figures may be too low."""
+
+    op: Operation
+    message: str
+    figures: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Per device. Of several branches, each figure counts the one where it is highest."""
+
+    bytes_sent: Fraction
+    collectives: int
+    peak_bytes: int
+    dot_flops: int
+    convolution_flops: int
+    seconds: float | None
+    """Spent in collectives. None if one of them runs on a mesh without bandwidths."""
+    inexact: tuple[str, ...]
+    """The figures that rest on a guess, for want of a size or a trip count."""
+
+    def figures(self) -> dict[str, int]:
+        return {name: math.ceil(getattr(self, name)) for name in FIGURES}
+
+
+@dataclass
+class _Body:
+    """What a function holds itself, each with the times that it runs in one call."""
+
+    transfers: dict[Transfer, int] = field(default_factory=dict)
+    calls: Counter[FuncOp] = field(default_factory=Counter)
+    caveats: list[Caveat] = field(default_factory=list)
+    totals: _Totals = field(default_factory=dict)
+    inexact: set[str] = field(default_factory=set)
+
+    def doubt(self, op: Operation, message: str, figures: Collection[str]) -> None:
+        if affected := tuple(name for name in FIGURES if name in figures):
+            self.caveats.append(Caveat(op, message, affected))
+            self.inexact.update(affected)
+
+
+class Costs:
+    """The costs of a module's functions. Each is walked once, so the time is linear in ops."""
+
+    def __init__(self) -> None:
+        self.liveness = Liveness()
+        self._functions = Functions()
+        self._bodies: dict[FuncOp, _Body] = {}
+
+    def summary(self, function: FuncOp) -> Summary:
+        body = self._body(function)
+        totals = defaultdict(int, body.totals)
+        return Summary(
+            Fraction(totals["bytes_sent"]),
+            totals["collectives"],
+            self.liveness.peak_bytes(function),
+            totals["dot_flops"],
+            totals["convolution_flops"],
+            None if totals[_UNTIMED] else float(totals[_SECONDS]),
+            tuple(name for name in FIGURES if name in body.inexact),
+        )
+
+    def reached(self, function: FuncOp) -> dict[FuncOp, int]:
+        """`function` and its callees, with the times that each runs."""
+        self._body(function)
+        runs = dict.fromkeys(reversed(self._functions.callees_first(function)), 0) | {function: 1}
+        done = set()
+        for caller in runs:
+            done.add(caller)
+            for callee, count in self._bodies[caller].calls.items():
+                runs[callee] += 0 if callee in done else count * runs[caller]
+        return runs
+
+    def transfers(self, function: FuncOp) -> dict[Transfer, int]:
+        """Every collective that `function` may run, in any branch, with the times that it runs."""
+        return {
+            transfer: count * runs
+            for callee, runs in self.reached(function).items()
+            for transfer, count in self._bodies[callee].transfers.items()
+            if count * runs
+        }
+
+    def caveats(self, function: FuncOp) -> list[Caveat]:
+        return [c for callee in self.reached(function) for c in self._bodies[callee].caveats]
+
+    def _body(self, entry: FuncOp) -> _Body:
+        for function in self._functions.callees_first(entry, self._bodies):
+            body = _Body()
+            body.totals = self._region(function, body, function.body, 1)
+            if any(is_dynamic(op.results or op.operands) for op in function.walk()) or is_dynamic(
+                function.args
+            ):
+                body.doubt(function, "each `?` size counts as 1", ["peak_bytes"])
+            self._bodies[function] = body
+        return self._bodies[entry]
+
+    def _region(self, function: FuncOp, body: _Body, region: Region, runs: int) -> _Totals:
+        """The totals of `runs` runs of `region`."""
+        totals: _Totals = defaultdict(int)
+        for block in region.blocks if runs else ():
+            for op in block.ops:
+                for name, amount in self._op(function, body, op, runs).items():
+                    if amount:
+                        totals[name] += amount
+        if len(region.blocks) > 1:
+            message = "each block of this control-flow graph counts once"
+            body.doubt(region.parent or function, message, [*totals, "peak_bytes"])
+        return totals
+
+    def _op(self, function: FuncOp, body: _Body, op: Operation, runs: int) -> _Totals:
+        if isinstance(op, CollectiveOp):
+            return _collective(body, op, runs)
+        if isinstance(op, CallOp):
+            return self._call(function, body, op, runs)
+        if is_control_flow(op):
+            return self._control_flow(function, body, op, runs)
+        flops = {"dot_flops": dot_flops(op), "convolution_flops": convolution_flops(op)}
+        totals = {name: amount * runs for name, amount in flops.items() if amount}
+        if totals and is_dynamic((*op.operands, *op.results)):
+            body.doubt(op, "each `?` size counts as 1", totals)
+        return totals
+
+    def _call(self, function: FuncOp, body: _Body, call: CallOp, runs: int) -> _Totals:
+        callee = self._functions.callee(function, call)
+        if callee is None:
+            body.doubt(call, f"{call.callee} has no body, so it counts as free", FIGURES)
+            return {}
+        if callee not in self._bodies:
+            body.doubt(call, f"the recursive call of {call.callee} is not counted", FIGURES)
+            return {}
+        body.calls[callee] += runs
+        body.inexact |= self._bodies[callee].inexact
+        return {name: amount * runs for name, amount in self._bodies[callee].totals.items()}
+
+    def _control_flow(self, function: FuncOp, body: _Body, op: Operation, runs: int) -> _Totals:
+        trips = trip_count(op)
+        counts = [1] * len(op.regions)
+        if trips is not None:
+            # A while loop tests its condition once more than it runs its body.
+            counts = [trips + 1, trips][-len(op.regions) :]
+        totals: _Totals = defaultdict(int)
+        for region, count in zip(op.regions, counts, strict=True):
+            for name, amount in self._region(function, body, region, runs * count).items():
+                totals[name] = (
+                    max(totals[name], amount) if op.name in BRANCHES else totals[name] + amount
+                )
+        if trips is None and op.name not in BRANCHES and op.name != "scf.execute_region":
+            body.doubt(
+                op, f"the trip count of this {op.name} is not known, so it counts as 1", totals
+            )
+        return totals
+
+
+def _collective(body: _Body, op: CollectiveOp, runs: int) -> _Totals:
+    transfer = transfer_of(op)
+    if transfer is None:
+        return {}
+    body.transfers[transfer] = runs
+    if op.group_size() is None:
+        body.doubt(op, "each `?` axis of the mesh counts as 2", ["bytes_sent"])
+    if is_dynamic([op.input]):
+        body.doubt(op, "each `?` size counts as 1", ["bytes_sent"])
+    time = {_UNTIMED: runs} if transfer.seconds is None else {_SECONDS: transfer.seconds * runs}
+    return {"bytes_sent": transfer.bytes_sent * runs, "collectives": runs, **time}
+
+
+def summarize(module: ModuleOp, name: str) -> Summary:
+    """The costs of the function `name` of a partitioned `module`."""
+    for op in module.ops:
+        if isinstance(op, FuncOp) and op.sym_name.data == name and op.body.blocks:
+            return Costs().summary(op)
+    raise MeshError(f"the module defines no function @{name}")
