@@ -1,0 +1,65 @@
+"""Which dialects our tools know: all of xDSL's, with ours in place of some."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin
+from xdsl.ir import Dialect, Operation
+from xdsl.universe import Universe
+
+# A dialect's name, its module below `mesh_dialect`, and its name there.
+_DIALECTS = {
+    "chlo": ("dialects.stablehlo.ops", "Chlo"),
+    "mesh": ("ir.dialect", "MeshDialect"),
+    "sdy": ("dialects.stablehlo.sdy", "Sdy"),
+    "stablehlo": ("dialects.stablehlo.ops", "StableHLO"),
+}
+
+
+def _loader(module: str, name: str) -> Callable[[], Dialect]:
+    return lambda: getattr(import_module(f"mesh_dialect.{module}"), name)
+
+
+@cache
+def multiverse() -> Universe:
+    """The dialects and passes of xDSL and of every installed plugin."""
+    return Universe.get_multiverse()
+
+
+def load_dialects(ctx: Context) -> None:
+    """Teaches `ctx` every dialect that mesh-opt reads. Each is imported on first use.
+
+    Ours replace any of the same name, even if `ctx` has loaded them already.
+    """
+    for name, (module, attribute) in _DIALECTS.items():
+        # xDSL has no public way to take a dialect back.
+        ctx._registered_dialects[name] = _loader(module, attribute)
+        ctx._loaded_dialects.pop(name, None)
+        for table in (ctx._loaded_ops, ctx._loaded_attrs, ctx._loaded_types):
+            for key in [key for key in table if key.startswith(f"{name}.")]:
+                del table[key]
+    for name, factory in multiverse().all_dialects.items():
+        if name not in ctx.registered_dialect_names:
+            ctx.register_dialect(name, factory)
+    ctx.get_dialect(Builtin.name)
+
+
+def make_context(allow_unregistered: bool = False) -> Context:
+    ctx = Context(allow_unregistered=allow_unregistered)
+    load_dialects(ctx)
+    return ctx
+
+
+@cache
+def corrected_class(op_class: type[Operation]) -> type[Operation]:
+    """Our subclass of one of xDSL's op classes, or the class itself.
+
+    Passes build ops from xDSL's classes. Those too must print and verify by our corrections.
+    """
+    entry = _DIALECTS.get(op_class.name.partition(".")[0])
+    for ours in _loader(*entry)().operations if entry else ():
+        if ours.name == op_class.name and issubclass(ours, op_class):
+            return ours
+    return op_class

@@ -1,0 +1,119 @@
+"""Element types: their sizes, their NumPy types, and the exact bits of their floats."""
+
+import math
+import struct
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    ComplexType,
+    FixedBitwidthType,
+    IndexType,
+    IntegerType,
+    Signedness,
+)
+from xdsl.ir import Attribute
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_NUMPY_FLOATS = {"f16": "float16", "f32": "float32", "f64": "float64"}
+_NUMPY_COMPLEX = {"f32": "complex64", "f64": "complex128"}
+_ML_FLOATS = {
+    "bf16": "bfloat16",
+    "f8E3M4": "float8_e3m4",
+    "f8E4M3": "float8_e4m3",
+    "f8E4M3B11FNUZ": "float8_e4m3b11fnuz",
+    "f8E4M3FN": "float8_e4m3fn",
+    "f8E4M3FNUZ": "float8_e4m3fnuz",
+    "f8E5M2": "float8_e5m2",
+    "f8E5M2FNUZ": "float8_e5m2fnuz",
+    "f8E8M0FNU": "float8_e8m0fnu",
+    "f6E2M3FN": "float6_e2m3fn",
+    "f6E3M2FN": "float6_e3m2fn",
+    "f4E2M1FN": "float4_e2m1fn",
+}
+
+# The types whose NaNs carry a payload, and how many bits it has.
+_PAYLOAD_BITS = {
+    "f64": 52,
+    "f32": 23,
+    "f16": 10,
+    "tf32": 10,
+    "bf16": 7,
+    "f8E3M4": 4,
+    "f8E4M3": 3,
+    "f8E5M2": 2,
+}
+
+
+def bit_width(element_type: Attribute) -> int:
+    if isinstance(element_type, IndexType):
+        return 64
+    if isinstance(element_type, ComplexType):
+        return 2 * bit_width(element_type.element_type)
+    if isinstance(element_type, FixedBitwidthType):
+        return element_type.bitwidth
+    raise ValueError(f"the size of an element of type {element_type} is not known")
+
+
+def byte_size(element_type: Attribute) -> int:
+    """Whole bytes per element, so 1 for i1."""
+    return (bit_width(element_type) + 7) // 8
+
+
+def is_unsigned(element_type: Attribute) -> bool:
+    return (
+        isinstance(element_type, IntegerType)
+        and element_type.signedness.data is Signedness.UNSIGNED
+    )
+
+
+@cache
+def dtype_of(element_type: Attribute) -> "np.dtype[Any]":
+    """i1 is bool, index is int64, and signless integers are signed."""
+    import numpy as np
+
+    if isinstance(element_type, IntegerType | IndexType):
+        width = bit_width(element_type)
+        if width == 1:
+            return np.dtype(bool)
+        if width in (8, 16, 32, 64):
+            return np.dtype(f"{'u' if is_unsigned(element_type) else ''}int{width}")
+    elif isinstance(element_type, ComplexType):
+        if name := _NUMPY_COMPLEX.get(element_type.element_type.name):
+            return np.dtype(name)
+    elif name := _NUMPY_FLOATS.get(element_type.name):
+        return np.dtype(name)
+    elif name := _ML_FLOATS.get(element_type.name):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    raise ValueError(f"NumPy has no element type like {element_type}")
+
+
+def float_to_bits(value: float, type_: AnyFloat) -> int:
+    """Rounds to nearest, overflows to infinity, and keeps a NaN's sign and payload."""
+    payload_bits = _PAYLOAD_BITS.get(type_.name)
+    if payload_bits and math.isnan(value):
+        (wide,) = struct.unpack("<Q", struct.pack("<d", value))
+        payload = (wide & (2**52 - 1)) >> (52 - payload_bits) or 1 << (payload_bits - 1)
+        sign_bit = 1 << (type_.bitwidth - 1)
+        return (wide >> 63) * sign_bit | sign_bit - (1 << payload_bits) | payload
+    try:
+        packed = type_.pack((value,))
+    except OverflowError:
+        packed = type_.pack((math.copysign(math.inf, value),))
+    return int.from_bytes(packed, "little")
+
+
+def float_from_bits(bits: int, type_: AnyFloat) -> float:
+    """The inverse of `float_to_bits`. A hardware conversion would quiet a signalling NaN."""
+    (value,) = type_.unpack(bits.to_bytes(type_.compile_time_size, "little"), 1)
+    if not math.isnan(value):
+        return value
+    payload_bits = _PAYLOAD_BITS.get(type_.name, 1)
+    payload = bits & ((1 << payload_bits) - 1) if type_.name in _PAYLOAD_BITS else 1
+    wide = (bits >> (type_.bitwidth - 1)) << 63 | 0x7FF << 52 | payload << (52 - payload_bits)
+    return struct.unpack("<d", struct.pack("<Q", wide))[0]

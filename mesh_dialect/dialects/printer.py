@@ -1,0 +1,158 @@
+"""From a module to MLIR text that reads back bit for bit."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    DenseArrayBase,
+    DenseIntOrFPElementsAttr,
+    UnregisteredOp,
+)
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.irdl import IRDLOperation
+from xdsl.printer import Printer
+from xdsl.traits import IsolatedFromAbove
+
+from mesh_dialect.dialects.context import corrected_class
+from mesh_dialect.dialects.elements import float_to_bits
+from mesh_dialect.dialects.resources import blob_text
+from mesh_dialect.dialects.text import literals
+from mesh_dialect.dialects.text.locations import position_and_written
+from mesh_dialect.ir.cause import read_cause
+
+_PLAIN_STRING = re.compile(r"[ !#-\[\]-~]*")
+
+
+def print_module(module: Operation, generic: bool = False, *, debuginfo: bool = False) -> str:
+    """`debuginfo` prints every location. That of a collective with a cause is always printed."""
+    printer = _ExactPrinter(generic, debuginfo)
+    printer.print_op(module)
+    printer.print_string("\n")
+    printer.print_blobs()
+    return "".join(printer.parts)
+
+
+class _ExactPrinter(Printer):
+    def __init__(self, generic: bool, debuginfo: bool) -> None:
+        super().__init__(print_generic_format=generic, print_debuginfo=debuginfo)
+        self.parts: list[str] = []
+        self._write = self.parts.append  # pyright: ignore[reportAttributeAccessIssue]
+        # By identity, as hashing an attribute takes longer than printing it. Holding the
+        # attribute keeps its id from being used again.
+        self._texts: dict[int, tuple[str, Attribute]] = {}
+        self._handles: dict[str, None] = {}
+        self._lossy_forms: set[tuple[object, ...]] = set()
+
+    def print_string(self, text: str, *, indent: int | None = None) -> None:
+        if "\n" in text:
+            super().print_string(text, indent=indent)
+        else:
+            self.parts.append(text)
+
+    def print_list(
+        self, elems: Iterable[Any], print_fn: Callable[[Any], Any], delimiter: str = ", "
+    ) -> None:
+        for index, element in enumerate(elems):
+            if index:
+                self.print_string(delimiter)
+            print_fn(element)
+
+    def print_ssa_value(self, value: SSAValue) -> str:
+        if (name := self._ssa_values.get(value)) is None:
+            return super().print_ssa_value(value)
+        self.parts.append("%" + name)
+        return name
+
+    def print_string_literal(self, string: str) -> None:
+        if _PLAIN_STRING.fullmatch(string):
+            self.parts.append(f'"{string}"')
+        else:
+            self.print_bytes_literal(string.encode(errors="surrogateescape"))
+
+    def print_float(self, value: float, type: AnyFloat) -> None:
+        if type.bitwidth > 64:
+            return super().print_float(value, type)
+        self.parts.append(literals.float_text(float_to_bits(value, type), type))
+
+    def print_attribute(self, attribute: Attribute) -> None:
+        if self.printing_location:
+            return super().print_attribute(position_and_written(attribute)[0])
+        if known := self._texts.get(id(attribute)):
+            return self.parts.append(known[0])
+        start = len(self.parts)
+        if isinstance(attribute, DenseIntOrFPElementsAttr):
+            self.parts.append(f"dense<{literals.dense_text(attribute)}> : ")
+            self.print_attribute(attribute.type)
+        elif isinstance(attribute, DenseArrayBase) and len(attribute):
+            texts = literals.element_texts(attribute.data.data, attribute.elt_type)
+            self.parts.append(f"array<{attribute.elt_type}: {', '.join(texts)}>")
+        else:
+            super().print_attribute(attribute)
+        self._texts[id(attribute)] = ("".join(self.parts[start:]), attribute)
+
+    def print_op(self, op: Operation) -> None:
+        self._print_results(op)
+        isolated = bool(op.regions) and op.has_trait(IsolatedFromAbove, value_if_unregistered=False)
+        if isolated:
+            self.enter_scope()
+        if self.print_generic_format or not self._print_custom_form(op):
+            self._print_generic_form(op)
+        if isolated:
+            self.exit_scope()
+        if self.print_debuginfo or (op.name.startswith("mesh.") and read_cause(op)):
+            self.parts.append(" ")
+            self.print_attribute(position_and_written(op.location)[1])
+
+    def _print_custom_form(self, op: Operation) -> bool:
+        """Prints nothing and gives False if the op has none, or one that drops an attribute."""
+        op_class: Any = corrected_class(type(op))
+        if op_class.print is Operation.print or (op_class, *op.attributes) in self._lossy_forms:
+            return False
+        if hasattr(op_class, "has_custom_form") and not op_class.has_custom_form(op):
+            return False
+        start = len(self.parts)
+        self.parts.append(op.name)
+        op_class.print(op, self)
+        if op.attributes and isinstance(op, IRDLOperation):
+            extra = op.attributes.keys() - op.get_irdl_definition().attributes.keys()
+            text = "".join(self.parts[start:])
+            if any(name not in text for name in extra):
+                self._lossy_forms.add((op_class, *op.attributes))
+                del self.parts[start:]
+                return False
+        return True
+
+    def _print_generic_form(self, op: Operation) -> None:
+        attributes = op.attributes
+        if isinstance(op, UnregisteredOp):
+            attributes = {key: value for key, value in attributes.items() if key != "op_name__"}
+        self.print_string_literal(op.op_name.data if isinstance(op, UnregisteredOp) else op.name)
+        self.parts.append("(")
+        self.print_list(op._operands, self.print_ssa_value)
+        self.parts.append(")")
+        self.print_successors(op.successors)
+        self._print_op_properties(op.properties)
+        self.print_regions(op.regions)
+        self.print_op_attributes(attributes)
+        self.parts.append(" : ")
+        self.print_operation_type(op)
+
+    def print_operation_type(self, op: Operation) -> None:
+        self.print_function_type(op.operand_types, op.result_types)
+
+    def print_resource_handle(self, dialect: str, handle: str) -> None:
+        self._handles[handle] = None
+        self.print_identifier_or_string_literal(handle)
+
+    def print_blobs(self) -> None:
+        def print_blob(handle: str) -> None:
+            self.parts.append("      ")
+            self.print_identifier_or_string_literal(handle)
+            self.parts.append(f': "{blob_text(handle)}"')
+
+        if handles := list(filter(blob_text, self._handles)):
+            self.parts.append("\n{-#\n  dialect_resources: {\n    builtin: {\n")
+            self.print_list(handles, print_blob, ",\n")
+            self.parts.append("\n    }\n  }\n#-}\n")

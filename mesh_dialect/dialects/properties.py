@@ -1,0 +1,80 @@
+"""An op's properties as plain values, by the names that MLIR's generic form gives them."""
+
+from typing import TYPE_CHECKING, Any, cast
+
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DenseArrayBase,
+    DenseIntOrFPElementsAttr,
+    IntAttr,
+    IntegerAttr,
+)
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.dense import to_array
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_CONSTANT_OPS = {"arith.constant", "stablehlo.constant", "tosa.const", "tosa.const_shape"}
+
+
+def _number(attr: Attribute) -> int | None:
+    if isinstance(attr, IntegerAttr):
+        return abs(attr.value.data) if getattr(attr.type, "bitwidth", 0) == 1 else attr.value.data
+    return attr.data if isinstance(attr, IntAttr) else None
+
+
+def ints_in(attr: Attribute | None) -> tuple[int, ...] | None:
+    """The integers of `array<...>`, `dense<...>` (flattened) or `[...]`; None for anything else."""
+    if isinstance(attr, ArrayAttr):
+        values = tuple(map(_number, attr.data))
+    elif isinstance(attr, DenseArrayBase | DenseIntOrFPElementsAttr):
+        values = tuple(attr.get_values())
+        if isinstance(attr, DenseIntOrFPElementsAttr) and len(values) == 1:
+            values *= attr.type.element_count()
+    else:
+        return None
+    if not all(isinstance(value, int) for value in values):
+        return None
+    numbers = cast(tuple[int, ...], values)
+    if not isinstance(attr, ArrayAttr) and getattr(attr.get_element_type(), "bitwidth", 0) == 1:
+        return tuple(map(abs, numbers))
+    return numbers
+
+
+def ints(op: Operation, name: str, default: tuple[int, ...] | None = None) -> tuple[int, ...]:
+    """A list of integers. Without a default, a missing one is an error."""
+    attr = op.get_attr_or_prop(name)
+    values = default if attr is None else ints_in(attr)
+    if values is None:
+        raise MeshError(f"{op.name} needs a list of integers as its '{name}'", op)
+    return values
+
+
+def integer(op: Operation, name: str, default: int | None = None) -> int:
+    """An integer, or a boolean as 0 or 1. Without a default, a missing one is an error."""
+    attr = op.get_attr_or_prop(name)
+    value = default if attr is None else _number(attr)
+    if value is None:
+        raise MeshError(f"{op.name} needs an integer as its '{name}'", op)
+    return value
+
+
+def constant_attr(value: SSAValue) -> Attribute | None:
+    """The attribute of the constant op that defines `value`, if one does."""
+    if not isinstance(value, OpResult) or value.op.name not in _CONSTANT_OPS:
+        return None
+    attr = value.op.get_attr_or_prop("value")
+    return value.op.get_attr_or_prop("values") if attr is None else attr
+
+
+def constant_of(value: SSAValue) -> "np.ndarray[Any, Any] | None":
+    """The contents of `value` if a constant op defines it and the file holds its data."""
+    if (attr := constant_attr(value)) is None:
+        return None
+    try:
+        return to_array(attr)
+    except ValueError:
+        return None

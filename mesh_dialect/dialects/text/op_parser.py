@@ -1,0 +1,213 @@
+"""Ops, regions and the file: positions for every op, and time linear in the text."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import (
+    UNKNOWN_LOC,
+    FileLineColLoc,
+    IntAttr,
+    LocationAttr,
+    ModuleOp,
+    StringAttr,
+)
+from xdsl.ir import Attribute, Operation, Region, SSAValue
+from xdsl.parser import Parser, UnresolvedOperand
+from xdsl.traits import IsolatedFromAbove
+from xdsl.utils.lexer import Span
+from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
+
+from mesh_dialect.diagnostics import Position
+from mesh_dialect.dialects.text.attribute_parser import AttributeParser
+from mesh_dialect.dialects.text.lexer import SUFFIX_ID
+
+# One result's name, the rest of the line, and the first character after it.
+_LINE = re.compile(rf'(?:%({SUFFIX_ID}) = )?("?\w++\.[^\n]{{1,2000}}+)\n\s*+(.?)', re.ASCII)
+_USE = re.compile(rf"%({SUFFIX_ID}(?:#[0-9]{{1,9}}+)?)")
+_OP_STARTS = (Kind.PERCENT_IDENT, Kind.BARE_IDENT, Kind.STRING_LIT)
+
+
+class _Scope(dict[str, tuple[SSAValue, ...]]):
+    """xDSL copies all names at every region. We take back the region's own instead."""
+
+    def copy(self) -> "_Scope":
+        return self
+
+
+class _Template(NamedTuple):
+    """What a line of text parsed to, but for the names of its values."""
+
+    op_class: type[Operation]
+    use_types: list[Attribute]
+    use_of_operand: list[int]
+    result_types: Sequence[Attribute]
+    properties: dict[str, Attribute]
+    attributes: dict[str, Attribute]
+
+
+class OpParser(AttributeParser):
+    """Gives each op its place in the file, and lists the locations that the text gives."""
+
+    def __init__(self, ctx: Context, text: str, name: str, first_line: int = 1) -> None:
+        self._file = StringAttr(name)
+        self._first_line = first_line
+        self._line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
+        super().__init__(ctx, text, name)
+        self.ssa_values = _Scope()
+        self.written_locations: list[tuple[Operation, LocationAttr]] = []
+        self._templates: dict[tuple[str, ...], _Template] = {}
+        self._open_ops: list[int] = []
+        self._first_use: dict[str, int] = {}
+        self._last_location: tuple[int, LocationAttr | None] = (-1, None)
+        self._numbers: dict[int, IntAttr] = {}
+
+    @property
+    def failed_at(self) -> int:
+        """Where to point when an op's own parser fails and does not say."""
+        return self._open_ops[-1] if self._open_ops else self.pos
+
+    def position_at(self, offset: int) -> Position:
+        row = bisect_right(self._line_starts, offset) - 1
+        column = offset - self._line_starts[row] + 1
+        return Position(self._file.data, self._first_line + row, column)
+
+    def _location_at(self, offset: int) -> FileLineColLoc:
+        _, line, column = self.position_at(offset)
+        # Built field by field: checking three known-good fields costs as much as reading the op.
+        location = FileLineColLoc.__new__(FileLineColLoc)
+        location.__dict__.update(
+            filename=self._file, line=self._number(line), column=self._number(column)
+        )
+        return location
+
+    def _number(self, value: int) -> IntAttr:
+        if (attr := self._numbers.get(value)) is None:
+            attr = self._numbers[value] = IntAttr.__new__(IntAttr)
+            attr.__dict__["data"] = value
+        return attr
+
+    def parse_file(self) -> ModuleOp:
+        self.seek(0)
+        ops: list[Operation] = []
+        while (kind := self.state.current_token.kind) is not Kind.EOF:
+            if kind in (Kind.HASH_IDENT, Kind.EXCLAMATION_IDENT):
+                self._parse_alias_def()
+            elif kind is Kind.FILE_METADATA_BEGIN:
+                if not self.skip_read_ahead():
+                    self._parse_file_metadata_dictionary()
+            elif kind in _OP_STARTS:
+                ops.append(self.parse_operation())
+            else:
+                self.raise_error("expected an operation")
+        self._refuse_undefined_values(since=0)
+        if self.forward_block_references:
+            self.raise_error("a block is referred to outside of any region", 0)
+        if len(ops) == 1 and isinstance(ops[0], ModuleOp):
+            return ops[0]
+        module = ModuleOp(ops)
+        module.location = self._location_at(0)
+        return module
+
+    def parse_operation(self) -> Operation:
+        start = self.pos
+        line = _LINE.match(self.text, start)
+        if line is None:
+            op = self._parse_new_operation()
+        else:
+            # Models repeat a few hundred lines with other names, so we parse each line once.
+            spelling, located, _ = line[2].partition(" loc(")
+            pieces = _USE.split(spelling)
+            key = (located or line[3], "%" if line[1] else "", *pieces[::2])
+            uses = [self._defined_value(name) for name in pieces[1::2]]
+            template = self._templates.get(key)
+            end = line.start(2) + len(spelling)
+            if template and [use and use.type for use in uses] == template.use_types:
+                op = self._instantiate(template, uses, line, end)
+            else:
+                op = self._parse_new_operation()
+                if self._fills_line(op, line, end if located else None):
+                    self._remember(key, op, uses)
+        if op.location is not UNKNOWN_LOC:
+            self.written_locations.append((op, op.location))
+        op.location = self._location_at(start)
+        return op
+
+    def _parse_new_operation(self) -> Operation:
+        start = self.pos
+        self._open_ops.append(start)
+        op = super().parse_operation()
+        self._open_ops.pop()
+        if self.forward_ssa_references and op.has_trait(
+            IsolatedFromAbove, value_if_unregistered=False
+        ):
+            self._refuse_undefined_values(since=start)
+        return op
+
+    def _defined_value(self, use: str) -> Any:
+        name, _, index = use.partition("#")
+        values, number = self.ssa_values.get(name, ()), int(index or 0)
+        return values[number] if number < len(values) else None
+
+    def _fills_line(self, op: Operation, line: re.Match[str], location_at: int | None) -> bool:
+        """Whether the same text, followed by the same character, must parse the same again."""
+        if op.regions or op.successors or not self.ended_at(line.end(2)):
+            return False
+        if location_at is None:
+            return line[3] in ("%", "}", '"') and op.location is UNKNOWN_LOC
+        return self._last_location[0] == location_at + 1 and self._last_location[1] is op.location
+
+    def _remember(self, key: tuple[str, ...], op: Operation, uses: list[Any]) -> None:
+        if len(set(uses)) == len(uses) == len(op.operands) and set(uses) == set(op.operands):
+            self._templates[key] = _Template(
+                type(op),
+                [use.type for use in uses],
+                [uses.index(operand) for operand in op.operands],
+                op.result_types,
+                dict(op.properties),
+                dict(op.attributes),
+            )
+
+    def _instantiate(
+        self, template: _Template, uses: list[SSAValue], line: re.Match[str], end: int
+    ) -> Operation:
+        self.seek(end)
+        op = template.op_class.create(
+            operands=[uses[index] for index in template.use_of_operand],
+            result_types=template.result_types,
+            properties=template.properties,
+            attributes=template.attributes,
+            location=self.parse_optional_location() or UNKNOWN_LOC,
+        )
+        if line[1]:
+            span = Span(line.start(), line.end(1), self.fast_lexer.input)
+            self._register_ssa_definition(line[1], op.results, span)
+        return op
+
+    def parse_optional_location(self) -> LocationAttr | None:
+        start = self.pos
+        if (location := super().parse_optional_location()) is not None:
+            self._last_location = (start, location)
+        return location
+
+    def parse_optional_region(
+        self, arguments: Iterable[Parser.Argument] | None = None
+    ) -> Region | None:
+        outer_names = len(self.ssa_values)
+        region = self.nested(super().parse_optional_region, arguments)
+        while len(self.ssa_values) > outer_names:
+            self.ssa_values.popitem()
+        return region
+
+    def resolve_operand(self, operand: UnresolvedOperand, type: Any) -> Any:
+        name = operand.operand_name
+        if name not in self.ssa_values and name not in self.forward_ssa_references:
+            self._first_use[name] = operand.span.start
+        return super().resolve_operand(operand, type)
+
+    def _refuse_undefined_values(self, since: int) -> None:
+        for name in self.forward_ssa_references:
+            if self._first_use[name] >= since:
+                self.raise_error(f"%{name} is used but not defined", self._first_use[name])
