@@ -12,6 +12,8 @@ def _lazy(module: str, name: str) -> Callable[[], Any]:
 
 
 PASSES = {
+    "convert-sdy-to-mesh": _lazy("passes.sdy_to_mesh", "SdyToMeshPass"),
+    "convert-shard-to-mesh": _lazy("passes.shard_to_mesh", "ShardToMeshPass"),
     "mesh-annotate": _lazy("passes.annotate", "AnnotatePass"),
     "mesh-lower-slices": _lazy("passes.lower_slices", "LowerSlicesPass"),
     "mesh-optimize-collectives": _lazy("passes.optimize", "OptimizeCollectivesPass"),

@@ -14,6 +14,7 @@ _DIALECTS = {
     "chlo": ("dialects.stablehlo.ops", "Chlo"),
     "mesh": ("ir.dialect", "MeshDialect"),
     "sdy": ("dialects.stablehlo.sdy", "Sdy"),
+    "shard": ("dialects.shard", "ShardDialect"),
     "stablehlo": ("dialects.stablehlo.ops", "StableHLO"),
 }
 

@@ -1,0 +1,246 @@
+"""LLVM 22's `shard` dialect: xDSL's part of it, and the ops that xDSL lacks.
+
+These only read and print. `convert-shard-to-mesh` checks them, as the mesh ops that they become.
+"""
+
+from typing import ClassVar
+
+from xdsl.dialects import shard
+from xdsl.dialects.builtin import (
+    DenseArrayBase,
+    FlatSymbolRefAttr,
+    IndexType,
+    IntegerAttr,
+    MemRefType,
+    TensorType,
+    UnitAttr,
+    i16,
+    i64,
+)
+from xdsl.dialects.utils import DynamicIndexList
+from xdsl.ir import Dialect
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    IRDLOperation,
+    VarConstraint,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import Pure
+
+_INDEX = IntegerAttr.constr(IndexType)
+_AXES = DenseArrayBase.constr(i16)
+_INTEGERS = DenseArrayBase.constr(i64)
+_NO_AXES = DenseArrayBase.from_list(i16, [])
+
+
+def _collective_format(fields: str) -> str:
+    return (
+        f"$input `on` $grid (`grid_axes` `=` $grid_axes^)? {fields} "
+        "attr-dict `:` type($input) `->` type($result)"
+    )
+
+
+class _TensorCollectiveOp(shard.CollectiveCommunicationOp):
+    input = operand_def(TensorType)
+    result = result_def(TensorType)
+
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class AllGatherOp(_TensorCollectiveOp):
+    name = "shard.all_gather"
+
+    gather_axis = prop_def(_INDEX)
+
+    assembly_format = _collective_format("`gather_axis` `=` $gather_axis")
+
+
+@irdl_op_definition
+class AllSliceOp(_TensorCollectiveOp):
+    name = "shard.all_slice"
+
+    slice_axis = prop_def(_INDEX)
+
+    assembly_format = _collective_format("`slice_axis` `=` $slice_axis")
+
+
+@irdl_op_definition
+class AllToAllOp(_TensorCollectiveOp):
+    name = "shard.all_to_all"
+
+    split_axis = prop_def(_INDEX)
+    concat_axis = prop_def(_INDEX)
+
+    assembly_format = _collective_format(
+        "`split_axis` `=` $split_axis `concat_axis` `=` $concat_axis"
+    )
+
+
+@irdl_op_definition
+class ReduceScatterOp(_TensorCollectiveOp):
+    name = "shard.reduce_scatter"
+
+    reduction = prop_def(
+        shard.ReductionKindAttr, default_value=shard.ReductionKindAttr(shard.ReductionKind.SUM)
+    )
+    scatter_axis = prop_def(_INDEX)
+
+    assembly_format = _collective_format(
+        "(`reduction` `=` $reduction^)? `scatter_axis` `=` $scatter_axis"
+    )
+
+
+@irdl_op_definition
+class ShiftOp(_TensorCollectiveOp):
+    """xDSL's class demands `rotate`."""
+
+    name = "shard.shift"
+
+    shift_axis = prop_def(_INDEX)
+    offset = prop_def(IntegerAttr.constr(i64))
+    rotate = opt_prop_def(UnitAttr)
+
+    assembly_format = _collective_format(
+        "`shift_axis` `=` $shift_axis `offset` `=` $offset (`rotate` $rotate^)?"
+    )
+
+
+class _GridQueryOp(IRDLOperation):
+    grid = prop_def(FlatSymbolRefAttr)
+
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
+class GridShapeOp(_GridQueryOp):
+    name = "shard.grid_shape"
+
+    axes = prop_def(_AXES, default_value=_NO_AXES)
+    result = var_result_def(IndexType)
+
+    assembly_format = "$grid (`axes` `=` $axes^)? attr-dict `:` type($result)"
+
+
+@irdl_op_definition
+class ProcessMultiIndexOp(_GridQueryOp):
+    name = "shard.process_multi_index"
+
+    axes = prop_def(_AXES, default_value=_NO_AXES)
+    result = var_result_def(IndexType)
+
+    assembly_format = "`on` $grid (`axes` `=` $axes^)? attr-dict `:` type($result)"
+
+
+@irdl_op_definition
+class ProcessLinearIndexOp(_GridQueryOp):
+    name = "shard.process_linear_index"
+
+    result = result_def(IndexType)
+
+    assembly_format = "`on` $grid attr-dict `:` type($result)"
+
+
+@irdl_op_definition
+class NeighborsLinearIndicesOp(_GridQueryOp):
+    name = "shard.neighbors_linear_indices"
+
+    device = var_operand_def(IndexType)
+    split_axes = prop_def(_AXES)
+    neighbor_down = result_def(IndexType)
+    neighbor_up = result_def(IndexType)
+
+    assembly_format = (
+        "`on` $grid `[` $device `]` `split_axes` `=` $split_axes attr-dict `:` type(results)"
+    )
+
+
+@irdl_op_definition
+class GetShardingOp(IRDLOperation):
+    name = "shard.get_sharding"
+
+    source = operand_def(TensorType)
+    result = result_def(shard.ShardingType)
+
+    traits = traits_def(Pure())
+
+    assembly_format = "$source attr-dict `:` type($source) `->` type($result)"
+
+
+@irdl_op_definition
+class ShardShapeOp(IRDLOperation):
+    name = "shard.shard_shape"
+
+    dims = prop_def(_INTEGERS)
+    device = prop_def(_INTEGERS)
+    dims_dynamic = var_operand_def(IndexType)
+    sharding = operand_def(shard.ShardingType)
+    device_dynamic = var_operand_def(IndexType)
+    result = var_result_def(IndexType)
+
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    traits = traits_def(Pure())
+
+    custom_directives = (DynamicIndexList,)
+    assembly_format = (
+        "`dims` `=` custom<DynamicIndexList>($dims_dynamic, $dims) `sharding` `=` $sharding "
+        "`device` `=` custom<DynamicIndexList>($device_dynamic, $device) "
+        "attr-dict `:` type($result)"
+    )
+
+
+@irdl_op_definition
+class UpdateHaloOp(IRDLOperation):
+    name = "shard.update_halo"
+
+    T: ClassVar = VarConstraint("T", TensorType.constr() | MemRefType.constr())
+
+    grid = prop_def(FlatSymbolRefAttr)
+    split_axes = prop_def(shard.ShardAxesArrayAttr)
+    static_halo_sizes = prop_def(_INTEGERS, default_value=DenseArrayBase.from_list(i64, []))
+    destination = operand_def(T)
+    halo_sizes = var_operand_def(i64)
+    result = result_def(T)
+
+    custom_directives = (DynamicIndexList,)
+    assembly_format = (
+        "$destination `on` $grid `split_axes` `=` $split_axes "
+        "(`halo_sizes` `=` custom<DynamicIndexList>($halo_sizes, $static_halo_sizes)^)? "
+        "attr-dict `:` type($result)"
+    )
+
+
+ShardDialect = Dialect(
+    "shard",
+    [
+        *(op for op in shard.Shard.operations if op is not shard.ShiftOp),
+        AllGatherOp,
+        AllSliceOp,
+        AllToAllOp,
+        GetShardingOp,
+        GridShapeOp,
+        NeighborsLinearIndicesOp,
+        ProcessLinearIndexOp,
+        ProcessMultiIndexOp,
+        ReduceScatterOp,
+        ShardShapeOp,
+        ShiftOp,
+        UpdateHaloOp,
+    ],
+    list(shard.Shard.attributes),
+)
+
+MESH_NAMES = {
+    "shard.grid": "mesh.mesh",
+    "shard.grid_shape": "mesh.mesh_shape",
+    "grid": "mesh",
+    "grid_axes": "mesh_axes",
+}
+"""The ops and properties whose name in the mesh dialect differs by more than the prefix."""

@@ -1,0 +1,133 @@
+"""Each shard op becomes its mesh op, and each sharding value an attribute."""
+
+from xdsl.dialects import shard
+from xdsl.dialects.arith import ConstantOp
+from xdsl.dialects.builtin import IndexType, ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
+from xdsl.rewriter import Rewriter
+from xdsl.utils.exceptions import VerifyException
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.properties import ints
+from mesh_dialect.dialects.shard import MESH_NAMES
+from mesh_dialect.dialects.verifier import verify_module
+from mesh_dialect.ir.attributes import Placement, ReductionAttr
+from mesh_dialect.ir.dialect import MeshDialect
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.symbols import find_mesh
+from mesh_dialect.ir.types import from_sentinels, is_tensor
+from mesh_dialect.sharding.mesh import format_shape
+from mesh_dialect.sharding.reduction import Reduction
+from mesh_dialect.sharding.sharding import Sharding, divides
+from mesh_dialect.sharding.tiles import local_size
+
+_MESH_OPS = {op.name: op for op in MeshDialect.operations}
+_SHARDING_SOURCES = ("shard.sharding", "shard.get_sharding")
+_SHARDING_USERS = ("shard.shard", "shard.shard_shape")
+_HALO_OPS = ("shard.update_halo", "shard.neighbors_linear_indices")
+_NO_HALOS = "halos are not supported"
+_NO_VALUES = "a sharding as a value is not supported"
+
+
+def shard_to_mesh(module: ModuleOp) -> None:
+    for op in module.walk():
+        _refuse_unsupported(op)
+    ops = [op for op in module.walk() if op.name.startswith("shard.")]
+    for op in ops:
+        if op.name not in _SHARDING_SOURCES + _SHARDING_USERS:
+            _replace(op, _renamed(op))
+    placements: dict[SSAValue, Placement] = {}
+    for op in ops:
+        if op.name in _SHARDING_SOURCES:
+            placements[op.results[0]] = _placement(op)
+        elif op.name == "shard.shard":
+            for_users = "annotate_for_users" in op.properties
+            _replace(op, ShardOp(op.operands[0], placements[op.operands[1]], for_users))
+        elif op.name == "shard.shard_shape":
+            _fold_shard_shape(op, next(placements[v] for v in op.operands if v in placements))
+    for sharding in placements:
+        assert isinstance(sharding, OpResult)
+        Rewriter.erase_op(sharding.op)
+    verify_module(module)
+
+
+def _is_sharding(type_: Attribute) -> bool:
+    return type_.name == "shard.sharding"
+
+
+def _refuse_unsupported(op: Operation) -> None:
+    if op.name in _HALO_OPS:
+        raise MeshError(f"{_NO_HALOS}, and {op.name} serves their exchange", op)
+    if op.name == "shard.sharding" and any(ints(op, "static_halo_sizes", ())):
+        raise MeshError(f"{_NO_HALOS}; remove `halo_sizes`", op)
+    if op.name == "shard.sharding" and ints(op, "static_sharded_dims_offsets", ()):
+        raise MeshError(
+            "explicit shard offsets are not supported; without `sharded_dims_offsets`, "
+            "an uneven dimension is cut into tiles of ceil(size / devices)",
+            op,
+        )
+    if op.name == "shard.all_reduce" and not all(map(is_tensor, (*op.operands, *op.results))):
+        raise MeshError("shard.all_reduce is supported on tensors only", op)
+    if isinstance(op, FuncOp) and any(map(_is_sharding, op.function_type.inputs)):
+        raise MeshError(f"{_NO_VALUES}, but @{op.sym_name.data} takes one", op)
+    if op.name not in _SHARDING_USERS and any(map(_is_sharding, op.operand_types)):
+        use = "it is returned here" if op.name == "func.return" else f"{op.name} takes one"
+        raise MeshError(f"{_NO_VALUES}, but {use}", op)
+    for value in op.operands:
+        is_known = isinstance(value, OpResult) and value.op.name in _SHARDING_SOURCES
+        if _is_sharding(value.type) and not is_known:
+            raise MeshError(f"{_NO_VALUES}; it must come straight from a shard.sharding", op)
+
+
+def _replace(old: Operation, new: Operation) -> None:
+    new.attributes, new.location = old.attributes, old.location
+    Rewriter.replace_op(old, new)
+
+
+def _renamed(op: Operation) -> Operation:
+    name = MESH_NAMES.get(op.name, op.name.replace("shard.", "mesh.", 1))
+    properties = {MESH_NAMES.get(key, key): value for key, value in op.properties.items()}
+    if isinstance(kind := properties.get("reduction"), shard.ReductionKindAttr):
+        properties["reduction"] = ReductionAttr(Reduction(kind.data.value))
+    return _MESH_OPS[name].create(
+        operands=op.operands, result_types=op.result_types, properties=properties
+    )
+
+
+def _placement(op: Operation) -> Placement:
+    if not isinstance(op, shard.ShardingOp):
+        annotation = op.operands[0].owner
+        if not isinstance(annotation, ShardOp):
+            raise MeshError("shard.get_sharding needs the result of a shard.shard", op)
+        return annotation.placement
+    name = op.grid.root_reference.data
+    sharding = Sharding(axes.get_values() for axes in op.split_axes.axes)
+    try:
+        sharding.check(find_mesh(op, name), None, f"@{name}")
+    except (ValueError, VerifyException) as error:
+        raise MeshError(str(error), op) from None
+    return Placement(name, sharding)
+
+
+def _fold_shard_shape(op: Operation, placement: Placement) -> None:
+    """Only where all tiles are alike: upstream cuts a remainder otherwise than we do."""
+    mesh, shape = find_mesh(op, placement.mesh), from_sentinels(ints(op, "dims"))
+    if len(shape) != len(op.results):
+        raise MeshError(f"expected {len(shape)} results, one for each of `dims`", op)
+    dynamic, constants, sizes = iter(op.operands), [], []
+    for dimension, size in enumerate(shape):
+        axes = placement.sharding.split_of(dimension)
+        if not divides(mesh, axes, size):
+            raise MeshError(
+                f"shard.shard_shape is supported for even cuts only, but {placement} is not "
+                f"known to divide dimension {dimension} of size {format_shape((size,))}",
+                op,
+            )
+        if (local := local_size(mesh, axes, size)) is None:
+            sizes.append(next(dynamic))
+            continue
+        constants.append(ConstantOp.from_int_and_width(local, IndexType()))
+        constants[-1].location = op.location
+        sizes.append(constants[-1].result)
+    Rewriter.replace_op(op, constants, sizes)
