@@ -1,0 +1,170 @@
+"""A* over layouts, under a budget of moves tried."""
+
+from collections.abc import Iterator
+from heapq import heappop, heappush
+from itertools import combinations, count, permutations
+from math import prod
+
+from mesh_dialect.resharding.direct import arranged, moves_toward_goal
+from mesh_dialect.resharding.space import Atoms, Layout, Merit, Move, Space
+
+_MOST_ATOMS_TO_PERMUTE_FREELY = 6
+_MOST_ATOMS_TO_ORDER_FREELY = 4
+
+
+def _groups(atoms: Atoms) -> Iterator[Atoms]:
+    if len(atoms) > _MOST_ATOMS_TO_ORDER_FREELY:
+        yield from (*((atom,) for atom in atoms), atoms)
+        return
+    for size in range(1, len(atoms) + 1):
+        yield from combinations(atoms, size)
+
+
+def _orders(atoms: Atoms) -> Iterator[Atoms]:
+    return permutations(atoms) if len(atoms) <= _MOST_ATOMS_TO_ORDER_FREELY else iter([atoms])
+
+
+def moves(space: Space, layout: Layout) -> Iterator[Move | None]:
+    """Every move but the permutes."""
+    yield from moves_toward_goal(space, layout)
+    dimensions = range(len(layout.split))
+    idle = tuple(space.idle(layout))
+    for d in dimensions:
+        # One at a time is as good, unless the tiles in between would not nest.
+        nests = space.shape[d] % (space.parts(layout.split[d]) * space.parts(idle)) == 0
+        singles = [(atom,) for atom in idle]
+        for group in singles if nests else (o for g in _groups(idle) for o in _orders(g)):
+            yield space.move("all_slice", layout, group, ((d, group),))
+    for group in _groups(layout.partial):
+        yield space.move("all_reduce", layout, group)
+        for order in _orders(group):
+            for d in dimensions:
+                yield space.move("reduce_scatter", layout, order, ((d, order),))
+    for giver, atoms in enumerate(layout.split):
+        for start in range(len(atoms)):
+            group = atoms[start:]
+            joins = ((giver, group),)
+            yield space.move("all_gather", layout, group, (), joins)
+            if space.goal.partial and not layout.old_kind:
+                yield space.move("to_partial", layout, group, (), joins)
+            for d in dimensions:
+                if d != giver:
+                    yield space.move("all_to_all", layout, group, ((d, group),), joins)
+
+
+def _assignments(
+    space: Space, wanted: tuple[Atoms, ...], free: Atoms
+) -> Iterator[tuple[Atoms, ...]]:
+    """Every way to put `free` atoms into lists that have the group sizes of `wanted`."""
+    if not wanted:
+        yield ()
+        return
+    key = space.shape_key(wanted[0])
+    for size in range(len(free) + 1):
+        for group in combinations(free, size):
+            if space.parts(group) == key[0] and space.shape_key(group) == key:
+                rest = tuple(atom for atom in free if atom not in group)
+                for others in _assignments(space, wanted[1:], rest):
+                    for order in permutations(group):
+                        yield (order, *others)
+
+
+def same_tile_layouts(space: Space, layout: Layout) -> Iterator[Layout]:
+    if len(space.atoms) > _MOST_ATOMS_TO_PERMUTE_FREELY:
+        yield from filter(None, [arranged(space, layout)])
+        return
+    atoms = tuple(range(len(space.atoms)))
+    for *split, partial in _assignments(space, (*layout.split, layout.partial), atoms):
+        allowed = space.is_static or all(space.allows(d, a) for d, a in enumerate(split))
+        if allowed and partial == tuple(sorted(partial)):
+            yield Layout(tuple(split), partial, layout.old_kind)
+
+
+class _Search:
+    def __init__(self, space: Space, to_beat: Merit) -> None:
+        self.space, self.to_beat = space, to_beat
+        self.tried = 0
+        self.best: dict[Layout, Merit] = {}
+        self.came_from: dict[Layout, tuple[Layout, Move]] = {}
+        self.permuted_from: dict[object, Merit] = {}
+        self.heap: list[tuple[Merit, int, int, bool, Layout, Merit]] = []
+        self.order = count()
+        self.found: Layout | None = None
+
+    def push(self, layout: Layout, so_far: Merit, estimate: Merit, permute: bool) -> None:
+        heappush(self.heap, (estimate, -so_far[0], next(self.order), permute, layout, so_far))
+
+    def relax(self, layout: Layout, so_far: Merit, move: Move) -> None:
+        space, result = self.space, move.layout
+        if space.request.bounded and move.peak > space.largest_end:
+            return
+        reached = (so_far[0] + move.cost, so_far[1] + move.collectives, max(so_far[2], move.peak))
+        if reached >= self.best.get(result, self.to_beat):
+            return
+        rest = space.lower_bound(result)
+        estimate = (reached[0] + rest, reached[1] + bool(rest), reached[2])
+        if estimate >= self.to_beat:
+            return
+        self.best[result] = reached
+        self.came_from[result] = (layout, move)
+        if space.is_goal(result):
+            self.found, self.to_beat = result, reached
+        else:
+            self.push(result, reached, estimate, False)
+
+    def postpone_permutes(self, layout: Layout, so_far: Merit) -> None:
+        """There are many, so they wait in the heap as one entry, and most are never listed."""
+        space = self.space
+        tile = prod(space.lengths(layout))
+        lacking = 0 if space.goal.partial else max(space.goal_tile - tile, 0)
+        rest = space.least_cost(lacking * space.devices)
+        if layout.partial:
+            rest = space.lower_bound(layout)
+        cost = so_far[0] + space.least_cost(tile * space.devices) + rest
+        estimate = (cost, so_far[1] + 1 + bool(rest), so_far[2])
+        if estimate < self.to_beat:
+            self.push(layout, so_far, estimate, True)
+
+    def expand_permutes(self, layout: Layout, so_far: Merit) -> None:
+        space = self.space
+        if not space.timed:  # Then all permutes of one tile shape cost the same.
+            key = (*map(space.shape_key, (*layout.split, layout.partial)), layout.old_kind)
+            if so_far >= self.permuted_from.get(key, self.to_beat):
+                return
+            self.permuted_from[key] = so_far
+        for result in same_tile_layouts(space, layout):
+            self.tried += 1
+            if result != layout:
+                self.relax(layout, so_far, space.permute(layout, result))
+
+    def run(self, budget: int) -> list[Move] | None:
+        space = self.space
+        start = self.best[space.start] = (0, 0, space.largest_end)
+        rest = space.lower_bound(space.start)
+        self.push(space.start, start, (rest, int(rest > 0), space.largest_end), False)
+        while self.heap and self.tried < budget:
+            estimate, _, _, permute, layout, so_far = heappop(self.heap)
+            if estimate >= self.to_beat:
+                break
+            if so_far != self.best[layout]:
+                continue
+            if permute:
+                self.expand_permutes(layout, so_far)
+                continue
+            if not space.request.portable:
+                self.postpone_permutes(layout, so_far)
+            for move in filter(None, moves(space, layout)):
+                self.tried += 1
+                self.relax(layout, so_far, move)
+        if (layout := self.found) is None:
+            return None
+        path: list[Move] = []
+        while layout != space.start:
+            layout, move = self.came_from[layout]
+            path.append(move)
+        return path[::-1]
+
+
+def better_path(space: Space, to_beat: Merit, budget: int) -> list[Move] | None:
+    """The best path found that is strictly better than `to_beat`."""
+    return _Search(space, to_beat).run(budget)

@@ -1,0 +1,265 @@
+"""The graph in which plans are paths: layouts of one tensor, and what a move between two costs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from math import prod
+from typing import NamedTuple
+
+from mesh_dialect.resharding.atoms import atoms_in
+from mesh_dialect.resharding.halo import halo_width
+from mesh_dialect.sharding.mesh import Axes, Mesh, Shape
+from mesh_dialect.sharding.sharding import Sharding
+
+NOMINAL_DIMENSION = 1024
+NOMINAL_AXIS = 2
+_TIME_RESOLUTION = 2**20
+
+Atoms = tuple[int, ...]
+"""Indices into `Space.atoms`."""
+Changes = tuple[tuple[int, Atoms], ...]
+"""Atoms at the minor end of some dimensions."""
+
+
+class Request(NamedTuple):
+    mesh: Mesh
+    source: Sharding
+    target: Sharding
+    shape: Shape
+    element_bytes: int
+    portable: bool
+    bounded: bool
+
+
+class Layout(NamedTuple):
+    split: tuple[Atoms, ...]
+    partial: Atoms
+    """Sorted."""
+    old_kind: bool
+    """The partial atoms are of the source's kind, and the target has another."""
+
+
+class Realignment(NamedTuple):
+    dimension: int
+    length: int
+    elements: int
+    hops: int
+
+
+class Move(NamedTuple):
+    name: str
+    layout: Layout
+    group: Atoms
+    cuts: Changes
+    joins: Changes
+    cost: int
+    collectives: int
+    peak: int
+    before: tuple[Realignment, ...] = ()
+    after: tuple[Realignment, ...] = ()
+
+
+Merit = tuple[int, int, int]
+"""Cost, collectives and peak elements: the order in which plans compare."""
+
+
+def merit(path: Iterable[Move]) -> Merit:
+    moves = list(path)
+    peak = max((move.peak for move in moves), default=0)
+    return sum(move.cost for move in moves), sum(move.collectives for move in moves), peak
+
+
+class Space:
+    """Costs are integers: elements sent times the device count, weighed by time if that is given.
+
+    The formulas are those of `cost.py`, multiplied out, since the search spends its time here.
+    """
+
+    def __init__(self, request: Request, atoms: Axes) -> None:
+        mesh, source, target, shape = request[:4]
+        self.request, self.atoms = request, atoms
+        self.sizes = [mesh.axis_size(atom) or NOMINAL_AXIS for atom in atoms]
+        self.devices = prod(self.sizes)
+        self.shape = [NOMINAL_DIMENSION if size is None else size for size in shape]
+        self._parts: dict[Atoms, int] = {}
+        self._lengths: dict[tuple[Atoms, ...], tuple[int, ...]] = {}
+        kinds_differ = bool(source.partial and target.partial) and source.kind != target.kind
+        self.start = self._layout(source, kinds_differ)
+        self.goal = self._layout(target, False)
+        self.unknown_atoms = {i for i, atom in enumerate(atoms) if mesh.axis_size(atom) is None}
+        # With a `?`, a dimension is only known to divide by the axes that it has at either end.
+        self.known_to_divide = {
+            d: (set(first), set(last))
+            for d, (first, last) in enumerate(zip(self.start.split, self.goal.split, strict=True))
+            if shape[d] is None or self.unknown_atoms.intersection(first + last)
+        }
+        self.is_static = not self.unknown_atoms and not self.known_to_divide
+        self.goal_lengths = self.lengths(self.goal)
+        self.goal_tile = prod(self.goal_lengths)
+        self.largest_end = max(self.goal_tile, prod(self.lengths(self.start)))
+        self.goal_is_even = self.goal_tile * self.parts(sum(self.goal.split, ())) == prod(
+            self.shape
+        )
+        self.timed = mesh.bandwidths is not None
+        self._weights, self._delays = self._link_costs()
+
+    def _layout(self, sharding: Sharding, old_kind: bool) -> Layout:
+        split = (atoms_in(sharding.split_of(d), self.atoms) for d in range(len(self.shape)))
+        return Layout(tuple(split), atoms_in(sharding.partial, self.atoms), old_kind)
+
+    def _link_costs(self) -> tuple[list[int], list[int]]:
+        mesh = self.request.mesh
+        if mesh.bandwidths is None or not self.atoms:
+            return [1], [0]
+        unit = _TIME_RESOLUTION * max(mesh.bandwidths)
+        per_second = unit * self.devices / self.request.element_bytes
+        latencies = mesh.latencies or (0.0,) * mesh.rank
+        return (
+            [round(unit / mesh.bandwidths[atom.number]) for atom in self.atoms],
+            [round(per_second * latencies[atom.number]) for atom in self.atoms],
+        )
+
+    def parts(self, atoms: Atoms) -> int:
+        if (count := self._parts.get(atoms)) is None:
+            count = self._parts[atoms] = prod(self.sizes[atom] for atom in atoms)
+        return count
+
+    def lengths(self, layout: Layout) -> tuple[int, ...]:
+        if (lengths := self._lengths.get(layout.split)) is None:
+            pairs = zip(self.shape, layout.split, strict=True)
+            lengths = tuple([-(-size // self.parts(atoms)) for size, atoms in pairs])
+            self._lengths[layout.split] = lengths
+        return lengths
+
+    def idle(self, layout: Layout) -> list[int]:
+        used = set(layout.partial).union(*layout.split)
+        return [atom for atom in range(len(self.atoms)) if atom not in used]
+
+    def to_reduce(self, layout: Layout) -> Atoms:
+        """The partial atoms that the goal does not keep."""
+        if layout.old_kind:
+            return layout.partial
+        return tuple(atom for atom in layout.partial if atom not in self.goal.partial)
+
+    def is_goal(self, layout: Layout) -> bool:
+        """Idle atoms become partial for nothing, so that is left to the end."""
+        return layout.split == self.goal.split and not self.to_reduce(layout)
+
+    def allows(self, dimension: int, atoms: Atoms) -> bool:
+        if dimension in self.known_to_divide:
+            return any(end.issuperset(atoms) for end in self.known_to_divide[dimension])
+        return self.unknown_atoms.isdisjoint(atoms)
+
+    def _weigh(self, scaled_elements: int, group: Atoms, collectives: int = 1) -> int:
+        if not self.timed:
+            return scaled_elements
+        weight = max(self._weights[atom] for atom in group)
+        return scaled_elements * weight + collectives * max(self._delays[a] for a in group)
+
+    def least_cost(self, scaled_elements: int) -> int:
+        return scaled_elements * min(self._weights) + min(self._delays) if scaled_elements else 0
+
+    def lower_bound(self, layout: Layout) -> int:
+        """A cost that no path from `layout` to the goal goes below."""
+        terms = self.parts(layout.partial)
+        if self.goal.partial:
+            kept = 1 if layout.old_kind else self.parts(self.goal.partial)
+            return self.least_cost(max(terms - kept, 0) * prod(self.shape))
+        if terms > 1:
+            # An element's terms must meet, and then reach every other device that wants it.
+            wanted_by = self.devices // self.parts(sum(self.goal.split, ()))
+            mean = (terms + wanted_by - 2) * prod(self.shape)
+            return self.least_cost(max(mean, self.goal_tile * self.devices))
+        held = 1
+        for atoms, goal, length, goal_length in zip(
+            layout.split, self.goal.split, self.lengths(layout), self.goal_lengths, strict=True
+        ):
+            if self.goal_is_even and atoms[: len(goal)] != goal[: len(atoms)]:
+                return self.least_cost(self.goal_tile * self.devices)  # Some device has nothing.
+            held *= min(length, goal_length)
+        return self.least_cost((self.goal_tile - held) * self.devices)
+
+    def _realign(self, d: int, atoms: Atoms, lengths: list[int], new: int) -> Realignment | None:
+        old = lengths[d]
+        width = halo_width(self.shape[d], old, new) if atoms else 0
+        # `mesh.shift` runs along one axis, and a permute is not portable.
+        if width and self.request.portable and atoms != tuple(range(atoms[0], atoms[-1] + 1)):
+            return None
+        if width and self.unknown_atoms and len(atoms) > 1:
+            return None
+        elements = width * prod(lengths) // old
+        lengths[d] = new
+        return Realignment(d, new, elements, -(-width // old))
+
+    def move(
+        self, name: str, layout: Layout, group: Atoms, cuts: Changes = (), joins: Changes = ()
+    ) -> Move | None:
+        """The collective `name` over `group`, with the realignments that uneven sizes need."""
+        split, lengths = list(layout.split), list(self.lengths(layout))
+        before: list[Realignment] = []
+        after: list[Realignment] = []
+        for d, atoms in cuts:
+            split[d] += atoms
+            if not self.is_static and not self.allows(d, split[d]):
+                return None
+            wanted = -(-self.shape[d] // self.parts(split[d])) * self.parts(atoms)
+            if wanted != lengths[d] and d not in self.known_to_divide:
+                if (step := self._realign(d, layout.split[d], lengths, wanted)) is None:
+                    return None
+                before.append(step)
+        operand = prod(lengths)
+        for d, atoms in cuts:
+            lengths[d] = -(-lengths[d] // self.parts(atoms))
+        for d, atoms in joins:
+            split[d] = split[d][: -len(atoms)]
+            lengths[d] *= self.parts(atoms)
+        peak = max(operand, prod(lengths))
+        for d, _ in joins:
+            wanted = -(-self.shape[d] // self.parts(split[d]))
+            if wanted != lengths[d] and d not in self.known_to_divide:
+                if (step := self._realign(d, split[d], lengths, wanted)) is None:
+                    return None
+                after.append(step)
+
+        count, partial = self.parts(group), layout.partial
+        sent = (count - 1) * operand * self.devices
+        if name == "to_partial":
+            sent, partial = 0, tuple(sorted(partial + group))
+        elif name == "all_slice":
+            sent = 0
+        elif name != "all_gather":
+            sent = sent // count * (2 if name == "all_reduce" else 1)
+            partial = tuple([atom for atom in partial if atom not in group])
+        cost, collectives = (self._weigh(sent, group), 1) if sent else (0, 0)
+        for steps, cut_by in ((before, layout.split), (after, split)):
+            for d, _, elements, hops in steps:
+                if hops:
+                    cost += self._weigh(elements * self.devices, cut_by[d], hops)
+                    collectives += hops
+        result = Layout(tuple(split), partial, layout.old_kind and bool(partial))
+        peak = max(peak, self.largest_end)
+        return Move(
+            name, result, group, cuts, joins, cost, collectives, peak, (*before,), (*after,)
+        )
+
+    def permuted_atoms(self, layout: Layout, result: Layout) -> tuple[Atoms, Atoms]:
+        """The two lists of a permute between layouts of one tile shape, less what stays put."""
+        source, target = ((*sum(x.split, ()), *x.partial, *self.idle(x)) for x in (layout, result))
+        stay = {
+            atom
+            for i, atom in enumerate(source)
+            if self.shape_key(source[:i]) == self.shape_key(target[: target.index(atom)])
+        }
+        return tuple(a for a in source if a not in stay), tuple(a for a in target if a not in stay)
+
+    def permute(self, layout: Layout, result: Layout) -> Move:
+        tile = prod(self.lengths(layout))
+        group = self.permuted_atoms(layout, result)[0] if self.timed else ()
+        cost = self._weigh(tile * self.devices, group)
+        return Move(
+            "collective_permute", result, group, (), (), cost, 1, max(tile, self.largest_end)
+        )
+
+    def shape_key(self, atoms: Atoms) -> tuple[int, frozenset[int]]:
+        """Equal for two groups exactly when they are known to have the same size."""
+        return self.parts(atoms), frozenset(self.unknown_atoms.intersection(atoms))
