@@ -1,0 +1,1 @@
+"""StableHLO, and the chlo and sdy (Shardy) ops that JAX emits with it."""

@@ -1,0 +1,240 @@
+"""StableHLO's attributes and its token type."""
+
+from dataclasses import astuple, fields
+from typing import Any, ClassVar, TypeVar
+
+from xdsl.ir import (
+    Attribute,
+    Data,
+    ParametrizedAttribute,
+    SpacedOpaqueSyntaxAttribute,
+    TypeAttribute,
+)
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from mesh_dialect.dialects.stablehlo.dimensions import (
+    ChannelHandle,
+    ConvDimensionNumbers,
+    Dimensions,
+    DotDimensionNumbers,
+    GatherDimensionNumbers,
+    ScatterDimensionNumbers,
+)
+
+_Record = TypeVar("_Record")
+
+
+def parse_int64(parser: AttrParser) -> int:
+    start = parser.pos
+    value = parser.parse_integer(allow_boolean=False)
+    if not -(2**63) <= value < 2**63:
+        parser.raise_error(f"{value} does not fit in 64 bits", start)
+    return value
+
+
+def parse_ints(parser: AttrParser) -> Dimensions:
+    square = parser.Delimiter.SQUARE
+    return tuple(parser.parse_comma_separated_list(square, lambda: parse_int64(parser)))
+
+
+class EnumAttr(Data[str], SpacedOpaqueSyntaxAttribute):
+    """`#stablehlo<precision DEFAULT>`; `.data` is the word."""
+
+    cases: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> str:
+        start = parser.pos
+        word = parser.parse_optional_identifier()
+        if word is None or word not in cls.cases:
+            parser.raise_error(f"expected one of {', '.join(cls.cases)}", start)
+        return word
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(self.data)
+
+
+class ComparisonDirectionAttr(EnumAttr):
+    name = "stablehlo.comparison_direction"
+    cases = ("EQ", "NE", "GE", "GT", "LE", "LT")
+
+
+class ComparisonTypeAttr(EnumAttr):
+    name = "stablehlo.comparison_type"
+    cases = ("NOTYPE", "FLOAT", "TOTALORDER", "SIGNED", "UNSIGNED")
+
+
+class PrecisionAttr(EnumAttr):
+    name = "stablehlo.precision"
+    cases = ("DEFAULT", "HIGH", "HIGHEST")
+
+
+class RngAlgorithmAttr(EnumAttr):
+    name = "stablehlo.rng_algorithm"
+    cases = ("DEFAULT", "THREE_FRY", "PHILOX")
+
+
+class RngDistributionAttr(EnumAttr):
+    name = "stablehlo.rng_distribution"
+    cases = ("UNIFORM", "NORMAL")
+
+
+class FftTypeAttr(EnumAttr):
+    name = "stablehlo.fft_type"
+    cases = ("FFT", "IFFT", "RFFT", "IRFFT")
+
+
+class TransposeAttr(EnumAttr):
+    name = "stablehlo.transpose"
+    cases = ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT")
+
+
+class RecordAttr(Data[_Record]):
+    """`<field = 1, other = [2, 3]>`, read into the dataclass `record`."""
+
+    record: ClassVar[Any]
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> _Record:
+        defaults = {field.name: field.default for field in fields(cls.record)}
+        values: dict[str, int | Dimensions] = {}
+
+        def parse_field() -> None:
+            start = parser.pos
+            key = parser.parse_identifier()
+            if key not in defaults or key in values:
+                parser.raise_error(f"#{cls.name} takes {', '.join(defaults)}, once each", start)
+            parser.parse_punctuation("=")
+            values[key] = parse_ints(parser) if defaults[key] == () else parse_int64(parser)
+
+        parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parse_field)
+        return cls.record(**values)
+
+    def print_parameter(self, printer: Printer) -> None:
+        entries = [
+            f"{key} = {value if isinstance(value, int) else list(value)}"
+            for key, value in vars(self.data).items()
+            if value != ()
+        ]
+        printer.print_string(f"<{', '.join(entries)}>")
+
+
+class DotAttr(RecordAttr[DotDimensionNumbers]):
+    name = "stablehlo.dot"
+    record = DotDimensionNumbers
+
+
+class GatherAttr(RecordAttr[GatherDimensionNumbers]):
+    name = "stablehlo.gather"
+    record = GatherDimensionNumbers
+
+
+class ScatterAttr(RecordAttr[ScatterDimensionNumbers]):
+    name = "stablehlo.scatter"
+    record = ScatterDimensionNumbers
+
+
+class ChannelHandleAttr(RecordAttr[ChannelHandle]):
+    name = "stablehlo.channel_handle"
+    record = ChannelHandle
+
+
+class ConvAttr(Data[ConvDimensionNumbers]):
+    """`<[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]>`"""
+
+    name = "stablehlo.conv"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> ConvDimensionNumbers:
+        with parser.in_angle_brackets():
+            return cls.parse_layouts(parser)
+
+    @staticmethod
+    def parse_layouts(parser: AttrParser) -> ConvDimensionNumbers:
+        def parse_layout(first: str, second: str) -> tuple[int, int, Dimensions]:
+            start = parser.pos
+            labels = parser.parse_comma_separated_list(
+                parser.Delimiter.SQUARE,
+                lambda: parser.parse_optional_identifier() or parser.parse_integer(),
+            )
+            spatial = range(len(labels) - 2)
+            if set(labels) != {first, second, *spatial}:
+                message = f"expected {first}, {second} and spatial dimensions from 0, once each"
+                parser.raise_error(message, start)
+            return labels.index(first), labels.index(second), tuple(map(labels.index, spatial))
+
+        image = parse_layout("b", "f")
+        parser.parse_keyword("x")
+        kernel = parse_layout("i", "o")
+        parser.parse_punctuation("->")
+        return ConvDimensionNumbers(*image, *kernel, *parse_layout("b", "f"))
+
+    def layouts(self) -> str:
+        def layout(letters: str, first: int, second: int, spatial: Dimensions) -> str:
+            labels = {first: letters[0], second: letters[1]}
+            labels |= {dimension: str(number) for number, dimension in enumerate(spatial)}
+            return f"[{', '.join(labels[d] for d in sorted(labels))}]"
+
+        parts = astuple(self.data)
+        return f"{layout('bf', *parts[:3])}x{layout('io', *parts[3:6])}->{layout('bf', *parts[6:])}"
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.layouts()}>")
+
+
+class VerbatimAttr(Data[str]):
+    """An attribute that we carry along but never look into; `.data` is the text inside `<>`."""
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> str:
+        start = parser.pos
+        parser.parse_punctuation("<")
+        parser._resume_from(start)
+        return parser._parse_dialect_symbol_body()
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.data}>")
+
+
+class DotAlgorithmAttr(VerbatimAttr):
+    name = "stablehlo.dot_algorithm"
+
+
+class ResultAccuracyAttr(VerbatimAttr):
+    name = "stablehlo.result_accuracy"
+
+
+class OutputOperandAliasAttr(VerbatimAttr):
+    name = "stablehlo.output_operand_alias"
+
+
+class BoundsAttr(VerbatimAttr):
+    name = "stablehlo.bounds"
+
+
+@irdl_attr_definition
+class TokenType(ParametrizedAttribute, TypeAttribute):
+    name = "stablehlo.token"
+
+
+ATTRIBUTES: list[type[Attribute]] = [
+    BoundsAttr,
+    ChannelHandleAttr,
+    ComparisonDirectionAttr,
+    ComparisonTypeAttr,
+    ConvAttr,
+    DotAlgorithmAttr,
+    DotAttr,
+    FftTypeAttr,
+    GatherAttr,
+    OutputOperandAliasAttr,
+    PrecisionAttr,
+    ResultAccuracyAttr,
+    RngAlgorithmAttr,
+    RngDistributionAttr,
+    ScatterAttr,
+    TokenType,
+    TransposeAttr,
+]

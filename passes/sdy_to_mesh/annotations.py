@@ -1,0 +1,277 @@
+"""Finds the annotations of a module, and replaces each by a `mesh.shard`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DenseArrayBase,
+    DictionaryAttr,
+    IntegerAttr,
+    ModuleOp,
+    StringAttr,
+    i64,
+)
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mesh_dialect.diagnostics import MeshError, warn
+from mesh_dialect.dialects.stablehlo.checks import data_of
+from mesh_dialect.dialects.stablehlo.sdy_attributes import (
+    SdyMesh,
+    ShardingPerValueAttr,
+    TensorSharding,
+    TensorShardingAttr,
+)
+from mesh_dialect.ir.mesh_op import MeshOp
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.symbols import symbol_names
+from mesh_dialect.ir.types import is_tensor, shape_of
+from mesh_dialect.passes.sdy_to_mesh import HLO_KEY, SDY_KEY
+from mesh_dialect.passes.sdy_to_mesh.meshes import Layout, Meshes, mesh_for_strings, mesh_of
+from mesh_dialect.sharding.mesh import Mesh
+from mesh_dialect.sharding.op_sharding import OpSharding, ShardingType
+
+_CONSTRAINTS = ("sdy.sharding_constraint", "sdy.reshard")
+_HINTS = ("sdy.sharding_group", "sdy.propagation_barrier")
+_MANUAL_CALLS = ("SPMDFullToShardShape", "SPMDShardToFullShape")
+_HOLD_WHOLE_TENSORS = ("func.func", "stablehlo.while", "stablehlo.case", "stablehlo.if")
+
+Written = TensorSharding | OpSharding
+
+
+class _Annotation(NamedTuple):
+    at: Operation
+    """A function for its argument, a return for its operand, or else the op that is annotated."""
+    index: int
+    written: Written
+    is_constraint: bool = False
+
+
+@contextmanager
+def _reported_at(op: Operation) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise MeshError(str(error), op) from None
+
+
+_parse_hlo = lru_cache(maxsize=256)(OpSharding.from_hlo)
+
+
+def _written_in(attributes: Mapping[str, Attribute], count: int) -> list[Written]:
+    """The shardings of `count` values, or none at all."""
+    attribute = attributes.get(SDY_KEY, attributes.get(HLO_KEY))
+    if attribute is None or count == 0:
+        return []
+    if isinstance(attribute, TensorShardingAttr):
+        found: list[Written] = [attribute.data]
+    elif isinstance(attribute, ShardingPerValueAttr):
+        found = list(attribute.data)
+    elif isinstance(attribute, StringAttr) and SDY_KEY not in attributes:
+        if not attribute.data:
+            return []
+        parsed = _parse_hlo(attribute.data)
+        leaves = parsed.proto.tuple_shardings
+        found = (
+            [*map(OpSharding, leaves)] if parsed.type is ShardingType.TUPLE else [parsed] * count
+        )
+    else:
+        raise ValueError(f"{attribute} is not a sharding")
+    if len(found) != count:
+        raise ValueError(f"there are {len(found)} shardings for {count} values")
+    return found
+
+
+def _take_signature(function: FuncOp) -> Iterator[_Annotation]:
+    returns = [b.last_op for b in function.body.blocks if isinstance(b.last_op, ReturnOp)]
+    for side, holders in (("arg_attrs", [function]), ("res_attrs", returns)):
+        listed: Any = function.properties.pop(side, ())
+        remaining = []
+        for index, entry in enumerate(listed):
+            remaining.append({k: v for k, v in entry.data.items() if k not in (SDY_KEY, HLO_KEY)})
+            for written in _written_in(entry.data, 1) if function.body.blocks else ():
+                yield from (_Annotation(holder, index, written) for holder in holders)
+        if any(remaining):
+            function.properties[side] = ArrayAttr(map(DictionaryAttr, remaining))
+
+
+def _replace(op: Operation, values: Any) -> None:
+    for result, value in zip(op.results, values, strict=False):
+        result.replace_all_uses_with(value)
+    Rewriter.erase_op(op)
+
+
+def _in_scalar_body(op: Operation) -> bool:
+    parent = op.parent_op()
+    return parent is not None and not (
+        parent.name in _HOLD_WHOLE_TENSORS or parent.name.startswith("scf.")
+    )
+
+
+def _take_annotations(op: Operation) -> Iterator[_Annotation]:
+    """Strips `op` of its annotations. A constraint that counts stays, to be replaced later."""
+    target = data_of(op, "call_target_name") if op.name == "stablehlo.custom_call" else None
+    if op.name == "sdy.manual_computation" or target in _MANUAL_CALLS:
+        raise ValueError(
+            "cannot partition a region that is sharded by hand (jax.shard_map); write it on whole "
+            "arrays, with jax.lax.with_sharding_constraint"
+        )
+    if isinstance(op, FuncOp):
+        yield from _take_signature(op)
+        return
+    written = _written_in(op.attributes, len(op.results)) if op.attributes else []
+    for key in (SDY_KEY, HLO_KEY, "sdy.sharding_rule"):
+        op.attributes.pop(key, None)
+    if op.name in _CONSTRAINTS or target == "Sharding":
+        if len(op.results) != 1 or op.operand_types != op.result_types:
+            raise ValueError("@Sharding takes one tensor, and gives one of the same type")
+        written = written if target else [data_of(op, "sharding")]
+        if written and not _in_scalar_body(op):
+            yield _Annotation(op, 0, written[0], is_constraint=True)
+        else:
+            _replace(op, op.operands)
+        return
+    if op.name in _HINTS:
+        _replace(op, op.operands)
+        return
+    if op.name == "stablehlo.composite":
+        op = _call_decomposition(op)
+    if written and not _in_scalar_body(op):
+        yield from (_Annotation(op, index, entry) for index, entry in enumerate(written))
+
+
+def _call_decomposition(op: Operation) -> Operation:
+    """A composite means what its decomposition computes, and that we can partition."""
+    callee: Any = op.properties["decomposition"]
+    call = CallOp(callee, op.operands, op.result_types)
+    call.location = op.location
+    Rewriter.insert_op(call, InsertPoint.before(op))
+    _replace(op, call.results)
+    return call
+
+
+def _main_mesh(
+    module: ModuleOp, declared: dict[str, SdyMesh], written: list[Written]
+) -> Mesh | None:
+    inline = [w.mesh for w in written if isinstance(w, TensorSharding)]
+    grids = [m for m in (*declared.values(), *inline) if isinstance(m, SdyMesh) and m.axes]
+    if grids:
+        meshes = filter(None, map(mesh_of, dict.fromkeys(grids)))
+        return max(meshes, key=lambda mesh: (mesh.size, mesh.rank))
+    mesh = mesh_for_strings(w for w in written if isinstance(w, OpSharding))
+    count = module.attributes.get("mhlo.num_partitions")
+    if mesh is None and isinstance(count, IntegerAttr) and count.value.data > 1:
+        return Mesh([count.value.data])
+    return mesh
+
+
+def _unspecified_dimensions(op: Operation, rank: int) -> tuple[int, ...]:
+    match = re.fullmatch(r"unspecified_dims=\[([\d, ]*)\]", str(data_of(op, "backend_config")))
+    listed = tuple(map(int, re.findall(r"\d+", match[1]))) if match else ()
+    if max(listed, default=-1) >= rank:
+        raise ValueError(f"unspecified_dims names dimension {max(listed)} at rank {rank}")
+    return listed
+
+
+def _shard(value: SSAValue, layout: Layout, for_users: bool, at: Operation) -> ShardOp:
+    op = ShardOp(value, layout.placement, for_users)
+    op.location = at.location
+    if layout.open_dimensions:
+        op.attributes["open_dims"] = DenseArrayBase.from_list(i64, layout.open_dimensions)
+    if layout.only_device is not None:
+        warn(f"a tensor that should lie on device {layout.only_device} alone is replicated", at)
+    return op
+
+
+def _can_claim(constraint: Operation) -> bool:
+    """Whether the constraint may say how its operand is produced, since nothing else does."""
+    value = constraint.operands[0]
+    producer = value.owner
+    return (
+        isinstance(producer, Operation)
+        and not isinstance(producer, ShardOp)
+        and producer.parent is constraint.parent
+        and not any(
+            isinstance(u.operation, ShardOp) and not u.operation.for_users for u in value.uses
+        )
+    )
+
+
+def _subject(annotation: _Annotation) -> SSAValue:
+    at = annotation.at
+    if annotation.is_constraint or isinstance(at, ReturnOp):
+        values = at.operands
+    else:
+        values = at.args if isinstance(at, FuncOp) else at.results
+    if annotation.index >= len(values):
+        raise ValueError("the function has more attributes than values")
+    return values[annotation.index]
+
+
+def _apply(annotation: _Annotation, layout: Layout | None, anchors: dict[Any, InsertPoint]) -> None:
+    at, value = annotation.at, _subject(annotation)
+    if annotation.is_constraint:
+        if layout is not None:
+            if opened := _unspecified_dimensions(at, len(shape_of(value))):
+                layout = layout._replace(open_dimensions=opened)
+            shard = _shard(value, layout, not _can_claim(at), at)
+            Rewriter.insert_op(shard, InsertPoint.before(at))
+            value = shard.result
+        _replace(at, [value])
+    elif layout is not None and isinstance(at, ReturnOp):
+        shard = _shard(value, layout, True, at)
+        Rewriter.insert_op(shard, InsertPoint.before(at))
+        at.operands[annotation.index] = shard.result
+    elif layout is not None:
+        uses = list(value.uses)
+        shard = _shard(value, layout, False, at)
+        start = InsertPoint.at_start(at.body.blocks[0]) if isinstance(at, FuncOp) else None
+        Rewriter.insert_op(shard, anchors.setdefault(at, start or InsertPoint.after(at)))
+        for use in uses:
+            use.operation.operands[use.index] = shard.result
+
+
+def import_annotations(module: ModuleOp) -> None:
+    declared: dict[str, SdyMesh] = {}
+    declarations: list[Operation] = []
+    annotations: list[_Annotation] = []
+    for top in list(module.ops):
+        if top.name == "sdy.mesh":
+            declarations.append(top)
+            declared[data_of(top, "sym_name")] = data_of(top, "mesh")
+            with _reported_at(top):
+                mesh_of(data_of(top, "mesh"))
+        elif not isinstance(top, ModuleOp):
+            for op in list(top.walk()):
+                try:
+                    annotations += _take_annotations(op)
+                except ValueError as error:
+                    raise MeshError(str(error), op) from None
+
+    with _reported_at(module):
+        main = _main_mesh(module, declared, [annotation.written for annotation in annotations])
+    meshes = Meshes(declared, main, symbol_names(module))
+    layouts: dict[tuple[Written, int], Layout | None] = {}
+    anchors: dict[Any, InsertPoint] = {}
+    for annotation in annotations:
+        with _reported_at(annotation.at):
+            value, written = _subject(annotation), annotation.written
+            key = written, len(shape_of(value))
+            if is_tensor(value) and key not in layouts:
+                is_sdy = isinstance(written, TensorSharding)
+                layouts[key] = (meshes.from_sdy if is_sdy else meshes.from_hlo)(*key)  # pyright: ignore[reportArgumentType]
+            _apply(annotation, layouts[key] if is_tensor(value) else None, anchors)
+
+    locations = {data_of(op, "sym_name"): op.location for op in declarations}
+    for op in declarations:
+        Rewriter.erase_op(op)
+    start = InsertPoint.at_start(module.body.block)
+    for name, mesh in meshes.used.items():
+        declaration = MeshOp(name, mesh)
+        declaration.location = locations.get(name, module.location)
+        Rewriter.insert_op(declaration, start)
