@@ -6,7 +6,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from xdsl.dialects.builtin import IntegerType, Signedness
+from xdsl.dialects.builtin import FixedBitwidthType, IndexType, IntegerType, Signedness
 from xdsl.ir import Attribute
 
 from mesh_dialect.dialects.elements import dtype_of
@@ -34,10 +34,13 @@ def as_signed(array: np.ndarray) -> np.ndarray:
     return array.view(f"i{array.itemsize}")
 
 
-def as_unsigned(array: np.ndarray, width: int) -> np.ndarray:
-    """The low `width` bits as an unsigned integer."""
-    bits = array.view(f"u{array.itemsize}")
-    return bits if width in (1, 8 * array.itemsize) else bits & ((1 << width) - 1)
+def as_unsigned(array: np.ndarray) -> np.ndarray:
+    """The same bits as an unsigned integer; true is 1."""
+    return array.view(f"u{array.itemsize}")
+
+
+def width_of(array: np.ndarray) -> int:
+    return 1 if array.dtype.kind == "b" else 8 * array.itemsize
 
 
 def integer_range(element: Attribute) -> tuple[int, int]:
@@ -62,21 +65,17 @@ def saturated(array: np.ndarray, low: int, high: int) -> np.ndarray:
 def converter_to(type_: Attribute) -> Callable[[Any], np.ndarray]:
     """Turns an array into one with the elements of `type_`: floats round, integers wrap."""
     element = element_of(type_)
-    try:
-        dtype = dtype_of(element)
-    except ValueError:
+    if not isinstance(element, IndexType | FixedBitwidthType):
         return np.asarray  # Not numbers, such as a !tosa.shape.
-    width = element.width.data if isinstance(element, IntegerType) else 8 * dtype.itemsize
-    spare = 8 * dtype.itemsize - width
+    dtype = dtype_of(element)
 
-    def convert(value: Any) -> np.ndarray:
+    def to_bit(value: Any) -> np.ndarray:
         array = np.asarray(value)
-        if width == 1:
-            return (array & 1 if array.dtype.kind in "iu" else array).astype(dtype, copy=False)
-        array = array.astype(dtype, copy=False)
-        return np.asarray(array << spare >> spare) if spare else array
+        return np.asarray(array & 1 if array.dtype.kind in "iu" else array, dtype)
 
-    return convert
+    return (
+        to_bit if dtype.kind == "b" else lambda value: np.asarray(value).astype(dtype, copy=False)
+    )
 
 
 def maximum(first: np.ndarray, second: np.ndarray) -> np.ndarray:

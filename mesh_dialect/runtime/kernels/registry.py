@@ -119,7 +119,10 @@ def bound_kernel(op: Operation) -> Callable[[Sequence[np.ndarray]], list[np.ndar
     if not has_kernel(name):
         raise MeshError(f"cannot run {name}: it has no kernel; add one with register_kernel", op)
     kernel = _KERNELS[name]
-    converters = [converter_to(result.type) for result in op.results]
+    try:
+        converters = [converter_to(result.type) for result in op.results]
+    except ValueError as error:
+        raise MeshError(f"cannot run {name}: {error}", op) from None
 
     def run(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         try:

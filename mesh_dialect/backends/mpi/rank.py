@@ -1,0 +1,175 @@
+"""One device as an MPI process: the simulator's interpreter, with native collectives."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from mpi4py import MPI
+
+from mesh_dialect.backends.mpi.transport import Mailbox, raw, reduction
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.ir.collectives import (
+    AllSliceOp,
+    CollectivePermuteOp,
+    RecvOp,
+    SendOp,
+    ShiftOp,
+)
+from mesh_dialect.ir.syntax import OnMeshOp
+from mesh_dialect.runtime.collectives import answer_query, cut_evenly, named_member, senders
+from mesh_dialect.runtime.interpreter import Arrays, Interpreter
+from mesh_dialect.runtime.kernels.registry import session
+from mesh_dialect.runtime.numbers import converter_to, widened
+from mesh_dialect.runtime.poison import poison
+from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.reductions import divided
+from mesh_dialect.sharding.reduction import Reduction
+
+Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
+
+
+def _stacked(array: np.ndarray, count: int, dimension: int) -> np.ndarray:
+    """A view of `array` whose first index picks one of `count` pieces along `dimension`."""
+    piece = cut_evenly(array, count, dimension)[0].shape
+    return np.moveaxis(array.reshape(*piece[:dimension], count, *piece[dimension:]), dimension, 0)
+
+
+def _unstacked(pieces: np.ndarray, dimension: int) -> np.ndarray:
+    count, *shape = pieces.shape
+    shape[dimension] *= count
+    return np.moveaxis(pieces, 0, dimension).reshape(shape)
+
+
+class Rank:
+    def __init__(self, program: Program, allocate: Allocator = np.empty) -> None:
+        """`allocate` gives the buffers that collectives write their results to."""
+        self._program, self._allocate = program, allocate
+        self._device = MPI.COMM_WORLD.rank
+        self._groups: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+        self._communicators: dict[tuple[int, ...], MPI.Intracomm] = {}
+        self._has_messages = any(isinstance(op, SendOp | RecvOp) for op in program.ops)
+        self._mailbox: Mailbox | None = None
+
+    def run(self, arguments: Arrays) -> Arrays:
+        if self._has_messages:
+            devices = list(self._program.mesh.devices)
+            self._mailbox = Mailbox(self._communicator(devices).Dup(), devices)
+        with session():
+            execution = Interpreter().run_function(self._program.function, arguments)
+            try:
+                stop = next(execution)
+                while True:
+                    stop = execution.send(self._serve(*stop))
+            except StopIteration as finished:
+                results = finished.value
+        if self._mailbox:
+            self._mailbox.close()
+        return results
+
+    def _group(self, op: CollectiveOp) -> list[int]:
+        key = (op.mesh_name, op.axes)
+        if key not in self._groups:
+            groups = self._program.meshes[op.mesh_name].global_groups(op.axes)
+            self._groups[key] = next(group for group in groups if self._device in group)
+        return self._groups[key]
+
+    def _communicator(self, group: Sequence[int]) -> MPI.Intracomm:
+        """Its ranks are places in `group`. Only the members take part in making it."""
+        key = tuple(group)
+        if key not in self._communicators:
+            world = MPI.COMM_WORLD
+            self._communicators[key] = world.Create_group(world.Get_group().Incl(list(group)))
+        return self._communicators[key]
+
+    def _serve(self, op: OnMeshOp, operands: Arrays) -> Arrays:
+        if not isinstance(op, CollectiveOp):
+            return answer_query(self._program, op, self._device)
+        try:
+            return [self._collective(op, operands)]
+        except (ValueError, MPI.Exception) as error:
+            raise MeshError(f"{op.name}: {str(error).splitlines()[0]}", op) from error
+
+    def _collective(self, op: CollectiveOp, operands: Arrays) -> np.ndarray:
+        array, group, mesh = operands[0], self._group(op), self._program.meshes[op.mesh_name]
+        root = named_member(op, mesh, operands)
+        if isinstance(op, AllSliceOp):
+            return cut_evenly(array, len(group), op.slice_axis.value.data)[
+                group.index(self._device)
+            ]
+        if isinstance(op, SendOp | RecvOp):
+            assert self._mailbox is not None
+            if isinstance(op, RecvOp):
+                return self._mailbox.receive(array, group if root is None else [group[root]])
+            self._mailbox.send(array, group[root or 0])
+            return array
+        communicator = self._communicator(group)
+        if isinstance(op, ShiftOp | CollectivePermuteOp):
+            return self._permute(communicator, array, senders(op, mesh))
+        if op.kind is not None:
+            convert = converter_to(op.result.type)
+            result = convert(
+                self._reduce(communicator, op.kind, convert(array), op.cut_dimension, root)
+            )
+        else:
+            result = self._move(communicator, array, op.cut_dimension, op.joined_dimension, root)
+        if op.name in ("mesh.gather", "mesh.reduce") and communicator.rank != root:
+            return poison(result.shape, result.dtype, communicator.rank)
+        return result
+
+    def _permute(
+        self, communicator: MPI.Intracomm, array: np.ndarray, sources: dict[int, int]
+    ) -> np.ndarray:
+        place = communicator.rank
+        target = next((to for to, source in sources.items() if source == place), MPI.PROC_NULL)
+        result = self._allocate(array.shape, array.dtype)
+        communicator.Sendrecv(raw(array), target, 0, raw(result), sources.get(place, MPI.PROC_NULL))
+        return result if place in sources else poison(array.shape, array.dtype, place)
+
+    def _reduce(
+        self,
+        communicator: MPI.Intracomm,
+        kind: Reduction,
+        array: np.ndarray,
+        cut: int | None,
+        root: int | None,
+    ) -> np.ndarray:
+        if kind == Reduction.AVERAGE:
+            array = widened(array)  # The sum may be out of range where the average is not.
+        operation, datatype = reduction(kind, array.dtype)
+        if cut is not None:
+            array = _stacked(array, communicator.size, cut)
+        result = self._allocate(array.shape if cut is None else array.shape[1:], array.dtype)
+        source, target = [raw(array), datatype], [raw(result), datatype]
+        if cut is not None:
+            communicator.Reduce_scatter_block(source, target, operation)
+        elif root is None:
+            communicator.Allreduce(source, target, operation)
+        else:
+            communicator.Reduce(source, target, operation, root)
+        return divided(result, communicator.size) if kind == Reduction.AVERAGE else result
+
+    def _move(
+        self,
+        communicator: MPI.Intracomm,
+        array: np.ndarray,
+        cut: int | None,
+        joined: int | None,
+        root: int | None,
+    ) -> np.ndarray:
+        count = communicator.size
+        source = array if cut is None else _stacked(array, count, cut)
+        piece = array.shape if cut is None else source.shape[1:]
+        result = self._allocate(piece if joined is None else (count, *piece), array.dtype)
+        if root is None:
+            (communicator.Allgather if cut is None else communicator.Alltoall)(
+                raw(source), raw(result)
+            )
+        elif joined is not None:
+            communicator.Gather(raw(source), raw(result), root)
+        elif cut is not None:
+            communicator.Scatter(raw(source), raw(result), root)
+        else:
+            if communicator.rank == root:
+                result[...] = array
+            communicator.Bcast(raw(result), root)
+        return result if joined is None else _unstacked(result, joined)

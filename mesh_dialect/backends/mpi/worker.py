@@ -1,0 +1,70 @@
+"""The process that the launcher starts for each rank. Its argument is the job's folder."""
+
+import fcntl
+import os
+import shutil
+import sys
+import threading
+
+from mesh_dialect.backends.mpi.cluster import wait_asleep
+from mesh_dialect.backends.mpi.job import Job
+
+
+def _end_with_launcher(job: Job) -> None:
+    try:
+        with open(job.lock) as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        shutil.rmtree(job.folder, ignore_errors=True)
+    finally:
+        os._exit(1)
+
+
+def _run_device(job: Job, entry: str, device: int) -> bool:
+    """Whether it succeeded. The imports are here because ranks outside the mesh need none."""
+    from mesh_dialect.backends.mpi.rank import Rank
+    from mesh_dialect.diagnostics import MeshError, position_of
+    from mesh_dialect.dialects.context import make_context
+    from mesh_dialect.dialects.elements import dtype_of
+    from mesh_dialect.dialects.reader import read_module
+    from mesh_dialect.ir.types import element_of
+    from mesh_dialect.runtime.program import Program
+
+    module = None
+    try:
+        module = read_module(
+            job.program.read_text("utf-8"), ctx=make_context(allow_unregistered=True)
+        )
+        program = Program(module, entry)
+        dtypes = [dtype_of(element_of(argument)) for argument in program.arguments]
+        results = Rank(program).run(job.read_arrays(f"arguments-{device}", dtypes))
+        job.write_arrays(f"results-{device}", results)
+        return True
+    except MeshError as error:
+        # The op's number, since the launcher knows where it stands in the user's file.
+        ops = enumerate(module.walk() if module and error.position else ())
+        number = next((n for n, op in ops if position_of(op) == error.position), None)
+        job.write_note(f"error-{device}", message=error.message, op=number)
+    except Exception as error:
+        job.write_note(f"error-{device}", message=f"{type(error).__name__}: {error}", op=None)
+    return False
+
+
+def main(folder: str) -> None:
+    job = Job(folder)
+    threading.Thread(target=_end_with_launcher, args=(job,), daemon=True).start()
+    from mpi4py import MPI
+
+    world, note = MPI.COMM_WORLD, job.read_note("job")
+    assert note is not None
+    job.write_note(f"started-{world.rank}", pid=os.getpid())
+    if world.size <= max(note["devices"]):
+        message = "mpiexec and mpi4py belong to different MPI libraries"
+        job.write_note(f"error-{world.rank}", message=message, op=None)
+        world.Abort(1)
+    if world.rank in note["devices"] and not _run_device(job, note["entry"], world.rank):
+        world.Abort(1)
+    wait_asleep(world.Ibarrier())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

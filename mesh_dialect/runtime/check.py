@@ -1,0 +1,171 @@
+"""Holds the results of a partitioned function against those of its original."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+from xdsl.dialects.builtin import ModuleOp
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.runtime.inputs import prepared_inputs
+from mesh_dialect.runtime.interpreter import Arrays
+from mesh_dialect.runtime.numbers import float_info, is_float
+from mesh_dialect.runtime.poison import other_poison
+from mesh_dialect.runtime.program import MeshShape, Program
+from mesh_dialect.runtime.simulator import Run, require_global_signature, run_program
+from mesh_dialect.runtime.tiling import devices_holding
+from mesh_dialect.runtime.tolerance import differs, first_index, tolerance_of
+from mesh_dialect.sharding.mesh import format_shape
+
+_PROBES = 4
+_NOISE_MARGIN = 4
+
+
+class Reference:
+    """The results that are taken as right, and how far they can be trusted."""
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Arrays,
+        seed: int = 0,
+        name: str = "the original",
+        on_op: Callable[[], None] | None = None,
+    ) -> None:
+        self._program, self._inputs, self._seed, self._name = program, inputs, seed, name
+        self._on_op = on_op
+        try:
+            self.results = self._run(inputs)
+        except MeshError as error:
+            raise MeshError(
+                f"{name} fails on these inputs: {error.message}", error.position
+            ) from error
+
+    def _run(self, inputs: Arrays) -> list[np.ndarray]:
+        return run_program(self._program, inputs, self._seed, self._on_op).results
+
+    @cached_property
+    def _undefined(self) -> list[np.ndarray]:
+        """The elements that depend on undefined data, such as that of a tensor.empty."""
+        others = self.results
+        with other_poison(), suppress(MeshError):
+            others = self._run(self._inputs)
+        return [differs(other, own, 0) for other, own in zip(others, self.results, strict=True)]
+
+    @cached_property
+    def _noise(self) -> list[np.ndarray]:
+        """How far each element moves when the inputs change in their last bits."""
+        rng = np.random.default_rng(self._seed)
+        noise = [np.zeros(result.shape) for result in self.results]
+
+        def nudged(array: np.ndarray) -> np.ndarray:
+            if not is_float(array.dtype):
+                return array
+            factors = 1 + float(float_info(array.dtype).eps) * rng.integers(-1, 2, array.shape)
+            # Whole numbers are often compared or used as counts, where the last bit is no noise.
+            wide = array.astype(np.float64)
+            return np.where(wide == np.rint(wide), wide, wide * factors).astype(array.dtype)
+
+        for _ in range(_PROBES):
+            with suppress(MeshError):
+                probed = self._run([nudged(array) for array in self._inputs])
+                for largest, own, other in zip(noise, self.results, probed, strict=True):
+                    if other.shape == own.shape:
+                        moved = np.abs(other.astype(np.float64) - own.astype(np.float64))
+                        np.maximum(largest, np.nan_to_num(moved, posinf=0), out=largest)
+        return [largest + np.median(largest) if largest.size else largest for largest in noise]
+
+    def compare(self, program: Program, results: Arrays) -> list[str]:
+        """Raises a MeshError at the first mismatch. Returns notes on what was left uncompared."""
+        if len(results) != len(self.results):
+            raise MeshError(
+                f"@{program.name} gives {len(results)} results, {self._name} {len(self.results)}",
+                program.function,
+            )
+        with np.errstate(all="ignore"):
+            return [
+                f"result{number}: {note}"
+                for number, result in enumerate(results)
+                for note in self._compare_one(program, number, result)
+            ]
+
+    def _compare_one(self, program: Program, number: int, actual: np.ndarray) -> list[str]:
+        expected, notes = self.results[number], []
+        subject, place = f"result{number} of @{program.name}", program.function.get_return_op()
+        if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+            raise MeshError(
+                f"{subject} is [{format_shape(actual.shape)}] of {actual.dtype}, but in "
+                f"{self._name} [{format_shape(expected.shape)}] of {expected.dtype}",
+                place,
+            )
+
+        def share(mask: np.ndarray) -> str:
+            return f"{mask.sum()} of {mask.size} elements"
+
+        # By the original's types: a partitioner that narrowed one must not excuse itself.
+        tolerance = tolerance_of(self._program.coarsest_float)
+        wrong = differs(actual, expected, tolerance)
+        if wrong.any() and (undefined := self._undefined[number]).any():
+            notes.append(f"{share(undefined)} are undefined in {self._name}, and not compared")
+            wrong = wrong & ~undefined
+        if wrong.any() and is_float(expected.dtype):
+            beyond = wrong & differs(
+                actual, expected, tolerance, _NOISE_MARGIN * self._noise[number]
+            )
+            if not beyond.any():
+                notes.append(
+                    f"{share(wrong)} are outside the tolerance, but {self._name} itself moves as "
+                    "much when its inputs change in their last bit"
+                )
+            wrong = beyond
+        if wrong.any():
+            index = first_index(wrong)
+            devices = devices_holding(program, number, actual.shape, index)
+            where = f"device{'s' * (len(devices) > 1)} {', '.join(map(str, devices))}"
+            bound = f"by more than {tolerance:g}" if is_float(expected.dtype) else "at all"
+            raise MeshError(
+                f"{subject} differs from {self._name} on {where} at index {list(index)}: "
+                f"got {actual[index]!s}, expected {expected[index]!s} "
+                f"({share(wrong)} differ {bound})",
+                place,
+            )
+        if is_float(expected.dtype) and (lost := ~np.isfinite(expected)).sum() * 2 >= lost.size > 0:
+            notes.append(f"{share(lost)} are NaN or infinite, which leaves little to compare")
+        return notes
+
+
+def check_without_original(
+    program: Program, inputs: Arrays, results: Arrays, seed: int = 0
+) -> list[str]:
+    """That `results` depend neither on padding nor on how partial arguments were cut."""
+    with other_poison():
+        name = "a run with other padding and other partial pieces"
+        return Reference(program, inputs, seed + 1, name).compare(program, results)
+
+
+def check(
+    original_module: ModuleOp,
+    partitioned_module: ModuleOp,
+    entry: str,
+    inputs: Sequence[ArrayLike] | None = None,
+    seed: int = 0,
+    mesh_shape: MeshShape = None,
+) -> Run:
+    """Simulates `entry` of both modules, and raises a MeshError unless they agree.
+
+    If the original is hand-written per-device code, the two are compared device by device.
+    """
+    original = Program(original_module, entry)
+    per_device = original.is_hand_written
+    program = Program(partitioned_module, entry, mesh_shape, per_device, original)
+    require_global_signature(program)
+    original = original.like(program)
+    program.check_memory()
+    original.check_memory()
+    arrays = prepared_inputs(program, inputs, seed, original)
+    reference = Reference(original, arrays, seed)
+    run = run_program(program, arrays, seed)
+    return replace(run, notes=reference.compare(program, run.results))

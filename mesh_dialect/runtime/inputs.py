@@ -1,0 +1,111 @@
+"""The arrays that a run starts from: the caller's, once checked, or seeded random ones."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from xdsl.dialects.builtin import IndexType
+from xdsl.ir import Attribute
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.elements import dtype_of
+from mesh_dialect.ir.types import element_of
+from mesh_dialect.runtime.domains import Domain, argument_domains
+from mesh_dialect.runtime.dynamic_sizes import argument_shapes
+from mesh_dialect.runtime.interpreter import fits
+from mesh_dialect.runtime.numbers import integer_range, is_float
+from mesh_dialect.runtime.poison import check_size
+from mesh_dialect.runtime.program import Program
+from mesh_dialect.sharding.mesh import Shape, format_shape
+
+_SMALL = 8
+"""Integers that nothing bounds lie within this of zero."""
+
+
+def prepared_inputs(
+    program: Program,
+    inputs: Sequence[ArrayLike] | None,
+    seed: int = 0,
+    original: Program | None = None,
+) -> list[np.ndarray]:
+    """Arrays of the arguments' types. Random ones suit `original`, if there is one."""
+    if seed < 0:
+        raise ValueError(f"the seed must not be negative, got {seed}")
+    if inputs is None:
+        inputs = random_inputs(original or program, seed, program.mesh.size)
+    if len(inputs) != len(program.arguments):
+        raise MeshError(
+            f"@{program.name} takes {len(program.arguments)} arguments, got {len(inputs)}",
+            program.function,
+        )
+    arrays = []
+    for number, (given, argument) in enumerate(zip(inputs, program.arguments, strict=True)):
+        try:
+            shape = program.argument_shape(number)
+            arrays.append(_converted(np.asarray(given), shape, element_of(argument)))
+        except ValueError as error:
+            raise MeshError(f"arg{number} of @{program.name}: {error}", program.function) from None
+    return arrays
+
+
+def _converted(array: np.ndarray, shape: Shape, element: Attribute) -> np.ndarray:
+    dtype = dtype_of(element)
+    if not fits(array.shape, shape):
+        raise ValueError(
+            f"expected the shape [{format_shape(shape)}], got [{format_shape(array.shape)}]"
+        )
+    if array.dtype == dtype:
+        return array
+    if array.dtype == np.dtype((np.void, dtype.itemsize)) and is_float(dtype):
+        return array.view(dtype)  # This is how a .npz file holds bf16.
+    is_number = array.dtype.kind in "biu" or (is_float(array.dtype) and array.dtype.type != np.void)
+    if not is_number or (is_float(array.dtype) and not is_float(dtype)):
+        raise ValueError(f"expected elements of {element}, got {array.dtype}")
+    if not is_float(dtype) and array.size:
+        low, high = integer_range(element)
+        for extreme in (int(array.min()), int(array.max())):
+            if not low <= extreme <= high:
+                raise ValueError(f"the value {extreme} does not fit into {element}")
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
+def random_inputs(program: Program, seed: int = 0, devices: int = 1) -> list[np.ndarray]:
+    """Inputs on which the program means something. `devices` divides the sizes chosen for `?`."""
+    shapes = argument_shapes(program, devices)
+    smallest = min((size for shape in shapes for size in shape), default=1)
+    domains = argument_domains(program, max(smallest, 1))
+    arrays = []
+    for number, (argument, shape) in enumerate(zip(program.arguments, shapes, strict=True)):
+        element = element_of(argument)
+        try:
+            check_size(shape, dtype_of(element))
+        except ValueError as error:
+            raise MeshError(f"arg{number} of @{program.name}: {error}", program.function) from None
+        rng = np.random.default_rng((seed, number))
+        draw = _random_floats if is_float(dtype_of(element)) else _random_integers
+        arrays.append(np.asarray(draw(rng, shape, element, domains[number])))
+    return arrays
+
+
+def _random_floats(
+    rng: np.random.Generator, shape: Sequence[int], element: Attribute, domain: Domain | None
+) -> np.ndarray:
+    dtype = dtype_of(element)
+    values = np.asarray(rng.random(shape, np.float64 if dtype == np.float64 else np.float32))
+    if domain is not None:
+        return (values + 0.5).astype(dtype, copy=False)
+    # Large matrices are scaled as weights are, so that a product of several stays near 1.
+    fan_in = max(min(shape[-2:]), 4) if len(shape) > 1 else 4
+    return ((values - 0.5) * (4 / math.sqrt(fan_in))).astype(dtype, copy=False)
+
+
+def _random_integers(
+    rng: np.random.Generator, shape: Sequence[int], element: Attribute, domain: Domain | None
+) -> np.ndarray:
+    least, greatest = integer_range(element)
+    low, high = domain or (0 if isinstance(element, IndexType) else -_SMALL, _SMALL)
+    high = low + _SMALL if high is None else high
+    low, high = (min(max(bound, least), greatest) for bound in (low, high))
+    return rng.integers(low, high, shape, dtype_of(element), endpoint=True)

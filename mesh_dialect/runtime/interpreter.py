@@ -1,0 +1,211 @@
+"""Runs the program of one device, as a generator that stops at every op on a mesh.
+
+The driver answers each stop: the simulator from its other devices, a back end over the network.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from xdsl.dialects.builtin import SymbolRefAttr, TensorType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.properties import ints
+from mesh_dialect.ir.syntax import OnMeshOp
+from mesh_dialect.ir.types import shape_of
+from mesh_dialect.limits import MAX_CALL_DEPTH
+from mesh_dialect.runtime.kernels.registry import (
+    Values,
+    bound_kernel,
+    name_of,
+    once_per_session,
+    session,
+)
+from mesh_dialect.runtime.numbers import converter_to
+from mesh_dialect.sharding.mesh import Shape, format_shape
+
+Arrays = Sequence[np.ndarray]
+Environment = dict[SSAValue, np.ndarray]
+Execution = Generator[tuple[OnMeshOp, Arrays], Arrays, Arrays]
+"""Yields a mesh op with its operands, is sent its results, and returns the final results."""
+
+
+def fits(actual: Sequence[int], declared: Shape) -> bool:
+    return len(actual) == len(declared) and all(
+        size in (None, given) for given, size in zip(actual, declared, strict=True)
+    )
+
+
+@once_per_session
+def _functions_in(table: Operation) -> dict[str, FuncOp]:
+    return {op.sym_name.data: op for op in table.regions[0].ops if isinstance(op, FuncOp)}
+
+
+def callee_of(call: Operation) -> FuncOp:
+    reference = call.get_attr_or_prop("callee")
+    assert isinstance(reference, SymbolRefAttr)
+    table = call.parent_op()
+    while table is not None and table.name != "builtin.module":
+        table = table.parent_op()
+    callee = _functions_in(table).get(reference.string_value()) if table else None
+    if callee is None:
+        raise MeshError(f"unknown function {reference}", call)
+    return callee
+
+
+def body_of(function: FuncOp) -> Block:
+    if len(function.body.blocks) != 1:
+        cause = "it has several blocks" if function.body.blocks else "it is only declared"
+        raise MeshError(f"cannot run @{function.sym_name.data}: {cause}", function)
+    return function.body.block
+
+
+class _Step(NamedTuple):
+    op: Operation
+    operands: tuple[SSAValue, ...]
+    results: tuple[tuple[SSAValue, Shape | None], ...]
+    kernel: Callable[[Arrays], Arrays] | None
+    dead: list[SSAValue]
+    """The values of this block that are not needed after the step."""
+
+
+@once_per_session
+def _steps_of(block: Block) -> list[_Step]:
+    *ops, terminator = block.ops
+    needed = set(terminator.operands)
+    steps = []
+    for op in reversed(ops):
+        touched = {value for inner in op.walk() for value in inner.operands}.union(op.results)
+        own = (v for v in touched - needed if v.owner is block or v.owner.parent is block)
+        is_plain = name_of(op) not in _CONTROL_FLOW and not isinstance(op, OnMeshOp)
+        results = tuple(
+            (value, shape_of(value) if isinstance(value.type, TensorType) else None)
+            for value in op.results
+        )
+        kernel = bound_kernel(op) if is_plain else None
+        steps.append(_Step(op, tuple(op.operands), results, kernel, list(own)))
+        needed |= touched
+    return steps[::-1]
+
+
+class Interpreter:
+    """Must be driven inside a `session`."""
+
+    def __init__(self, on_op: Callable[[], None] | None = None) -> None:
+        self.largest_buffer = 0
+        self._on_op = on_op
+        self._depth = 0
+        with session() as current:
+            self._session = current
+
+    def run_function(self, function: FuncOp, arguments: Arrays) -> Execution:
+        self.largest_buffer = max([self.largest_buffer, *(array.nbytes for array in arguments)])
+        return self._run_block(body_of(function), arguments, {})
+
+    def _run_block(self, block: Block, arguments: Arrays, values: Environment) -> Execution:
+        values.update(zip(block.args, arguments, strict=True))
+        for op, operand_values, result_values, kernel, dead in _steps_of(block):
+            operands = [values[value] for value in operand_values]
+            if kernel is not None:
+                self._session.scope = values
+                results = kernel(operands)
+            elif isinstance(op, OnMeshOp):
+                results = yield op, operands
+            else:
+                results = yield from _CONTROL_FLOW[name_of(op)](self, op, operands, values)
+            for (value, shape), array in zip(result_values, results, strict=True):
+                if array.shape != shape and shape is not None and not fits(array.shape, shape):
+                    raise MeshError(
+                        f"{name_of(op)} gives a tensor of shape [{format_shape(array.shape)}], "
+                        f"but its type is {value.type}",
+                        op,
+                    )
+                if array.nbytes > self.largest_buffer:
+                    self.largest_buffer = array.nbytes
+                values[value] = array
+            for value in dead:
+                del values[value]
+            if self._on_op:
+                self._on_op()
+        assert block.last_op is not None
+        return [values[value] for value in block.last_op.operands]
+
+    def _run_region(self, region: Region, arguments: Arrays, values: Environment) -> Execution:
+        if not region.blocks:
+            return []
+        if len(region.blocks) > 1:
+            raise MeshError("cannot run a region of several blocks", region.parent)
+        return (yield from self._run_block(region.block, arguments, values))
+
+    def _call(self, op: Operation, operands: Arrays, values: Environment) -> Execution:
+        if self._depth >= MAX_CALL_DEPTH:
+            raise MeshError(f"calls nest deeper than the limit of {MAX_CALL_DEPTH}", op)
+        self._depth += 1
+        results = yield from self.run_function(callee_of(op), operands)
+        self._depth -= 1
+        return results
+
+    def _for(self, op: Operation, operands: Arrays, values: Environment) -> Execution:
+        start, stop, step = map(int, operands[:3])
+        if step <= 0:
+            raise MeshError(f"the step of scf.for must be positive, got {step}", op)
+        body, carried = op.regions[0].block, operands[3:]
+        as_counter = converter_to(body.args[0].type)
+        for count in range(start, stop, step):
+            carried = yield from self._run_block(body, [as_counter(count), *carried], values)
+        return carried
+
+    def _while(self, op: Operation, carried: Arrays, values: Environment) -> Execution:
+        before, after = op.regions
+        while True:
+            goes_on, *passed = yield from self._run_region(before, carried, values)
+            if name_of(op) == "scf.while":
+                carried = passed
+            if not goes_on:
+                return carried
+            carried = yield from self._run_region(after, carried, values)
+
+    def _if(self, op: Operation, operands: Arrays, values: Environment) -> Execution:
+        return self._run_region(op.regions[0 if operands[0] else 1], (), values)
+
+    def _case(self, op: Operation, operands: Arrays, values: Environment) -> Execution:
+        index = int(operands[0])
+        return self._run_region(
+            op.regions[index if 0 <= index < len(op.regions) else -1], (), values
+        )
+
+    def _index_switch(self, op: Operation, operands: Arrays, values: Environment) -> Execution:
+        default, *regions = op.regions
+        chosen = dict(zip(ints(op, "cases"), regions, strict=True)).get(int(operands[0]), default)
+        return self._run_region(chosen, (), values)
+
+    def _execute_region(self, op: Operation, operands: Arrays, values: Environment) -> Execution:
+        return self._run_region(op.regions[0], (), values)
+
+
+_CONTROL_FLOW = {
+    "func.call": Interpreter._call,
+    "scf.execute_region": Interpreter._execute_region,
+    "scf.for": Interpreter._for,
+    "scf.if": Interpreter._if,
+    "scf.index_switch": Interpreter._index_switch,
+    "scf.while": Interpreter._while,
+    "stablehlo.case": Interpreter._case,
+    "stablehlo.if": Interpreter._if,
+    "stablehlo.while": Interpreter._while,
+}
+
+
+def run_op_alone(op: Operation, values: Values) -> Arrays:
+    """Runs a control-flow op inside a kernel, from where no other device can be reached."""
+    with session() as current:
+        outer, operands = current.scope, [values[value] for value in op.operands]
+        try:
+            stop, _ = next(_CONTROL_FLOW[name_of(op)](Interpreter(), op, operands, dict(values)))
+        except StopIteration as finished:
+            return finished.value
+        finally:
+            current.scope = outer
+    raise MeshError(f"{stop.name} cannot run inside a scalar body", stop)

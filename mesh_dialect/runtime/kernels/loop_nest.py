@@ -1,0 +1,281 @@
+"""Runs a linalg structured op with whole arrays in place of its loops.
+
+Every array here has one dimension per loop, of size 1 where it does not vary with that loop.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+from xdsl.ir import Operation, SSAValue
+from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineMap
+
+from mesh_dialect.dialects.properties import integer
+from mesh_dialect.dialects.structured import structured
+from mesh_dialect.runtime.kernels.affine import evaluate_affine
+from mesh_dialect.runtime.kernels.registry import (
+    bound_kernel,
+    evaluate_block,
+    evaluate_ops,
+    name_of,
+    once_per_session,
+    visible_value,
+)
+from mesh_dialect.runtime.numbers import as_signed, as_unsigned, check_indices, widened
+
+_CHUNK = 2**22
+"""The points of a reduction that are computed at once, which bounds temporary memory."""
+
+
+_COMBINERS: dict[str, tuple[np.ufunc, Callable[[np.ndarray], np.ndarray]]] = {
+    "arith.addf": (np.add, widened),
+    "arith.addi": (np.add, as_signed),
+    "arith.andi": (np.bitwise_and, np.asarray),
+    "arith.maximumf": (np.maximum, widened),
+    "arith.maxnumf": (np.fmax, widened),
+    "arith.maxsi": (np.maximum, as_signed),
+    "arith.maxui": (np.maximum, as_unsigned),
+    "arith.minimumf": (np.minimum, widened),
+    "arith.minnumf": (np.fmin, widened),
+    "arith.minsi": (np.minimum, as_signed),
+    "arith.minui": (np.minimum, as_unsigned),
+    "arith.mulf": (np.multiply, widened),
+    "arith.muli": (np.multiply, as_signed),
+    "arith.ori": (np.bitwise_or, np.asarray),
+    "arith.xori": (np.bitwise_xor, np.asarray),
+}
+"""Associative and commutative ops, each with the way in which it reads its operands."""
+
+
+class _Fold(NamedTuple):
+    """An output that is updated as `combiner(output, term)`, where the term is free of outputs."""
+
+    combiner: Operation
+    terms: tuple[SSAValue, ...]
+    """The term, or its two factors if it is a product that is summed."""
+
+
+def _plain_loops(indexing: AffineMap) -> list[int]:
+    return [e.position for e in indexing.results if isinstance(e, AffineDimExpr)]
+
+
+def _is_projection(indexing: AffineMap) -> bool:
+    """Whether every index is a loop of its own or a constant."""
+    constants = sum(isinstance(e, AffineConstantExpr) for e in indexing.results)
+    return len(set(_plain_loops(indexing))) + constants == len(indexing.results)
+
+
+def _indices(
+    indexing: AffineMap, shape: Sequence[int], grid: Sequence[np.ndarray]
+) -> tuple[np.ndarray, ...]:
+    indices = tuple(np.asarray(evaluate_affine(e, grid)) for e in indexing.results)
+    for dimension, (index, size) in enumerate(zip(indices, shape, strict=True)):
+        check_indices(index, size, dimension)
+    return indices
+
+
+def _grid(box: Sequence[range]) -> tuple[np.ndarray, ...]:
+    return np.ix_(*(np.arange(steps.start, steps.stop) for steps in box))
+
+
+def _over_loops(array: np.ndarray, indexing: AffineMap, box: Sequence[range]) -> np.ndarray:
+    """The elements of `array` that the points of `box` touch; a view, for a projection."""
+    if not _is_projection(indexing):
+        picked = np.asarray(array[_indices(indexing, array.shape, _grid(box))])
+        return picked if picked.ndim else picked.reshape((1,) * len(box))
+    window: list[slice | int] = []
+    for dimension, (expression, size) in enumerate(zip(indexing.results, array.shape, strict=True)):
+        if isinstance(expression, AffineDimExpr):
+            window.append(slice(box[expression.position].start, box[expression.position].stop))
+        else:
+            index = evaluate_affine(expression, ())
+            check_indices(index, size, dimension)
+            window.append(int(index))
+    loops = _plain_loops(indexing)
+    ordered = array[(*window, ...)].transpose(sorted(range(len(loops)), key=loops.__getitem__))
+    return ordered[(*(slice(None) if loop in loops else None for loop in range(len(box))), ...)]
+
+
+def _contract(left: np.ndarray, right: np.ndarray, summed: Sequence[int]) -> np.ndarray:
+    """The sum of `left * right` over `summed`, which both have in full, as one batched matmul."""
+    shape = [
+        1 if d in summed else max(sizes)
+        for d, sizes in enumerate(zip(left.shape, right.shape, strict=True))
+    ]
+    kept = [d for d in range(left.ndim) if d not in summed]
+    batch = [d for d in kept if left.shape[d] == right.shape[d]]
+    rows = [d for d in kept if left.shape[d] > right.shape[d]]
+    columns = [d for d in kept if left.shape[d] < right.shape[d]]
+
+    def matrices(array: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
+        sizes = [math.prod(array.shape[d] for d in group) for group in groups]
+        return array.transpose([d for group in groups for d in group]).reshape(sizes)
+
+    result = matrices(left, batch, rows + columns, summed) @ matrices(
+        right, batch, summed, rows + columns
+    )
+    order = [*batch, *rows, *columns, *summed]
+    return result.reshape([shape[d] for d in order]).transpose(np.argsort(order))
+
+
+class LoopNest:
+    def __init__(self, op: Operation) -> None:
+        view = structured(op)
+        self.body = view.body
+        self.maps = list(view.maps)
+        self.loop_count = len(view.iterators)
+        self.input_count = len(view.inputs)
+        self.output_maps = self.maps[self.input_count :]
+        self.index_ops = [
+            (inner.results[0], integer(inner, "dim"))
+            for inner in self.body.walk()
+            if name_of(inner) == "linalg.index"
+        ]
+        # Points that differ in a loop which every output names write to different elements.
+        independent = set(range(self.loop_count)).intersection(*map(_plain_loops, self.output_maps))
+        self.carried = [loop for loop in range(self.loop_count) if loop not in independent]
+        self.has_plain_outputs = all(
+            _is_projection(m) and set(_plain_loops(m)) == independent for m in self.output_maps
+        )
+        self.folds = self._match_folds() if self.carried and self.has_plain_outputs else None
+        if self.folds:
+            self.term_ops = self._term_ops(self.folds)
+
+    def _match_folds(self) -> list[_Fold] | None:
+        assert self.body.last_op is not None
+        folds = []
+        outputs = self.body.args[self.input_count :]
+        for output, yielded in zip(outputs, self.body.last_op.operands, strict=True):
+            combiner = yielded.owner
+            if not (
+                isinstance(combiner, Operation)
+                and combiner.name in _COMBINERS
+                and output in combiner.operands
+                and output.has_one_use()
+                and yielded.has_one_use()
+            ):
+                return None
+            (term,) = (operand for operand in combiner.operands if operand is not output)
+            inner = term.owner
+            is_sum_of_products = (
+                isinstance(inner, Operation)
+                and inner.parent is self.body
+                and term.has_one_use()
+                and (combiner.name, inner.name)
+                in (("arith.addf", "arith.mulf"), ("arith.addi", "arith.muli"))
+            )
+            factors = tuple(inner.operands) if isinstance(inner, Operation) else ()
+            folds.append(_Fold(combiner, factors if is_sum_of_products else (term,)))
+        return folds
+
+    def _term_ops(self, folds: Sequence[_Fold]) -> list[Operation]:
+        folded: set[object] = {self.body.last_op, *(fold.combiner for fold in folds)}
+        for fold in folds:
+            if len(fold.terms) == 2:
+                folded.update(operand.owner for operand in fold.combiner.operands)
+        return [op for op in self.body.ops if op not in folded]
+
+    def _loop_sizes(self, operands: Sequence[np.ndarray]) -> list[int]:
+        sizes: dict[int, int] = {}
+        for number, (array, indexing) in enumerate(zip(operands, self.maps, strict=True)):
+            for expression, size in zip(indexing.results, array.shape, strict=True):
+                if isinstance(expression, AffineDimExpr):
+                    known = sizes.setdefault(expression.position, size)
+                    if known != size:
+                        raise ValueError(
+                            f"loop {expression.position} has size {known}, "
+                            f"but size {size} in operand {number}"
+                        )
+        if len(sizes) < self.loop_count:
+            raise ValueError("the operands' shapes do not give the size of every loop")
+        return [sizes[loop] for loop in range(self.loop_count)]
+
+    def _positions(self, box: Sequence[range]) -> dict[SSAValue, np.ndarray]:
+        grid = _grid(box) if self.index_ops else ()
+        return {value: grid[loop] for value, loop in self.index_ops}
+
+    def run(self, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+        box = [range(size) for size in self._loop_sizes(operands)]
+        inputs, outputs = operands[: self.input_count], operands[self.input_count :]
+        if not all(box):
+            return list(outputs)
+        results = [output.copy() for output in outputs]
+        if self.folds:
+            self._run_folds(self.folds, inputs, results, box)
+            return results
+        for point in product(*(box[loop] for loop in self.carried)):
+            for loop, step in zip(self.carried, point, strict=True):
+                box[loop] = range(step, step + 1)
+            self._run_box(inputs, results, box)
+        return results
+
+    def _run_box(
+        self, inputs: Sequence[np.ndarray], results: list[np.ndarray], box: Sequence[range]
+    ) -> None:
+        """Runs points of which no two write the same element."""
+        arrays = zip([*inputs, *results], self.maps, strict=True)
+        arguments = [_over_loops(array, indexing, box) for array, indexing in arrays]
+        yielded = evaluate_block(self.body, arguments, self._positions(box))
+        if len(results) > 1:
+            yielded = [value.copy() for value in yielded]  # It may be a view of another result.
+        for result, indexing, value in zip(results, self.output_maps, yielded, strict=True):
+            if _is_projection(indexing):
+                _over_loops(result, indexing, box)[...] = value
+            else:
+                result[_indices(indexing, result.shape, _grid(box))] = value
+
+    def _chunks(self, box: Sequence[range], is_contraction: bool) -> Iterator[Sequence[range]]:
+        """Cuts the loops that no output names, as far as is needed to stay near `_CHUNK` points."""
+        points = math.prod(map(len, box))
+        cuts = [[steps] for steps in box]
+        for loop in self.carried:
+            if points > _CHUNK and not is_contraction:
+                size = len(box[loop])
+                length = max(1, size * _CHUNK // points)
+                cuts[loop] = [box[loop][start : start + length] for start in range(0, size, length)]
+                points = points // size * length
+        return product(*cuts)
+
+    def _run_folds(
+        self,
+        folds: Sequence[_Fold],
+        inputs: Sequence[np.ndarray],
+        results: list[np.ndarray],
+        box: Sequence[range],
+    ) -> None:
+        # Factors that each come from one input are no larger than it, however long the loops.
+        is_contraction = all(len(fold.terms) == 2 for fold in folds) and all(
+            len(op.operands) <= 1 for op in self.term_ops
+        )
+        totals: list[np.ndarray | None] = [None] * len(folds)
+        for chunk in self._chunks(box, is_contraction):
+            values = self._positions(chunk)
+            for argument, array, indexing in zip(self.body.args, inputs, self.maps, strict=False):
+                values[argument] = _over_loops(array, indexing, chunk)
+            evaluate_ops(self.term_ops, values)
+            for number, fold in enumerate(folds):
+                part, total = self._fold(fold, values, chunk), totals[number]
+                combine = _COMBINERS[fold.combiner.name][0]
+                totals[number] = part if total is None else combine(total, part)
+        for fold, result, indexing, total in zip(
+            folds, results, self.output_maps, totals, strict=True
+        ):
+            assert total is not None
+            view = _over_loops(result, indexing, box)
+            view[...] = bound_kernel(fold.combiner)([view, total])[0]
+
+    def _fold(
+        self, fold: _Fold, values: dict[SSAValue, np.ndarray], box: Sequence[range]
+    ) -> np.ndarray:
+        combine, read = _COMBINERS[fold.combiner.name]
+        full = [len(steps) if loop in self.carried else 1 for loop, steps in enumerate(box)]
+        terms = [read(values[v] if v in values else visible_value(v)) for v in fold.terms]
+        terms = [np.broadcast_to(t, np.broadcast_shapes(t.shape, full)) for t in terms]
+        if len(terms) == 2:
+            return _contract(terms[0], terms[1], self.carried)
+        return combine.reduce(terms[0], tuple(self.carried), terms[0].dtype.type, keepdims=True)
+
+
+loop_nest_of = once_per_session(LoopNest)

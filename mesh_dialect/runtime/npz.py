@@ -1,0 +1,78 @@
+"""Reading `arg0`, `arg1`, ... from a .npz file, and writing `result0`, ... to one."""
+
+import io
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Sequence
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.runtime.poison import check_size
+
+_LOCAL_HEADER = struct.Struct("<26xHH")
+"""What stands before a member of a zip file: it ends with the lengths of two further fields."""
+_SMALLEST_MAPPED = 2**20
+_DAMAGED = (
+    ValueError,
+    EOFError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    struct.error,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def read_arguments(path: str, count: int) -> list[np.ndarray]:
+    """Large uncompressed arrays are mapped, so that a process reads only the parts it uses."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+            wanted = [f"arg{number}" for number in range(count)]
+            takes = f"the function takes {count} argument{'s' * (count != 1)}"
+            if missing := [name for name in wanted if name not in members]:
+                listed = ", ".join(list(members)[:8]) or "nothing"
+                raise ValueError(f"{missing[0]} is missing; {takes}, and the file holds {listed}")
+            if extra := [n for n in members if re.fullmatch(r"arg\d+", n) and n not in wanted]:
+                raise ValueError(f"it holds {extra[0]}, but {takes}")
+            return [_read_member(path, archive, members[name]) for name in wanted]
+    except OSError as error:
+        raise MeshError(f"cannot read the inputs {path}: {error.strerror or error}") from None
+    except _DAMAGED as error:
+        cause = error if zipfile.is_zipfile(path) else "it is not a .npz file"
+        raise MeshError(f"cannot read the inputs {path}: {cause}") from None
+
+
+def _read_member(path: str, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> np.ndarray:
+    formats = np.lib.format
+    with archive.open(info) as member:
+        is_first_version = formats.read_magic(member) == (1, 0)
+        read = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
+        shape, is_fortran, dtype = read(member)
+        if dtype.hasobject:
+            raise ValueError(f"{info.filename} holds Python objects, not numbers")
+        if info.compress_type != zipfile.ZIP_STORED or info.file_size < _SMALLEST_MAPPED:
+            check_size(shape, dtype)
+            member.seek(0)
+            return formats.read_array(member)
+        header_size = member.tell()
+    with open(path, "rb") as file:
+        file.seek(info.header_offset)
+        fields = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+        offset = file.tell() + fields + header_size
+    return np.asarray(np.memmap(path, dtype, "r", offset, shape, "F" if is_fortran else "C"))
+
+
+def encode_results(results: Sequence[np.ndarray]) -> bytes:
+    """The format has no bf16 or 8-bit floats, so those are written as f32, which is exact."""
+    plain = (array.astype(np.float32) if array.dtype.isbuiltin == 2 else array for array in results)
+    file = io.BytesIO()
+    named: dict[str, Any] = {f"result{number}": array for number, array in enumerate(plain)}
+    np.savez(file, **named)
+    return file.getvalue()

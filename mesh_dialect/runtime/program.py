@@ -1,0 +1,272 @@
+"""A function that is ready to run: its meshes, with every `?` bound, and its global signature."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, i64
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from mesh_dialect.analysis.memory import peak_bytes
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.elements import dtype_of
+from mesh_dialect.ir.interface import INTERFACE, GlobalTensor, read_interface
+from mesh_dialect.ir.mesh_op import MeshOp
+from mesh_dialect.ir.queries import MeshShapeOp
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.symbols import meshes_of
+from mesh_dialect.ir.syntax import OnMeshOp
+from mesh_dialect.ir.types import element_of, shape_of
+from mesh_dialect.limits import (
+    MAX_CALL_DEPTH,
+    MAX_OPS_THROUGH_CALLS,
+    MAX_SIMULATED_BYTES,
+    MAX_SIMULATED_DEVICES,
+)
+from mesh_dialect.runtime.interpreter import body_of, callee_of, fits
+from mesh_dialect.runtime.kernels.registry import session
+from mesh_dialect.runtime.numbers import float_info, is_float
+from mesh_dialect.sharding.mesh import Mesh, Shape, format_shape
+
+MeshShape = Sequence[int] | Mapping[str, Sequence[int]] | None
+"""Sizes for `?` axes: one shape for every mesh that it fits, or shapes by mesh name."""
+
+_DEFAULT_AXIS_SIZES = (2, 3, 5, 7, 11, 13, 1)
+
+
+def functions_of(module: ModuleOp) -> dict[str, FuncOp]:
+    return {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp)}
+
+
+def find_function(module: ModuleOp, name: str) -> FuncOp:
+    functions = functions_of(module)
+    if name not in functions:
+        known = ", ".join(f"@{known}" for known in list(functions)[:20]) or "none"
+        raise MeshError(f"unknown function @{name}; the module has {known}", module)
+    return functions[name]
+
+
+def reachable_ops(entry: FuncOp) -> list[Operation]:
+    """Every op of `entry` and of what it calls, once."""
+    ops: list[Operation] = []
+    counts: dict[FuncOp, int] = {}
+
+    def count(function: FuncOp, depth: int) -> int:
+        if function not in counts:
+            if depth > MAX_CALL_DEPTH:
+                raise MeshError(f"calls nest deeper than the limit of {MAX_CALL_DEPTH}", function)
+            counts[function] = 0
+            own = list(function.walk())
+            ops.extend(own)
+            callees = (callee_of(op) for op in own if op.name == "func.call")
+            counts[function] = len(own) + sum(count(callee, depth + 1) for callee in callees)
+        return counts[function]
+
+    with session():
+        total = count(entry, 0)
+    if total > MAX_OPS_THROUGH_CALLS:
+        raise MeshError(
+            f"@{entry.sym_name.data} runs {total} ops through its calls; "
+            f"the limit is {MAX_OPS_THROUGH_CALLS}",
+            entry,
+        )
+    return ops
+
+
+def match_mesh_shape(module: ModuleOp, mesh_shape: MeshShape) -> dict[str, tuple[int, ...]]:
+    """The given shape of each mesh that has one. A shape that fits no mesh is an error."""
+    meshes = meshes_of(module)
+    if mesh_shape is None:
+        return {}
+    wishes = mesh_shape.items() if isinstance(mesh_shape, Mapping) else [(None, mesh_shape)]
+    matched = {}
+    for wanted, shape in wishes:
+        names = [n for n, mesh in meshes.items() if wanted in (None, n) and fits(shape, mesh.shape)]
+        if not names:
+            known = ", ".join(f"@{n} of {format_shape(m.shape)}" for n, m in meshes.items())
+            target = "any mesh" if wanted is None else f"a mesh @{wanted}"
+            raise MeshError(
+                f"the mesh shape {format_shape(tuple(shape))} does not fit {target}; "
+                f"the module has {known or 'none'}",
+                module,
+            )
+        matched.update(dict.fromkeys(names, tuple(shape)))
+    return matched
+
+
+def _dividing_shape(name: str, mesh: Mesh, tensors: Sequence[GlobalTensor]) -> list[int]:
+    """Small sizes for the `?` axes that divide every dimension that they cut."""
+    shape = [size or 1 for size in mesh.shape]
+    cuts = [
+        (axes, size)
+        for sizes, (mesh_name, sharding) in tensors
+        for axes, size in zip(sharding.split, sizes, strict=False)
+        if mesh_name == name and size is not None and mesh.group_size(axes) is None
+    ]
+    for number in (number for number, size in enumerate(mesh.shape) if size is None):
+        for shape[number] in _DEFAULT_AXIS_SIZES:
+            parts = (math.prod(a.size or shape[a.number] for a in axes) for axes, _ in cuts)
+            if all(size % count == 0 for count, (_, size) in zip(parts, cuts, strict=True)):
+                break
+    return shape
+
+
+def _dtype_or_none(type_: Attribute) -> np.dtype | None:
+    try:
+        dtype = dtype_of(element_of(type_))
+    except ValueError:
+        return None
+    return None if dtype.kind == "c" else dtype
+
+
+class Program:
+    """A function that was not partitioned, and does not ask for its device, runs on one device."""
+
+    def __init__(
+        self,
+        module: ModuleOp,
+        entry: str,
+        mesh_shape: MeshShape = None,
+        per_device: bool = False,
+        original: "Program | None" = None,
+    ) -> None:
+        """With `per_device`, arrays have a leading device dimension in place of a sharding.
+
+        The annotations of `original`, from which this was partitioned, guide default mesh sizes.
+        """
+        self.module, self.name, self.per_device = module, entry, per_device
+        self.function = find_function(module, entry)
+        self.arguments = body_of(self.function).args
+        self.result_types = self.function.function_type.outputs.data
+        for type_ in (*(argument.type for argument in self.arguments), *self.result_types):
+            if _dtype_or_none(type_) is None:
+                raise MeshError(
+                    f"cannot run @{entry}: the type {type_} is not supported", self.function
+                )
+        self.ops = reachable_ops(self.function)
+        self.interface = read_interface(self.function)
+        self._mesh_ops = [op for op in self.ops if isinstance(op, OnMeshOp)]
+        self.meshes = self._bind_meshes(match_mesh_shape(module, mesh_shape), original or self)
+        self.mesh = self._choose_mesh()
+
+    def like(self, other: "Program") -> "Program":
+        """This function with the mesh sizes of `other`, and taking the same arrays."""
+        shapes = {n: mesh.static_shape for n, mesh in other.meshes.items() if n in self.meshes}
+        if self.per_device == other.per_device and all(
+            self.meshes[name].shape == shape for name, shape in shapes.items()
+        ):
+            return self
+        return Program(self.module, self.name, shapes, other.per_device)
+
+    def bound_module(self) -> ModuleOp:
+        """The module with its `?` axes bound, for a back end. Tensor types stay as they are."""
+        dynamic = {name for name, mesh in meshes_of(self.module).items() if not mesh.is_static}
+        if not dynamic:
+            return self.module
+        copy = self.module.clone()
+        for function in functions_of(copy).values():
+            # Its record would no longer match its types.
+            if (interface := read_interface(function)) and dynamic.intersection(interface.meshes):
+                del function.attributes[INTERFACE]
+        for op in copy.ops:
+            if isinstance(op, MeshOp):
+                op.shape = DenseArrayBase.from_list(i64, self.meshes[op.sym_name.data].static_shape)
+        return copy
+
+    @property
+    def is_hand_written(self) -> bool:
+        """Whether this is per-device code that has no record of a global signature."""
+        return not self.interface and not all(isinstance(op, MeshShapeOp) for op in self._mesh_ops)
+
+    def _sharded_tensors(self) -> Iterator[GlobalTensor]:
+        if self.interface:
+            yield from filter(None, (*self.interface.arguments, *self.interface.results))
+        for op in self.ops:
+            if isinstance(op, ShardOp):
+                yield GlobalTensor(shape_of(op.src), op.placement)
+
+    def _bind_meshes(self, given: Mapping[str, Sequence[int]], guide: "Program") -> dict[str, Mesh]:
+        meshes = meshes_of(self.module)
+        for name, mesh in meshes.items():
+            if not mesh.is_static:
+                tensors = [*self._sharded_tensors(), *guide._sharded_tensors()]
+                shape = given.get(name) or _dividing_shape(name, mesh, tensors)
+                try:
+                    meshes[name] = Mesh(shape, axis_names=mesh.axis_names)
+                except ValueError as error:
+                    raise MeshError(f"@{name}: {error}", self.function) from None
+        return meshes
+
+    def _choose_mesh(self) -> Mesh:
+        users: dict[str, Operation] = {}
+        if self.interface:
+            users = dict.fromkeys(self.interface.meshes, self.function)
+            users |= {t.placement.mesh: self.function for t in self._sharded_tensors()}
+        for op in self._mesh_ops:
+            if not isinstance(op, MeshShapeOp):
+                users.setdefault(op.mesh_name, op)
+        if not users:
+            is_meant = self.per_device and len(self.meshes) == 1
+            return next(iter(self.meshes.values())) if is_meant else Mesh([1])
+        first, *others = users
+        mesh = self.meshes[first]
+        if mesh.size > MAX_SIMULATED_DEVICES:
+            raise MeshError(
+                f"@{first} has {mesh.size} devices; the limit for a run is "
+                f"{MAX_SIMULATED_DEVICES} (MAX_SIMULATED_DEVICES)",
+                self.function,
+            )
+        for name in others:
+            other = self.meshes[name]
+            if other.size != mesh.size or set(other.devices) != set(mesh.devices):
+                raise MeshError(
+                    f"@{self.name} uses both @{first} and @{name}, which lie on different devices",
+                    users[name],
+                )
+        return mesh
+
+    @cached_property
+    def _positions(self) -> dict[str, dict[int, int]]:
+        return {
+            name: {device: position for position, device in enumerate(mesh.device_ids)}
+            for name, mesh in self.meshes.items()
+            if mesh.device_ids
+        }
+
+    def position_on(self, mesh_name: str, device: int) -> int:
+        """Where the device with the global id `device` stands in a mesh."""
+        positions = self._positions.get(mesh_name)
+        return positions[device] if positions else device
+
+    def argument_shape(self, number: int) -> Shape:
+        """The shape of the array that a caller hands over."""
+        local = shape_of(self.arguments[number])
+        if self.per_device:
+            return (self.mesh.size, *local)
+        tensor = self.interface.arguments[number] if self.interface else None
+        return local if tensor is None else tensor.shape
+
+    def _values(self) -> Iterator[SSAValue]:
+        yield from self.arguments
+        for op in self.ops:
+            yield from op.results
+
+    @cached_property
+    def coarsest_float(self) -> np.dtype:
+        """Of the float types that the program computes in, the one with the fewest digits."""
+        dtypes = map(_dtype_or_none, {element_of(value) for value in self._values()})
+        floats = [dtype for dtype in dtypes if dtype is not None and is_float(dtype)]
+        return min(floats, key=lambda dtype: float_info(dtype).nmant, default=np.dtype(np.float64))
+
+    def check_memory(self) -> None:
+        """Refuses a simulation that cannot fit, before anything is allocated."""
+        needed = self.mesh.size * peak_bytes(self.function)
+        if needed > MAX_SIMULATED_BYTES:
+            raise MeshError(
+                f"simulating @{self.name} on {self.mesh.size} device{'s' * (self.mesh.size > 1)} "
+                f"takes {needed} bytes; the limit is {MAX_SIMULATED_BYTES} "
+                "(MAX_SIMULATED_BYTES)",
+                self.function,
+            )

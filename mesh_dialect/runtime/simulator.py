@@ -1,0 +1,79 @@
+"""Runs a function on simulated devices: global arrays in, global arrays and counts out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import ArrayLike
+from xdsl.dialects.builtin import ModuleOp
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.runtime.inputs import prepared_inputs
+from mesh_dialect.runtime.interpreter import Arrays
+from mesh_dialect.runtime.lockstep import LockStep, ReplicaGroups
+from mesh_dialect.runtime.program import MeshShape, Program
+from mesh_dialect.runtime.tiling import Tiles, join_results
+
+
+@dataclass(frozen=True)
+class Run:
+    """The counts are those of the busiest device, with every loop trip."""
+
+    results: list[np.ndarray]
+    bytes_sent: Fraction
+    collectives: int
+    """`mesh.all_slice` sends nothing, and is not counted."""
+    devices: tuple[int, ...]
+    """The global ids of the devices that held data, in the mesh's order."""
+    largest_buffer: int
+    """The bytes of the largest value on any device."""
+    replica_groups: list[ReplicaGroups]
+    """For each collective that ran, in the order in which they were first reached."""
+    notes: list[str] = field(default_factory=list)
+    """What a check that passed could not compare."""
+
+
+def require_global_signature(program: Program) -> None:
+    if program.is_hand_written and not program.per_device:
+        raise MeshError(
+            f"@{program.name} is per-device code without a record of its global arguments; "
+            "run it with --per-device",
+            program.function,
+        )
+
+
+def run_program(
+    program: Program, inputs: Arrays, seed: int = 0, on_op: Callable[[], None] | None = None
+) -> Run:
+    """As `simulate`, for inputs that `prepared_inputs` gave."""
+    lock_step = LockStep(program, on_op)
+    results = join_results(program, lock_step.run(Tiles(program, inputs, seed)))
+    devices = lock_step.devices.values()
+    return Run(
+        results,
+        max(device.bytes_sent for device in devices),
+        max(device.collectives for device in devices),
+        tuple(lock_step.devices),
+        max(device.interpreter.largest_buffer for device in devices),
+        list(lock_step.replica_groups.values()),
+    )
+
+
+def simulate(
+    module: ModuleOp,
+    entry: str,
+    inputs: Sequence[ArrayLike] | None = None,
+    seed: int = 0,
+    mesh_shape: MeshShape = None,
+    per_device: bool = False,
+) -> Run:
+    """Runs `entry`: on its mesh if it is partitioned, and otherwise on one device.
+
+    `seed` gives the inputs, if there are none, and the pieces of partial arguments. With
+    `per_device`, inputs and results have a leading dimension over the mesh's positions.
+    """
+    program = Program(module, entry, mesh_shape, per_device)
+    require_global_signature(program)
+    program.check_memory()
+    return run_program(program, prepared_inputs(program, inputs, seed), seed)

@@ -1,0 +1,48 @@
+"""A status line for long runs. It shows only on a terminal, and only after a while."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_QUIET_SECONDS = 1.0
+_REFRESH_SECONDS = 0.2
+
+
+class Progress:
+    def __init__(self, is_shown: bool = True) -> None:
+        self._is_shown = is_shown and sys.stderr.isatty()
+        self._started = time.monotonic()
+        self._ops = 0
+        self.on_op = self._count_op if self._is_shown else None
+
+    def _count_op(self) -> None:
+        self._ops += 1
+
+    @contextmanager
+    def stage(self, text: str) -> Iterator[None]:
+        """The line is gone when the stage ends, so that output and errors stand alone."""
+        if not self._is_shown:
+            yield
+            return
+        self._ops, finished = 0, threading.Event()
+        painter = threading.Thread(target=self._paint, args=(text, finished), daemon=True)
+        painter.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            painter.join()
+
+    def _paint(self, text: str, finished: threading.Event) -> None:
+        quiet = self._started + _QUIET_SECONDS - time.monotonic()
+        if finished.wait(max(quiet, _REFRESH_SECONDS)):
+            return
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status(Text(text)) as status:
+            while not finished.wait(_REFRESH_SECONDS):
+                ops = f", {self._ops:,} ops" if self._ops else ""
+                status.update(Text(f"{text} ({time.monotonic() - self._started:.0f} s{ops})"))

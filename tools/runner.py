@@ -1,0 +1,229 @@
+"""The work of mesh-run: choosing functions, partitioning, running, checking and reporting."""
+
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import numpy as np
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp, SymbolRefAttr
+from xdsl.dialects.func import FuncOp
+
+from mesh_dialect.backends import Backend
+from mesh_dialect.backends.mpi.cluster import is_follower, one_voice
+from mesh_dialect.diagnostics import MeshError, position_of, warn
+from mesh_dialect.dialects.context import make_context
+from mesh_dialect.dialects.reader import read_module, verify_module
+from mesh_dialect.ir.types import element_of, tensor_type
+from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
+from mesh_dialect.runtime.check import Reference, check_without_original
+from mesh_dialect.runtime.inputs import prepared_inputs
+from mesh_dialect.runtime.npz import encode_results, read_arguments
+from mesh_dialect.runtime.numbers import is_float
+from mesh_dialect.runtime.program import Program, find_function, functions_of, match_mesh_shape
+from mesh_dialect.runtime.simulator import Run, require_global_signature, run_program
+from mesh_dialect.runtime.tiling import Tiles, join_results
+from mesh_dialect.runtime.tolerance import tolerance_of
+from mesh_dialect.tools.cli import read_source, report, write_output
+from mesh_dialect.tools.progress import Progress
+
+_MOST_LISTED_RESULTS = 8
+
+
+def _is_public(function: FuncOp) -> bool:
+    return function.sym_visibility is None or function.sym_visibility.data == "public"
+
+
+def _entries(module: ModuleOp, options: Namespace) -> list[str]:
+    if options.entry is not None:
+        return [find_function(module, options.entry.removeprefix("@")).sym_name.data]
+    defined = {name: f for name, f in functions_of(module).items() if f.body.blocks}
+    names = [name for name, function in defined.items() if _is_public(function)] or list(defined)
+    if not names:
+        raise MeshError("the module has no function to run", module)
+    if len(names) == 1 or (options.check and not options.inputs and not options.output):
+        return names
+    if "main" in names:
+        return ["main"]
+    listed = ", ".join(f"@{name}" for name in names[:20]) + ", ..." * (len(names) > 20)
+    raise MeshError(f"choose a function with --entry: {listed}", module)
+
+
+def _keep_only(module: ModuleOp, entries: Sequence[str]) -> None:
+    """Drops the functions that `entries` do not reach: they cost time, and may be refused."""
+    unreached = functions_of(module)
+    pending = [unreached.pop(name) for name in entries]
+    for function in pending:
+        function.sym_visibility = None
+    while pending:
+        for op in pending.pop().walk():
+            for attribute in (*op.properties.values(), *op.attributes.values()):
+                for entry in attribute.data if isinstance(attribute, ArrayAttr) else (attribute,):
+                    if isinstance(entry, SymbolRefAttr) and entry.string_value() in unreached:
+                        pending.append(unreached.pop(entry.string_value()))
+    for function in unreached.values():
+        module.body.block.erase_op(function)
+
+
+def _backend(name: str) -> Backend:
+    if name == "mpi":
+        from mesh_dialect.backends.mpi import run_on_mpi
+
+        return run_on_mpi
+    from mesh_dialect.backends.xla import run_on_xla
+
+    return run_on_xla
+
+
+class _Job(NamedTuple):
+    program: Program
+    original: Program | None
+    """None if the file's own function is what runs."""
+    inputs: list[np.ndarray]
+
+
+class _Runner:
+    def __init__(self, options: Namespace) -> None:
+        self.options = options
+        self.progress = Progress(not (options.backend == "mpi" and is_follower()))
+        name, text = read_source(options.file)
+        ctx = make_context()
+        with self.progress.stage("reading"):
+            self.source = read_module(text, name, ctx)
+            self.entries = _entries(self.source, options)
+            _keep_only(self.source, self.entries)
+            ShardToMeshPass().apply(ctx, self.source)
+        self.partitioned = self.source
+        if any(_is_whole(Program(self.source, entry)) for entry in self.entries):
+            from mesh_dialect.passes.partition import PartitionPass
+
+            with self.progress.stage("partitioning"):
+                self.partitioned = self.source.clone()
+                PartitionPass().rewrite(ctx, self.partitioned)
+                verify_module(self.partitioned)
+        self.mesh_shapes: dict[str, tuple[int, ...]] = {}
+        for mesh, shape in options.mesh_shape:
+            self.mesh_shapes |= match_mesh_shape(self.partitioned, {mesh: shape} if mesh else shape)
+
+    def prepare(self, entry: str) -> _Job:
+        options, written = self.options, Program(self.source, entry)
+        program = Program(self.partitioned, entry, self.mesh_shapes, options.per_device, written)
+        require_global_signature(program)
+        original = written.like(program) if _is_whole(written) and not options.per_device else None
+        if options.backend == "sim" or (options.check and not original):
+            program.check_memory()
+        if options.check and original:
+            original.check_memory()
+        given = read_arguments(options.inputs, len(program.arguments)) if options.inputs else None
+        return _Job(program, original, prepared_inputs(program, given, options.seed, original))
+
+    def run(self, job: _Job) -> None:
+        program, options, run = job.program, self.options, None
+        with self.progress.stage(f"running @{program.name}"):
+            if options.backend == "sim":
+                run = run_program(program, job.inputs, options.seed, self.progress.on_op)
+                results = run.results
+            else:
+                tiles = Tiles(program, job.inputs, options.seed)
+                backend = _backend(options.backend)
+                per_device = backend(program.bound_module(), program.name, program.mesh, tiles)
+                if not per_device:
+                    return  # Another rank of the cluster's job reports.
+                results = join_results(program, per_device)
+        lines = [_headline(program, run, options.backend), *_result_lines(program, results)]
+        if run and options.replica_groups:
+            lines += _group_lines(run)
+        if options.check:
+            with self.progress.stage(f"checking @{program.name}"):
+                verdict, notes = self._check(job, results)
+            for note in notes:
+                warn(note, program.function)
+            lines.append(f"  {verdict}")
+        if options.output:
+            write_output(options.output, encode_results(results))
+        print("\n".join(lines), file=sys.stderr if options.output == "-" else sys.stdout)
+
+    def _check(self, job: _Job, results: Sequence[np.ndarray]) -> tuple[str, list[str]]:
+        (program, original, inputs), seed, on_op = job, self.options.seed, self.progress.on_op
+        if original:
+            notes = Reference(original, inputs, seed, on_op=on_op).compare(program, results)
+            if not program.interface:
+                return "check passed, but nothing is sharded: both runs were on one device", notes
+            floats = any(is_float(result.dtype) for result in results)
+            bound = f"within {tolerance_of(original.coarsest_float):g}" if floats else "exactly"
+            return (
+                f"check passed: the results match the original {bound}, and replicas agree",
+                notes,
+            )
+        checked, notes = ["no assertion, index or division fails"], []
+        if self.options.backend != "sim":
+            notes = Reference(program, inputs, seed, "the simulator", on_op).compare(
+                program, results
+            )
+            checked.append("the simulator gives the same")
+        if not program.per_device:
+            notes = check_without_original(program, inputs, results, seed)
+            checked += ["replicas agree", "no result depends on padding or on the partial pieces"]
+        return f"check passed, without an original to compare with: {'; '.join(checked)}", notes
+
+
+def _is_whole(program: Program) -> bool:
+    return not program.interface and not program.is_hand_written
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _headline(program: Program, run: Run | None, backend: str) -> str:
+    ids = list(program.mesh.devices)
+    if len(ids) > 2 and ids == list(range(ids[0], ids[-1] + 1)):
+        devices = f"devices {ids[0]}..{ids[-1]}"
+    else:
+        devices = f"device{'s' * (len(ids) > 1)} {', '.join(map(str, ids))}"
+    if run is None:
+        return f"@{program.name} ran on {devices} with {backend.upper()}"
+    return (
+        f"@{program.name} ran on {devices}: {_counted(run.collectives, 'collective')}, "
+        f"{_counted(math.ceil(run.bytes_sent), 'byte')} sent per device"
+    )
+
+
+def _result_lines(program: Program, results: Sequence[np.ndarray]) -> Iterator[str]:
+    for number, array in enumerate(results[:_MOST_LISTED_RESULTS]):
+        type_ = tensor_type(array.shape, element_of(program.result_types[number]))
+        line = f"  result{number}: {type_}"
+        if array.size:
+            with np.errstate(all="ignore"):
+                ends = (array.min(), array.max())
+            low, high = (f"{float(end):.4g}" if is_float(array.dtype) else int(end) for end in ends)
+            line += f" = {low}" if array.size == 1 else f" from {low} to {high}"
+        yield line
+    if len(results) > _MOST_LISTED_RESULTS:
+        yield f"  and {len(results) - _MOST_LISTED_RESULTS} more"
+
+
+def _group_lines(run: Run) -> Iterator[str]:
+    for op, local, devices in run.replica_groups:
+        place = f" for line {position.line}" if (position := position_of(op)) else ""
+        yield f"  {op.name}{place}: positions {local}, devices {devices}"
+
+
+def run(options: Namespace) -> int:
+    """The exit status. A function that fails does not keep the others from being checked."""
+    together = one_voice if options.backend == "mpi" else nullcontext
+    with together():
+        runner = _Runner(options)
+    status = 0
+    for entry in runner.entries:
+        try:
+            with together():
+                job = runner.prepare(entry)
+            runner.run(job)
+        except MeshError as error:
+            sys.stdout.flush()
+            report(error)
+            status = 1
+    return status
