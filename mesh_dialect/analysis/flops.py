@@ -3,8 +3,8 @@
 A `?` size counts as 1. A convolution's window counts in full, over padding and dilation too.
 """
 
-import re
 from collections.abc import Callable
+from typing import Any
 
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineDimExpr
@@ -56,17 +56,15 @@ def _structured_flops(op: Operation, windowed: bool) -> int:
 
 
 def _dot_general_depth(op: Operation) -> int:
-    numbers = str(op.get_attr_or_prop("dot_dimension_numbers"))
-    listed = re.search(r"lhs_contracting_dimensions = \[(.*?)\]", numbers)
+    numbers: Any = op.get_attr_or_prop("dot_dimension_numbers")
     shape = shape_of(op.operands[0])
-    return known_product(shape[int(d)] for d in re.findall(r"\d+", listed[1] if listed else ""))
+    return known_product(shape[d] for d in numbers.data.lhs_contracting_dimensions)
 
 
 def _convolution_depth(op: Operation) -> int:
-    kernel = re.search(r"\]x\[(.*?)\]", str(op.get_attr_or_prop("dimension_numbers")))
-    assert kernel is not None
-    sizes = zip(kernel[1].split(", "), shape_of(op.operands[1]), strict=True)
-    return known_product(size for label, size in sizes if label != "o")
+    numbers: Any = op.get_attr_or_prop("dimension_numbers")
+    sizes = enumerate(shape_of(op.operands[1]))
+    return known_product(n for d, n in sizes if d != numbers.data.kernel_output_feature_dimension)
 
 
 def _sizes(operand: int, dimensions: slice) -> Callable[[Operation], int]:

@@ -20,6 +20,7 @@ from mesh_dialect.analysis.sizes import is_dynamic, tensor_bytes
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.ir.collectives import AllSliceOp
 from mesh_dialect.resharding.cost import bytes_sent, seconds_taken
 
 FIGURES = ("bytes_sent", "collectives", "peak_bytes", "dot_flops", "convolution_flops")
@@ -31,7 +32,7 @@ _Totals = dict[str, Any]
 
 @dataclass(frozen=True)
 class Transfer:
-    """One run of a collective that sends something."""
+    """One run of a collective."""
 
     op: CollectiveOp
     kind: str
@@ -39,12 +40,10 @@ class Transfer:
     seconds: float | None
 
 
-def transfer_of(op: CollectiveOp) -> Transfer | None:
+def transfer_of(op: CollectiveOp) -> Transfer:
     """A `?` axis counts as 2, the least that sends anything."""
     mesh, kind = op.find_mesh(), op.name.removeprefix("mesh.")
     group_size = math.prod(mesh.shape[axis] or 2 for axis in op.axes)
-    if not bytes_sent(kind, 1, group_size):
-        return None
     sent = bytes_sent(kind, tensor_bytes(op.input), group_size)
     return Transfer(op, kind, sent, seconds_taken(mesh, op.axes, sent))
 
@@ -64,6 +63,7 @@ class Summary:
 
     bytes_sent: Fraction
     collectives: int
+    """`mesh.all_slice` sends nothing, and is not counted."""
     peak_bytes: int
     dot_flops: int
     convolution_flops: int
@@ -205,9 +205,9 @@ class Costs:
 
 
 def _collective(body: _Body, op: CollectiveOp, runs: int) -> _Totals:
-    transfer = transfer_of(op)
-    if transfer is None:
+    if isinstance(op, AllSliceOp):
         return {}
+    transfer = transfer_of(op)
     body.transfers[transfer] = runs
     if op.group_size() is None:
         body.doubt(op, "each `?` axis of the mesh counts as 2", ["bytes_sent"])

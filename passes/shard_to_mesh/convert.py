@@ -90,6 +90,8 @@ def _renamed(op: Operation) -> Operation:
     properties = {MESH_NAMES.get(key, key): value for key, value in op.properties.items()}
     if isinstance(kind := properties.get("reduction"), shard.ReductionKindAttr):
         properties["reduction"] = ReductionAttr(Reduction(kind.data.value))
+    if not ints(op, "source", ()):  # xDSL reads a missing one as empty
+        properties.pop("source", None)
     return _MESH_OPS[name].create(
         operands=op.operands, result_types=op.result_types, properties=properties
     )

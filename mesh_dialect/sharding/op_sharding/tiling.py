@@ -17,7 +17,7 @@ _NO_MESH_FORM = {
 }
 
 
-def _unused_axes(mesh: Mesh, used: Axes) -> list[Axis]:
+def unused_axes(mesh: Mesh, used: Axes) -> list[Axis]:
     """The axes and parts that lie between those in `used`."""
     unused = []
     for number, size in enumerate(mesh.static_shape):
@@ -58,7 +58,7 @@ def tile(mesh: Mesh, sharding: Sharding, rank: int, manual: Axes = ()) -> OpShar
     subgroups = {
         ShardingType.MANUAL: manual,
         ShardingType.UNREDUCED: sharding.partial,
-        ShardingType.REPLICATED: _unused_axes(mesh, sharding.axes + manual),
+        ShardingType.REPLICATED: unused_axes(mesh, sharding.axes + manual),
     }
     kinds = tuple(kind for kind, axes in subgroups.items() if axes)
     if not sharding.split and len(kinds) < 2:
@@ -172,5 +172,5 @@ def fitting_mesh(proto: OpShardingProto, devices: Sequence[int]) -> Mesh:
     if sharding is None:
         shape = [size for size in proto.tile_assignment_dimensions if size > 1]
         return Mesh(shape, [devices[position] for position in proto.positions])
-    parts = sorted((*sharding.axes, *_unused_axes(line, sharding.axes)))
+    parts = sorted((*sharding.axes, *unused_axes(line, sharding.axes)))
     return Mesh([line.axis_size(part) for part in parts] or [1], devices)
