@@ -11,6 +11,13 @@ from xdsl.universe import Universe
 
 # A dialect's name, its module below `mesh_dialect`, and its name there.
 _DIALECTS = {
+    "arith": ("dialects.arith", "Arith"),
+    "func": ("dialects.func", "Func"),
+    "linalg": ("dialects.linalg.dialect", "Linalg"),
+    "math": ("dialects.math", "Math"),
+    "scf": ("dialects.scf", "Scf"),
+    "tensor": ("dialects.tensor", "Tensor"),
+    "tosa": ("dialects.tosa.dialect", "Tosa"),
     "chlo": ("dialects.stablehlo.ops", "Chlo"),
     "mesh": ("ir.dialect", "MeshDialect"),
     "sdy": ("dialects.stablehlo.sdy", "Sdy"),

@@ -1,0 +1,129 @@
+"""What our op definitions share: extending xDSL's dialects, and checking shapes.
+
+Our printer and verifier also call a subclass's methods on instances of xDSL's own class (see
+`context.corrected_class`). So those methods use neither `super()` nor fields that xDSL's lacks.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from xdsl.dialects.builtin import DYNAMIC_INDEX, ShapedType
+from xdsl.ir import Attribute, Data, Dialect, Operation, SSAValue
+from xdsl.irdl import IRDLOperation, irdl_op_definition
+from xdsl.parser import AttrParser, Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from mesh_dialect.sharding.mesh import Shape
+
+
+def define_op(
+    name: str,
+    base: type[IRDLOperation],
+    extends: Dialect | None = None,
+    **fields: Any,
+) -> type[IRDLOperation]:
+    """An op with `base`'s definition. It subclasses xDSL's op of that name if there is one."""
+    title = "".join(word.title() for word in name.split(".")[1].split("_")) + "Op"
+    namespace = {"name": name, "__module__": base.__module__, **fields}
+    ours = irdl_op_definition(type(title, (base,), namespace))
+    for original in extends.operations if extends else ():
+        if original.name == name:
+            return type(title, (ours, original), {"__module__": base.__module__})
+    return ours
+
+
+def extended(
+    dialect: Dialect, ops: Iterable[type[Operation]], attributes: Iterable[type[Attribute]] = ()
+) -> Dialect:
+    """`dialect` with `ops` added, or in place of those with the same name."""
+    by_name = {op.name: op for op in (*dialect.operations, *ops)}
+    all_attributes = [*dialect.attributes, *attributes]
+    return Dialect(dialect.name, list(by_name.values()), all_attributes, dialect._interfaces)
+
+
+class KeywordAttr(Data[str]):
+    """An attribute like `#tosa.nan_mode<IGNORE>`."""
+
+    KEYWORDS: ClassVar[Sequence[str]]
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> str:
+        with parser.in_angle_brackets():
+            return parser.parse_keyword_in(cls.KEYWORDS)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{self.data}>")
+
+
+def create_parsed(
+    op_class: Any,
+    operands: Sequence[SSAValue],
+    result_types: Sequence[Attribute],
+    entries: Mapping[str, Attribute],
+    regions: Sequence[Any] = (),
+) -> Any:
+    """Makes properties of the entries that the op defines as such, and attributes of the rest."""
+    known = op_class.get_irdl_definition().properties
+    return op_class.create(
+        operands=operands,
+        result_types=result_types,
+        properties={key: value for key, value in entries.items() if key in known},
+        attributes={key: value for key, value in entries.items() if key not in known},
+        regions=regions,
+    )
+
+
+def parse_arrow_types(parser: Parser) -> list[Any]:
+    """Nothing, `-> t` or `-> (t1, t2)`."""
+    if not parser.parse_optional_punctuation("->"):
+        return []
+    types = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parser.parse_type)
+    return [parser.parse_type()] if types is None else types
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise VerifyException(message)
+
+
+def sizes_of(value: SSAValue) -> Shape:
+    """The shape of a ranked tensor, memref or vector, with None for `?`."""
+    if not isinstance(value.type, ShapedType):
+        raise VerifyException(f"expected a ranked tensor, but got {value.type}")
+    return tuple(None if size == DYNAMIC_INDEX else size for size in value.type.get_shape())
+
+
+def show(shape: Sequence[int | None]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def compatible(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
+    return len(first) == len(second) and all(
+        a == b or a is None or b is None for a, b in zip(first, second, strict=True)
+    )
+
+
+def require_shape(value: SSAValue, expected: Sequence[int | None], role: str = "result") -> None:
+    if not compatible(sizes_of(value), expected):
+        raise VerifyException(f"the {role} must have shape {show(expected)}, but is {value.type}")
+
+
+def require_types(actual: Iterable[Attribute], expected: Iterable[Attribute], what: str) -> None:
+    actual, expected = tuple(actual), tuple(expected)
+    if actual != expected:
+        wanted, got = (", ".join(map(str, types)) for types in (expected, actual))
+        raise VerifyException(f"{what} must be ({wanted}), but are ({got})")
+
+
+def require_dimension(dimension: int, rank: int) -> None:
+    require(0 <= dimension < rank, f"dimension {dimension} is out of range for rank {rank}")
+
+
+def require_permutation(order: Sequence[int], rank: int) -> None:
+    require(sorted(order) == [*range(rank)], f"{show(order)} does not permute {rank} dimensions")
+
+
+def total(sizes: Iterable[int | None]) -> int | None:
+    sizes = list(sizes)
+    return None if None in sizes else sum(filter(None, sizes))

@@ -1,0 +1,258 @@
+"""The ops whose body follows from their name and types."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from xdsl.dialects.builtin import AffineMapAttr, ArrayAttr, DenseIntOrFPElementsAttr
+from xdsl.dialects.linalg import Linalg
+from xdsl.dialects.linalg import ops as xdsl_ops
+from xdsl.dialects.linalg.abstract_ops import NamedOperation
+from xdsl.dialects.linalg.attrs import IteratorType, IteratorTypeAttr
+from xdsl.ir import Attribute, Operation, Region, SSAValue
+from xdsl.ir.affine import AffineMap
+from xdsl.irdl import irdl_attr_definition, opt_prop_def, prop_def, traits_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+
+from mesh_dialect.dialects.definitions import (
+    KeywordAttr,
+    create_parsed,
+    define_op,
+    parse_arrow_types,
+    require,
+    require_dimension,
+    require_permutation,
+)
+from mesh_dialect.dialects.linalg import syntax
+from mesh_dialect.dialects.linalg.checks import TensorSemantics, check_named_body, check_structured
+from mesh_dialect.dialects.named_bodies import BINARY, UNARY, build_body
+from mesh_dialect.dialects.named_loops import (
+    LOOP_NESTS,
+    STRIDED_OPS,
+    default_maps,
+    input_count,
+    window_count,
+)
+from mesh_dialect.dialects.properties import ints
+from mesh_dialect.dialects.structured import (
+    FUNCTION_OPS,
+    body_recipe,
+    indexing_maps,
+    iterator_types,
+    rank_of,
+    structured,
+)
+
+
+@irdl_attr_definition
+class TypeFnAttr(KeywordAttr):
+    name = "linalg.type_fn"
+    KEYWORDS = ("cast_signed", "cast_unsigned")
+
+
+@irdl_attr_definition
+class UnaryFnAttr(KeywordAttr):
+    name = "linalg.unary_fn"
+    KEYWORDS = tuple(UNARY)
+
+
+@irdl_attr_definition
+class BinaryFnAttr(KeywordAttr):
+    name = "linalg.binary_fn"
+    KEYWORDS = tuple(BINARY)
+
+
+@irdl_attr_definition
+class ElementwiseKindAttr(KeywordAttr):
+    name = "linalg.elementwise_kind"
+    KEYWORDS = (*UNARY, *BINARY, "select")
+
+
+ATTRIBUTES = (TypeFnAttr, UnaryFnAttr, BinaryFnAttr, ElementwiseKindAttr)
+
+# How many inputs each op takes. For linalg.elementwise its kind decides.
+_INPUTS = {
+    **FUNCTION_OPS,
+    **{name: input_count(name) for name in LOOP_NESTS},
+    "linalg.contract": 2,
+    "linalg.copy": 1,
+    "linalg.elementwise": None,
+    "linalg.elemwise_binary": 2,
+    "linalg.elemwise_unary": 1,
+    "linalg.fill": 1,
+}
+_WITH_DEFAULT_MAPS = ("batch_matmul", "batch_reduce_matmul", "elementwise", "matmul")
+_WITH_MAPS = (*_WITH_DEFAULT_MAPS, "contract")
+_WITH_CAST = (
+    *("batch_matmul", "batch_reduce_matmul", "contract", "copy", "matmul"),
+    *("elemwise_binary", "elemwise_unary", "matmul_transpose_a", "matmul_transpose_b"),
+)
+
+
+def _region(name: str, operands: Sequence[SSAValue], entries: Mapping[str, Attribute]) -> Region:
+    return Region(build_body(*body_recipe(name, operands, entries)))
+
+
+def _count_problem(name: str, inputs: int, outputs: int) -> str | None:
+    expected = _INPUTS[name] or max(inputs, 1)
+    if (inputs, outputs) == (expected, 1):
+        return None
+    return f"{name} takes {expected} inputs and 1 output, but has {inputs} and {outputs}"
+
+
+class StructuredView:
+    """Answers xDSL's questions about a structured op."""
+
+    def get_indexing_maps(self: Any) -> ArrayAttr[AffineMapAttr]:
+        return ArrayAttr(map(AffineMapAttr, indexing_maps(self)))
+
+    def get_iterator_types(self: Any) -> ArrayAttr[IteratorTypeAttr]:
+        kinds = iterator_types(self, indexing_maps(self))
+        return ArrayAttr(IteratorTypeAttr(IteratorType(kind)) for kind in kinds)
+
+
+class _Named(StructuredView, NamedOperation):
+    traits = traits_def(TensorSemantics())
+
+    def __post_init__(self) -> None:
+        # MLIR trusts this cache, which a rewrite of ours could leave stale.
+        self.attributes.pop(syntax.MEMOIZED_MAPS, None)
+        self.properties.pop(syntax.MEMOIZED_MAPS, None)
+        super().__post_init__()
+        if self.name.removeprefix("linalg.") in _WITH_DEFAULT_MAPS and self.operands:
+            # LLVM 22's generic form must spell them out, and 19's ignores them.
+            self.properties.setdefault("indexing_maps", self.get_indexing_maps())
+
+    @classmethod
+    def get_hidden_region(cls, inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> Region:
+        return _region(cls.name, (*inputs, *outputs), {})
+
+    def get_default_indexing_maps(self) -> Sequence[AffineMap]:
+        return indexing_maps(self)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start, entries = parser.pos, {}
+        for keyword in ("kind", "indexing_maps"):
+            if parser.parse_optional_keyword(keyword):
+                parser.parse_punctuation("=")
+                entries[keyword] = parser.parse_attribute()
+        entries |= parser.parse_optional_attr_dict()
+        inputs, outputs = syntax.parse_ins_outs(parser)
+        if parser.parse_optional_keyword("attrs"):  # where xDSL prints them
+            parser.parse_punctuation("=")
+        entries |= parser.parse_optional_attr_dict() | syntax.segment_sizes(inputs, outputs)
+        if problem := _count_problem(cls.name, len(inputs), len(outputs)):
+            parser.raise_error(problem, start)
+        region = _region(cls.name, inputs + outputs, entries)
+        return create_parsed(cls, inputs + outputs, parse_arrow_types(parser), entries, [region])
+
+    def print(self, printer: Printer) -> None:
+        entries = self.properties | self.attributes
+        del entries["operandSegmentSizes"]
+        entries.pop(syntax.MEMOIZED_MAPS, None)
+        if "kind" in self.properties:
+            printer.print_string(" kind=")
+            printer.print_attribute(entries.pop("kind"))
+        if "indexing_maps" in self.properties:
+            maps = entries.pop("indexing_maps")
+            if self.name not in LOOP_NESTS or indexing_maps(self) != default_maps(self.name):
+                printer.print_string(" indexing_maps = ")
+                printer.print_attribute(maps)
+        printer.print_op_attributes(entries)
+        syntax.print_ins_outs(self, printer)
+        syntax.print_arrow_types(self, printer)
+
+    def verify_(self) -> None:
+        if problem := _count_problem(self.name, len(self.inputs), len(self.outputs)):
+            require(False, problem)
+        if self.name in STRIDED_OPS:
+            count = window_count(self.name)
+            for key in ("strides", "dilations"):
+                values = ints(self, key, (1,) * count)
+                require(len(values) == count and min(values) > 0, f"it needs {count} {key} above 0")
+        if self.name == "linalg.fill":
+            require(not rank_of(self.inputs[0]), "it fills with a scalar")
+        require(
+            "indexing_maps" in self.properties or self.name != "linalg.contract",
+            "it needs indexing_maps",
+        )
+        require("indexing_maps" not in self.attributes, "it cannot be given indexing_maps")
+        require(indexing_maps(self), "its list of indexing maps is empty")
+        view = structured(self)
+        check_structured(self, view)
+        check_named_body(self, view.body)
+        if self.name in LOOP_NESTS and "indexing_maps" in self.properties:
+            usual = iterator_types(self, default_maps(self.name))
+            require(view.iterators == usual, "its output's map must keep the usual loops")
+
+
+def _named(name: str) -> type[Operation]:
+    short, fields = name.removeprefix("linalg."), {}
+    if short in _WITH_CAST:
+        fields["cast"] = opt_prop_def(TypeFnAttr)
+    if short in _WITH_MAPS:
+        fields["indexing_maps"] = opt_prop_def(ArrayAttr[AffineMapAttr])
+    if name in STRIDED_OPS:
+        fields["strides"] = opt_prop_def(DenseIntOrFPElementsAttr)
+        fields["dilations"] = opt_prop_def(DenseIntOrFPElementsAttr)
+    if short == "elementwise":
+        fields["kind"] = prop_def(ElementwiseKindAttr)
+    if short.startswith("elemwise"):
+        fields["fun"] = opt_prop_def(UnaryFnAttr if "unary" in name else BinaryFnAttr)
+    return define_op(name, _Named, Linalg, **fields)
+
+
+def _parse_move(op_class: Any, parser: Parser, keyword: str) -> Any:
+    entries = parser.parse_optional_attr_dict()
+    operands = syntax.parse_one_in_one_out(parser)
+    entries |= syntax.parse_dimensions(parser, keyword)
+    region = _region(op_class.name, operands, {})
+    return create_parsed(op_class, operands, syntax.tensor_types(operands[1:]), entries, [region])
+
+
+def _check_move(op: Any) -> None:
+    view = structured(op)
+    check_structured(op, view)
+    check_named_body(op, view.body)
+
+
+class TransposeOp(xdsl_ops.TransposeOp):
+    traits = traits_def(TensorSemantics())
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return _parse_move(cls, parser, "permutation")
+
+    def print(self, printer: Printer) -> None:
+        syntax.print_ins_outs(self, printer)
+        syntax.print_dimensions(self, printer, "permutation")
+
+    def verify_(self) -> None:
+        self.get_irdl_definition().verify(self)
+        require(len(self.operands) == 2, "it takes one input and one output")
+        require_permutation(ints(self, "permutation"), rank_of(self.operands[1]))
+        _check_move(self)
+
+
+class BroadcastOp(xdsl_ops.BroadcastOp):
+    traits = traits_def(TensorSemantics())
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        return _parse_move(cls, parser, "dimensions")
+
+    def print(self, printer: Printer) -> None:
+        syntax.print_ins_outs(self, printer)
+        syntax.print_dimensions(self, printer, "dimensions")
+
+    def verify_(self) -> None:
+        self.get_irdl_definition().verify(self)
+        added = ints(self, "dimensions")
+        require(len(set(added)) == len(added), "it names a dimension twice")
+        for dimension in added:
+            require_dimension(dimension, rank_of(self.init))
+        _check_move(self)
+
+
+OPS = (*map(_named, _INPUTS), TransposeOp, BroadcastOp)

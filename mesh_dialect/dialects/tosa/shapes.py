@@ -1,0 +1,202 @@
+"""What each tosa op demands of its operands, and the shape of its result."""
+
+from collections.abc import Sequence
+from math import prod
+
+from xdsl.ir import Operation, SSAValue
+
+from mesh_dialect.dialects.definitions import (
+    require,
+    require_dimension,
+    require_permutation,
+    require_shape,
+    show,
+    sizes_of,
+    total,
+)
+from mesh_dialect.dialects.properties import constant_attr, integer, ints, ints_in
+
+Sizes = Sequence[int | None]
+
+
+def _agreed(sizes: Sizes, what: str) -> int | None:
+    known = set(sizes) - {None}
+    require(len(known) < 2, f"its operands disagree on {what}: {show(sizes)}")
+    return known.pop() if known else None
+
+
+def _ranked(value: SSAValue, rank: int, role: str) -> Sizes:
+    require_shape(value, [None] * rank, role)
+    return sizes_of(value)
+
+
+def _axis(op: Operation) -> tuple[list[int | None], int]:
+    shape, axis = list(sizes_of(op.operands[0])), integer(op, "axis")
+    require_dimension(axis, len(shape))
+    return shape, axis
+
+
+def _list(op: Operation, name: str, operand: int, length: int) -> Sizes:
+    """A list that is a property in one spelling and an operand in the other."""
+    if name in op.properties:
+        values = ints(op, name)
+    elif (attr := constant_attr(op.operands[operand])) is None or attr.name == "dense_resource":
+        return [None] * length
+    else:
+        values = ints_in(attr)
+    require(values is not None and len(values) == length, f"its {name} must be {length} integers")
+    return values or ()
+
+
+def _or_unknown(sizes: Sizes) -> Sizes:
+    """-1 stands for a size that is inferred, and LLVM 19 also writes MLIR's own sentinel."""
+    return [None if size in (-1, -(2**63)) else size for size in sizes]
+
+
+def same(op: Operation) -> Sizes:
+    return sizes_of(op.operands[0])
+
+
+def broadcast(op: Operation) -> Sizes:
+    shapes = [sizes_of(value) for value in op.operands[: 2 if op.name == "tosa.mul" else 3]]
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return [
+        1 if set(sizes) == {1} else _agreed([s for s in sizes if s != 1], f"dimension {dimension}")
+        for dimension, sizes in enumerate(columns)
+    ]
+
+
+def reduce(op: Operation) -> Sizes:
+    shape, axis = _axis(op)
+    shape[axis] = 1
+    return shape
+
+
+def argmax(op: Operation) -> Sizes:
+    shape, axis = _axis(op)
+    del shape[axis]
+    return shape
+
+
+def reverse(op: Operation) -> Sizes:
+    return _axis(op)[0]
+
+
+def concat(op: Operation) -> Sizes:
+    first, axis = _axis(op)
+    shapes = [_ranked(value, len(first), "operand") for value in op.operands]
+    return [
+        total(sizes) if dimension == axis else _agreed(sizes, f"dimension {dimension}")
+        for dimension, sizes in enumerate(zip(*shapes, strict=True))
+    ]
+
+
+def reshape(op: Operation) -> Sizes:
+    source, result = sizes_of(op.operands[0]), sizes_of(op.results[0])
+    stated = _or_unknown(_list(op, "new_shape", 1, len(result)))
+    if None not in source:
+        target = [r if s is None else s for s, r in zip(stated, result, strict=True)]
+        count, known = prod(source), prod(s for s in target if s is not None)  # pyright: ignore
+        fits = count % known == 0 if None in target and known else count == known
+        require(fits, f"{count} elements do not make shape {show(target)}")
+    return stated
+
+
+def transpose(op: Operation) -> Sizes:
+    shape = sizes_of(op.operands[0])
+    order = [entry for entry in _list(op, "perms", 1, len(shape)) if entry is not None]
+    require(len(order) == len(shape), "its permutation must be a constant")
+    require_permutation(order, len(shape))
+    return [shape[dimension] for dimension in order]
+
+
+def slice_(op: Operation) -> Sizes:
+    shape = sizes_of(op.operands[0])
+    starts = _list(op, "start", 1, len(shape))
+    sizes = _or_unknown(_list(op, "size", 2, len(shape)))
+    for dimension, (extent, start, size) in enumerate(zip(shape, starts, sizes, strict=True)):
+        inside = (start or 0) >= 0 and (extent is None or (start or 0) + (size or 0) <= extent)
+        require(inside, f"the slice leaves dimension {dimension}, of size {extent}")
+    return sizes
+
+
+def tile(op: Operation) -> Sizes:
+    shape = sizes_of(op.operands[0])
+    multiples = _or_unknown(_list(op, "multiples", 1, len(shape)))
+    return [
+        None if size is None or times is None else size * times
+        for size, times in zip(shape, multiples, strict=True)
+    ]
+
+
+def pad(op: Operation) -> Sizes:
+    shape = sizes_of(op.operands[0])
+    margins = _or_unknown(_list(op, "padding", 1, 2 * len(shape)))
+    require(all((margin or 0) >= 0 for margin in margins), "its padding cannot be negative")
+    return [total(parts) for parts in zip(margins[::2], shape, margins[1::2], strict=True)]
+
+
+def gather(op: Operation) -> Sizes:
+    batch, _, channels = _ranked(op.operands[0], 3, "table")
+    index_batch, width = _ranked(op.operands[1], 2, "indices")
+    return _agreed([batch, index_batch], "the batch"), width, channels
+
+
+def scatter(op: Operation) -> Sizes:
+    require_shape(op.operands[2], gather(op), "update")
+    return same(op)
+
+
+def matmul(op: Operation) -> Sizes:
+    left, right = (_ranked(value, 3, "operand") for value in op.operands[:2])
+    _agreed([left[2], right[1]], "the contracted size")
+    return _agreed([left[0], right[0]], "the batch"), left[1], right[2]
+
+
+def _biased(op: Operation, channels: int | None) -> int | None:
+    (count,) = _ranked(op.operands[2], 1, "bias")
+    return channels if count == 1 else _agreed([channels, count], "the output channels")
+
+
+def fully_connected(op: Operation) -> Sizes:
+    left, weights = (_ranked(value, 2, "operand") for value in op.operands[:2])
+    _agreed([left[1], weights[1]], "the input channels")
+    return left[0], _biased(op, weights[0])
+
+
+def _slide(op: Operation, image: Sizes, window: Sizes) -> list[int | None]:
+    """How many places a window takes in each spatial dimension."""
+    count = len(image)
+    margins, strides = ints(op, "pad"), ints(op, "stride")
+    dilations = ints(op, "dilation", (1,) * count)
+    require(len(margins) == 2 * count and min(margins) >= 0, f"it needs {2 * count} pads from 0 up")
+    for name, values in (("strides", strides), ("dilations", dilations), ("window sizes", window)):
+        positive = all(value is None or value > 0 for value in values)
+        require(len(values) == count and positive, f"it needs {count} {name} above 0")
+    return [
+        None
+        if size is None or (width := window[d]) is None
+        else (size + sum(margins[2 * d : 2 * d + 2]) - (width - 1) * dilations[d] - 1) // strides[d]
+        + 1
+        for d, size in enumerate(image)
+    ]
+
+
+def convolution(op: Operation) -> Sizes:
+    rank = 5 if op.name == "tosa.conv3d" else 4
+    image, weights = _ranked(op.operands[0], rank, "input"), _ranked(op.operands[1], rank, "weight")
+    _agreed([image[-1], weights[-1]], "the input channels")
+    return image[0], *_slide(op, image[1:-1], weights[1:-1]), _biased(op, weights[0])
+
+
+def depthwise_convolution(op: Operation) -> Sizes:
+    image, weights = _ranked(op.operands[0], 4, "input"), _ranked(op.operands[1], 4, "weight")
+    channels, multiplier = _agreed([image[3], weights[2]], "the input channels"), weights[3]
+    outputs = None if channels is None or multiplier is None else channels * multiplier
+    return image[0], *_slide(op, image[1:3], weights[:2]), _biased(op, outputs)
+
+
+def pool(op: Operation) -> Sizes:
+    image = _ranked(op.operands[0], 4, "input")
+    return image[0], *_slide(op, image[1:3], ints(op, "kernel")), image[3]

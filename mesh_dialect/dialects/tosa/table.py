@@ -1,0 +1,101 @@
+"""Every tosa op that we know: its operands, its properties, and its result."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from xdsl.ir import Operation
+
+from mesh_dialect.dialects.tosa import shapes
+
+
+class Spelling(NamedTuple):
+    operands: str
+    """A letter for each. `x`: the element type is the op's own, and all are alike. `b`: i1.
+    `i`: integers. `1`: one element. `s`: a !tosa.shape. `t`: any tensor. `x+`: one or more."""
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+
+
+class OpSpec(NamedTuple):
+    result_shape: Callable[[Operation], shapes.Sizes]
+    result_element: str
+    """One of the letters above."""
+    spellings: tuple[Spelling, ...]
+    """LLVM 19's first, where 22's differs."""
+    elements: str = "any"
+    """What `x` may be: "any", "float" or "integer"."""
+
+
+_NAN = ("nan_mode",)
+_QUANT = ("quantization_info",)
+_WINDOW = ("kernel", "pad", "stride")
+_CONVOLUTION = (
+    Spelling("xtt", ("dilation", "pad", "stride"), (*_QUANT, "local_bound")),
+    Spelling("xtt11", ("acc_type", "dilation", "pad", "stride"), ("local_bound",)),
+)
+
+
+def _elementwise(names: str, spelling: Spelling, result: str, elements: str) -> dict[str, OpSpec]:
+    return dict.fromkeys(names.split(), OpSpec(shapes.broadcast, result, (spelling,), elements))
+
+
+def _along_axis(names: str, operand: str, optional: tuple[str, ...] = ()) -> dict[str, OpSpec]:
+    spec = OpSpec(shapes.reduce, operand, (Spelling(operand, ("axis",), optional),))
+    return dict.fromkeys(names.split(), spec)
+
+
+OPS: dict[str, OpSpec] = {
+    **_elementwise("abs identity", Spelling("x"), "x", "any"),
+    **_elementwise(
+        "ceil cos erf exp floor log reciprocal rsqrt sigmoid sin tanh", Spelling("x"), "x", "float"
+    ),
+    **_elementwise("bitwise_not clz", Spelling("x"), "x", "integer"),
+    **_elementwise("cast", Spelling("x"), "t", "any"),
+    **_elementwise("add sub", Spelling("xx"), "x", "any"),
+    **_elementwise("pow", Spelling("xx"), "x", "float"),
+    **_elementwise("maximum minimum", Spelling("xx", (), _NAN), "x", "any"),
+    **_elementwise("bitwise_and bitwise_or bitwise_xor", Spelling("xx"), "x", "integer"),
+    **_elementwise("int_div intdiv", Spelling("xx"), "x", "integer"),
+    **_elementwise("logical_left_shift logical_right_shift", Spelling("xx"), "x", "integer"),
+    **_elementwise("arithmetic_right_shift", Spelling("xx", ("round",)), "x", "integer"),
+    **_elementwise("equal greater greater_equal", Spelling("xx"), "b", "any"),
+    **_elementwise("logical_not", Spelling("b"), "b", "any"),
+    **_elementwise("logical_and logical_or logical_xor", Spelling("bb"), "b", "any"),
+    **_elementwise("select", Spelling("bxx"), "x", "any"),
+    "mul": OpSpec(shapes.broadcast, "t", (Spelling("xx", ("shift",)), Spelling("xx1"))),
+    "negate": OpSpec(shapes.same, "x", (Spelling("x", (), _QUANT), Spelling("x11"))),
+    "clamp": OpSpec(
+        shapes.same,
+        "x",
+        (
+            Spelling("x", ("max_fp", "max_int", "min_fp", "min_int")),
+            Spelling("x", ("max_val", "min_val"), _NAN),
+        ),
+    ),
+    **_along_axis("reduce_prod reduce_product reduce_sum", "x"),
+    **_along_axis("reduce_max reduce_min", "x", _NAN),
+    **_along_axis("reduce_all reduce_any", "b"),
+    "argmax": OpSpec(shapes.argmax, "i", (Spelling("x", ("axis",), _NAN),)),
+    "concat": OpSpec(shapes.concat, "x", (Spelling("x+", ("axis",)),)),
+    "reverse": OpSpec(shapes.reverse, "x", (Spelling("x", ("axis",)),)),
+    "reshape": OpSpec(shapes.reshape, "x", (Spelling("x", ("new_shape",)), Spelling("xs"))),
+    "transpose": OpSpec(shapes.transpose, "x", (Spelling("xi"), Spelling("x", ("perms",)))),
+    "slice": OpSpec(shapes.slice_, "x", (Spelling("x", ("size", "start")), Spelling("xss"))),
+    "tile": OpSpec(shapes.tile, "x", (Spelling("x", ("multiples",)), Spelling("xs"))),
+    "pad": OpSpec(
+        shapes.pad, "x", (Spelling("xi", (), _QUANT), Spelling("xi1", (), _QUANT), Spelling("xs1"))
+    ),
+    "gather": OpSpec(shapes.gather, "x", (Spelling("xi"),)),
+    "scatter": OpSpec(shapes.scatter, "x", (Spelling("xix"),)),
+    "matmul": OpSpec(shapes.matmul, "t", (Spelling("xt", (), _QUANT), Spelling("xt11"))),
+    "fully_connected": OpSpec(shapes.fully_connected, "t", (Spelling("xtt", (), _QUANT),)),
+    "conv2d": OpSpec(shapes.convolution, "t", _CONVOLUTION),
+    "conv3d": OpSpec(shapes.convolution, "t", _CONVOLUTION),
+    "depthwise_conv2d": OpSpec(shapes.depthwise_convolution, "t", _CONVOLUTION),
+    "max_pool2d": OpSpec(shapes.pool, "x", (Spelling("x", _WINDOW, _NAN),)),
+    "avg_pool2d": OpSpec(
+        shapes.pool,
+        "x",
+        (Spelling("x", ("acc_type", *_WINDOW), _QUANT), Spelling("x11", ("acc_type", *_WINDOW))),
+    ),
+}
