@@ -41,7 +41,7 @@ def _axis(mesh: Mesh, reference: AxisRef) -> Axis:
 
 
 def _common_grid(tiled: list[OpSharding], devices: Iterable[int]) -> Mesh:
-    """A mesh over `devices`, in their order, on which all of `tiled` take whole axes if they can."""
+    """A mesh over `devices`, in order, on which all of `tiled` take whole axes if they can."""
     devices = list(devices)
     line = Mesh([len(devices)], devices)
     cuts = {1, line.size}

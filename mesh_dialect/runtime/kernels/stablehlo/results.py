@@ -1,0 +1,21 @@
+"""What an op's result type says about the array to make."""
+
+import numpy as np
+from xdsl.ir import Operation
+
+from mesh_dialect.dialects.elements import dtype_of
+from mesh_dialect.ir.types import element_of, shape_of
+from mesh_dialect.runtime.poison import check_size
+
+
+def result_dtype(op: Operation, index: int = 0) -> np.dtype:
+    return dtype_of(element_of(op.results[index]))
+
+
+def result_shape(op: Operation, index: int = 0) -> tuple[int, ...]:
+    shape = shape_of(op.results[index])
+    if None in shape:
+        raise ValueError("its result must have a static shape")
+    sizes = tuple(size or 0 for size in shape)
+    check_size(sizes, result_dtype(op, index))
+    return sizes
