@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mesh_dialect.diagnostics import MeshError as MeshError
     from mesh_dialect.diagnostics import MeshWarning as MeshWarning
+    from mesh_dialect.runtime.check import check as check
+    from mesh_dialect.runtime.kernels.registry import register_kernel as register_kernel
+    from mesh_dialect.runtime.simulator import simulate as simulate
     from mesh_dialect.sharding.mesh import Axis as Axis
     from mesh_dialect.sharding.mesh import Mesh as Mesh
     from mesh_dialect.sharding.op_sharding import OpSharding as OpSharding
@@ -26,7 +29,10 @@ _MODULE_OF = {
     "Reduction": "sharding.reduction",
     "Sharding": "sharding.sharding",
     "ShardingType": "sharding.op_sharding",
+    "check": "runtime.check",
     "get_op_sharding": "sharding.op_sharding",
+    "register_kernel": "runtime.kernels.registry",
+    "simulate": "runtime.simulator",
 }
 
 __all__ = sorted(_MODULE_OF)  # pyright: ignore[reportUnsupportedDunderAll]
