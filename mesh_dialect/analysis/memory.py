@@ -65,7 +65,7 @@ class Liveness:
         # What a loop hands on unchanged stays in the buffer of the loop's operand.
         aliases = {a: source for a in arguments if (source := unchanged_carry(a)) is not None}
         usage = _Usage({}, _total(arguments - aliases.keys()), set(aliases.values()), 0)
-        own = {value for block in blocks for value in block.args} - aliases.keys()
+        own: set[SSAValue] = {v for block in blocks for v in block.args if v not in aliases}
         own.update(result for block in blocks for op in block.ops for result in op.results)
         alive: set[SSAValue] = set()
         held = held_arguments = 0

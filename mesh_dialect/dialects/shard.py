@@ -32,6 +32,12 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
+from xdsl.irdl.declarative_assembly_format import (
+    AttributeVariable,
+    ParsingState,
+    VariadicOperandVariable,
+    irdl_custom_directive,
+)
 from xdsl.traits import Pure
 
 _INDEX = IntegerAttr.constr(IndexType)
@@ -110,6 +116,39 @@ class ShiftOp(_TensorCollectiveOp):
 
     assembly_format = _collective_format(
         "`shift_axis` `=` $shift_axis `offset` `=` $offset (`rotate` $rotate^)?"
+    )
+
+
+@irdl_custom_directive
+class OptionalIndexList(DynamicIndexList):
+    """Leaves a missing list out, where xDSL's directive makes it empty."""
+
+    dynamic_position: VariadicOperandVariable
+    static_position: AttributeVariable
+
+    def set_empty(self, state: ParsingState) -> None:
+        self.dynamic_position.set(state, [])
+
+    def is_present(self, op: IRDLOperation) -> bool:
+        return self.static_position.get(op) is not None
+
+
+@irdl_op_definition
+class RecvOp(shard.CollectiveCommunicationOp):
+    """xDSL's class cannot do without `source`."""
+
+    name = "shard.recv"
+
+    input = operand_def(TensorType)
+    source = opt_prop_def(_INTEGERS)
+    source_dynamic = var_operand_def(IndexType)
+    result = result_def(TensorType)
+
+    custom_directives = (OptionalIndexList,)
+    assembly_format = (
+        "$input `on` $grid (`grid_axes` `=` $grid_axes^)? "
+        "(`source` `=` custom<OptionalIndexList>($source_dynamic, $source)^)? "
+        "attr-dict `:` functional-type(operands, results)"
     )
 
 
@@ -220,7 +259,7 @@ class UpdateHaloOp(IRDLOperation):
 ShardDialect = Dialect(
     "shard",
     [
-        *(op for op in shard.Shard.operations if op is not shard.ShiftOp),
+        *(op for op in shard.Shard.operations if op not in (shard.RecvOp, shard.ShiftOp)),
         AllGatherOp,
         AllSliceOp,
         AllToAllOp,
@@ -229,6 +268,7 @@ ShardDialect = Dialect(
         NeighborsLinearIndicesOp,
         ProcessLinearIndexOp,
         ProcessMultiIndexOp,
+        RecvOp,
         ReduceScatterOp,
         ShardShapeOp,
         ShiftOp,

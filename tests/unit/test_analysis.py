@@ -23,9 +23,8 @@ REDUCE_BYTES = 2 * 2 * 120 // 3
 
 
 def program(body, arguments=f"%x: {T}", mesh="2x3", before=""):
-    return read_module(
-        f"mesh.mesh @m(shape = {mesh})\n{before}\nfunc.func @main({arguments}) {{\n{body}\nreturn\n}}"
-    )
+    main = f"func.func @main({arguments}) {{\n{body}\nreturn\n}}"
+    return read_module(f"mesh.mesh @m(shape = {mesh})\n{before}\n{main}")
 
 
 def main_of(module):
@@ -92,8 +91,8 @@ def test_calls_and_trips_multiply():
 
 def test_a_deep_and_doubling_chain_of_calls_is_walked_once():
     def level(n):
-        call = f"func.call @f{n - 1}(%x) : ({T}) -> ()\n"
-        return f"func.func private @f{n}(%x: {T}) {{\n{call * 2 if n else f'%y = {REDUCE}'} return }}\n"
+        body = f"func.call @f{n - 1}(%x) : ({T}) -> ()\n" * 2 if n else f"%y = {REDUCE}"
+        return f"func.func private @f{n}(%x: {T}) {{\n{body} return }}\n"
 
     module = program(f"func.call @f1500(%x) : ({T}) -> ()", before="".join(map(level, range(1501))))
     assert summarize(module, "main").collectives == 2**1500
@@ -327,7 +326,8 @@ def test_a_loop_keeps_what_its_body_reads_and_does_not_copy_an_unchanged_carry()
 def test_a_call_holds_what_its_body_would_in_place():
     body = "%a = arith.addi %x, %x : tensor<10xi8>\n%big = tensor.empty() : tensor<100xi8>\n"
     use = "\n%b = arith.addi %a, %y : tensor<10xi8>"
-    callee = f"func.func private @f(%x: tensor<10xi8>) -> tensor<10xi8> {{ {body} return %a : tensor<10xi8> }}"
+    callee = "func.func private @f(%x: tensor<10xi8>) -> tensor<10xi8>"
+    callee += f"{{ {body} return %a : tensor<10xi8> }}"
     call = "%a = func.call @f(%x) : (tensor<10xi8>) -> tensor<10xi8>"
     arguments = "%x: tensor<10xi8>, %y: tensor<10xi8>"
     assert peak_bytes(main_of(program(body + use, arguments))) == 120

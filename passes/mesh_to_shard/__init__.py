@@ -1,0 +1,54 @@
+"""`convert-mesh-to-shard`: writes a program as LLVM 22 reads it."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects import shard
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.rewriter import Rewriter
+
+from mesh_dialect.dialects.shard import MESH_NAMES, ShardDialect
+from mesh_dialect.ir.attributes import ReductionAttr
+from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.lower_permutes import lower_permutes
+from mesh_dialect.passes.mesh_to_shard.annotations import write_annotations
+from mesh_dialect.passes.mesh_to_shard.linalg import upgrade_linalg
+from mesh_dialect.passes.mesh_to_shard.tosa import upgrade_tosa
+
+_SHARD_OPS = {op.name: op for op in ShardDialect.operations}
+_SHARD_NAMES = {mesh_name: name for name, mesh_name in MESH_NAMES.items()}
+
+
+@dataclass(frozen=True)
+class MeshToShardPass(AtomicPass):
+    """Writes an annotated or a partitioned program in LLVM 22's `shard`, `tosa` and `linalg`.
+
+    Permutes become upstream's collectives, and parts of axes become axes of a finer grid. A
+    partial argument or result of an annotated function is refused: partition it first.
+    """
+
+    name = "convert-mesh-to-shard"
+
+    def rewrite(self, ctx: Context, module: ModuleOp) -> None:
+        lower_permutes(module)
+        upgrade_tosa(ctx, module)
+        upgrade_linalg(module)
+        write_annotations(module)
+        for op in [op for op in module.walk() if op.name.startswith("mesh.")]:
+            Rewriter.replace_op(op, _renamed(op))
+
+
+def _renamed(op: Operation) -> Operation:
+    name = _SHARD_NAMES.get(op.name, op.name.replace("mesh.", "shard.", 1))
+    properties = {_SHARD_NAMES.get(key, key): value for key, value in op.properties.items()}
+    if isinstance(kind := properties.get("reduction"), ReductionAttr):
+        properties["reduction"] = shard.ReductionKindAttr(shard.ReductionKind(kind.data.value))
+    renamed = _SHARD_OPS[name].create(
+        operands=op.operands,
+        result_types=op.result_types,
+        properties=properties,
+        attributes=op.attributes,
+    )
+    renamed.location = op.location
+    return renamed

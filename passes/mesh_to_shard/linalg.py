@@ -1,0 +1,50 @@
+"""The named linalg ops that LLVM 22 no longer has become the `linalg.generic` they stand for."""
+
+from xdsl.dialects.builtin import AffineMapAttr, ModuleOp
+from xdsl.dialects.linalg.attrs import IteratorType, IteratorTypeAttr
+from xdsl.dialects.linalg.ops import GenericOp
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.rewriter import Rewriter
+
+from mesh_dialect.dialects.structured import scalar_of, structured
+
+_REMOVED = (
+    "linalg.batch_matmul_transpose_a",
+    "linalg.batch_matmul_transpose_b",
+    "linalg.elemwise_binary",
+    "linalg.elemwise_unary",
+    "linalg.matmul_transpose_a",
+    "linalg.matmul_transpose_b",
+)
+
+
+def _copy(block: Block) -> Region:
+    copy = Block(arg_types=block.arg_types)
+    values: dict[SSAValue, SSAValue] = dict(zip(block.args, copy.args, strict=True))
+    copy.add_ops([op.clone(values) for op in block.ops])
+    return Region(copy)
+
+
+def _is_converting_fill(op: Operation) -> bool:
+    return op.name == "linalg.fill" and len(set(map(scalar_of, op.operands))) > 1
+
+
+def upgrade_linalg(module: ModuleOp) -> None:
+    for op in list(module.walk()):
+        if op.name == "linalg.map":
+            # Its body has gained an argument for the output.
+            body = _copy(structured(op).body)
+            op.regions[0].detach_block(0).drop_all_references()
+            body.move_blocks(op.regions[0])
+        elif op.name in _REMOVED or _is_converting_fill(op):
+            nest = structured(op)
+            generic = GenericOp(
+                nest.inputs,
+                nest.outputs,
+                _copy(nest.body),
+                [AffineMapAttr(indexing) for indexing in nest.maps],
+                [IteratorTypeAttr(IteratorType(kind)) for kind in nest.iterators],
+                op.result_types,
+            )
+            generic.location = op.location
+            Rewriter.replace_op(op, generic)

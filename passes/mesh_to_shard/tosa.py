@@ -1,0 +1,223 @@
+"""tosa ops in LLVM 19's spelling become LLVM 22's. Mostly, attributes turn into operands."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    DenseArrayBase,
+    IndexType,
+    IntegerType,
+    ModuleOp,
+    TensorType,
+    f32,
+    i8,
+    i32,
+    i64,
+)
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.dense import from_array, scalar_attr, splat, splat_value
+from mesh_dialect.dialects.elements import bit_width, is_unsigned
+from mesh_dialect.dialects.properties import constant_of, integer, ints
+from mesh_dialect.dialects.tosa import shapes
+from mesh_dialect.dialects.tosa.dialect import ShapeType
+from mesh_dialect.dialects.tosa.table import OPS
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.types import element_of, shape_of, tensor_type, with_shape
+
+_RENAMED = {"tosa.int_div": "tosa.intdiv", "tosa.reduce_prod": "tosa.reduce_product"}
+_BROADCASTING = {f"tosa.{name}" for name, op in OPS.items() if op.result_shape is shapes.broadcast}
+
+
+class _Upgrade:
+    """One op's new name, operands and properties, and the ops that they need before it."""
+
+    def __init__(self, ctx: Context, op: Operation) -> None:
+        self.ctx, self.op = ctx, op
+        self.name = _RENAMED.get(op.name, op.name)
+        self.operands, self.properties = list(op.operands), dict(op.properties)
+
+    def emit(
+        self, name: str, operands: Sequence[SSAValue], type_: Attribute, **properties: Attribute
+    ) -> SSAValue:
+        new = self.ctx.get_op(name).create(
+            operands=operands, result_types=[type_], properties=properties
+        )
+        new.location = self.op.location
+        Rewriter.insert_op(new, InsertPoint.before(self.op))
+        return new.results[0]
+
+    def number(self, value: int, element: Attribute) -> SSAValue:
+        type_ = tensor_type((1,), element)
+        return self.emit("tosa.const", [], type_, values=splat(value, type_))
+
+    def shape(self, sizes: Sequence[int | None]) -> SSAValue:
+        known = [-1 if size is None else max(size, -1) for size in sizes]
+        values = from_array(known, TensorType(IndexType(), [len(known)]))
+        return self.emit("tosa.const_shape", [], ShapeType(len(known)), values=values)
+
+    def reshape(self, value: SSAValue, shape: Sequence[int | None]) -> SSAValue:
+        if list(shape).count(None) > 1:
+            message = f"LLVM 22 needs a reshape for this {self.op.name}, which allows one `?` size"
+            raise MeshError(message, self.op)
+        type_ = with_shape(value.type, tuple(shape))
+        return self.emit("tosa.reshape", [value, self.shape(shape)], type_)
+
+    def zero_points(self) -> list[int]:
+        """Takes them out of the properties. They are 0 if the op has none."""
+        info: Any = self.properties.pop("quantization_info", None)
+        fields = dict(info.data) if info else {}
+        first = fields.get("input_zp", fields.get("a_zp", 0))
+        return [first, fields.get("weight_zp", fields.get("b_zp", fields.get("output_zp", 0)))]
+
+    def constant_list(self, value: SSAValue) -> list[int]:
+        while isinstance(value.owner, ShardOp):
+            value = value.owner.src
+        if (array := constant_of(value)) is None:
+            raise MeshError(f"LLVM 22's {self.op.name} takes a constant list only", self.op)
+        return array.ravel().tolist()
+
+    def finish(self) -> None:
+        op = self.op
+        if (self.name, self.operands, self.properties) == (op.name, [*op.operands], op.properties):
+            return
+        type_ = op.results[0].type
+        if op.name == "tosa.fully_connected":
+            rows, columns = shape_of(type_)
+            image_type = with_shape(type_, (rows, 1, 1, columns))
+            result = self.emit(self.name, self.operands, image_type, **self.properties)
+            result = self.reshape(result, (rows, columns))
+        else:
+            result = self.emit(self.name, self.operands, type_, **self.properties)
+        assert isinstance(result.owner, Operation)
+        result.owner.attributes, result.name_hint = op.attributes, op.results[0].name_hint
+        former = dict.fromkeys(value.owner for value in op.operands)
+        Rewriter.replace_op(op, [], [result])
+        for owner in former:
+            if (
+                isinstance(owner, Operation)
+                and owner.name == "tosa.const"
+                and not owner.results[0].uses
+            ):
+                Rewriter.erase_op(owner)
+
+
+def _const(new: _Upgrade) -> None:
+    if "value" in new.properties:
+        new.properties["values"] = new.properties.pop("value")
+
+
+def _mul(new: _Upgrade) -> None:
+    if len(new.operands) == 2:
+        new.properties.pop("shift", None)
+        new.operands.append(new.number(integer(new.op, "shift", 0), i8))
+
+
+def _unary_zero_points(new: _Upgrade) -> None:
+    if len(new.operands) == 1:
+        element = element_of(new.operands[0])
+        new.operands += [new.number(zero, element) for zero in new.zero_points()]
+
+
+def _binary_zero_points(new: _Upgrade) -> None:
+    elements = map(element_of, new.operands[:2])
+    new.operands += list(map(new.number, new.zero_points(), elements))
+
+
+def _matmul(new: _Upgrade) -> None:
+    if len(new.operands) == 2:
+        _binary_zero_points(new)
+
+
+def _convolution(new: _Upgrade) -> None:
+    if len(new.operands) == 3:
+        _binary_zero_points(new)
+        result = element_of(new.op.results[0])
+        is_narrow_float = (
+            isinstance(result, AnyFloat) and bit_width(element_of(new.operands[0])) == 16
+        )
+        new.properties["acc_type"] = f32 if is_narrow_float else result
+
+
+def _fully_connected(new: _Upgrade) -> None:
+    """LLVM 22 has none. It is a convolution of one pixel."""
+    new.name = "tosa.conv2d"
+    for number, value in enumerate(new.operands[:2]):
+        rows, columns = shape_of(value)
+        new.operands[number] = new.reshape(value, (rows, 1, 1, columns))
+    for name, values in {"pad": [0] * 4, "stride": [1, 1], "dilation": [1, 1]}.items():
+        new.properties[name] = DenseArrayBase.from_list(i64, values)
+    _convolution(new)
+
+
+def _clamp(new: _Upgrade) -> None:
+    element = element_of(new.operands[0])
+    for end in ("min", "max") if "min_int" in new.properties else ():
+        whole, real = (splat_value(new.properties.pop(f"{end}_{kind}")) for kind in ("int", "fp"))
+        bound = real
+        if isinstance(element, IntegerType):
+            count = 2 ** bit_width(element)
+            lowest = 0 if is_unsigned(element) else -count // 2
+            bound = min(max(whole, lowest), lowest + count - 1)
+        new.properties[f"{end}_val"] = scalar_attr(bound, element)
+
+
+def _lists_as_shapes(new: _Upgrade) -> None:
+    for name in ("new_shape", "start", "size", "multiples"):
+        if new.properties.pop(name, None) is not None:
+            new.operands.append(new.shape(ints(new.op, name)))
+
+
+def _transpose(new: _Upgrade) -> None:
+    if len(new.operands) == 2:
+        order = new.constant_list(new.operands.pop())
+        new.properties["perms"] = DenseArrayBase.from_list(i32, order)
+
+
+def _pad(new: _Upgrade) -> None:
+    source, margins, *given = new.operands
+    if isinstance(margins.type, ShapeType):
+        return
+    zero = new.zero_points()[0]
+    fill = new.reshape(given[0], (1,)) if given else new.number(zero, element_of(source))
+    new.operands = [source, new.shape(new.constant_list(margins)), fill]
+
+
+def _equalize_ranks(new: _Upgrade) -> None:
+    rank = len(shape_of(new.op.results[0]))
+    for number, value in enumerate(new.operands[: 2 if new.name == "tosa.mul" else 3]):
+        if missing := rank - len(shape_of(value)):
+            new.operands[number] = new.reshape(value, (1,) * missing + shape_of(value))
+
+
+_UPGRADES: dict[str, Callable[[_Upgrade], None]] = {
+    "tosa.avg_pool2d": _unary_zero_points,
+    "tosa.clamp": _clamp,
+    "tosa.const": _const,
+    "tosa.conv2d": _convolution,
+    "tosa.conv3d": _convolution,
+    "tosa.depthwise_conv2d": _convolution,
+    "tosa.fully_connected": _fully_connected,
+    "tosa.matmul": _matmul,
+    "tosa.mul": _mul,
+    "tosa.negate": _unary_zero_points,
+    "tosa.pad": _pad,
+    "tosa.reshape": _lists_as_shapes,
+    "tosa.slice": _lists_as_shapes,
+    "tosa.tile": _lists_as_shapes,
+    "tosa.transpose": _transpose,
+}
+
+
+def upgrade_tosa(ctx: Context, module: ModuleOp) -> None:
+    for op in [op for op in module.walk() if op.name.startswith("tosa.")]:
+        new = _Upgrade(ctx, op)
+        if op.name in _BROADCASTING:
+            _equalize_ranks(new)
+        if op.name in _UPGRADES:
+            _UPGRADES[op.name](new)
+        new.finish()
