@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.runtime.inputs import prepared_inputs
 from mesh_dialect.runtime.interpreter import Arrays
-from mesh_dialect.runtime.numbers import float_info, is_float
+from mesh_dialect.runtime.numbers import float_info, generator, is_float
 from mesh_dialect.runtime.poison import other_poison
 from mesh_dialect.runtime.program import MeshShape, Program
 from mesh_dialect.runtime.simulator import Run, require_global_signature, run_program
@@ -58,7 +58,7 @@ class Reference:
     @cached_property
     def _noise(self) -> list[np.ndarray]:
         """How far each element moves when the inputs change in their last bits."""
-        rng = np.random.default_rng(self._seed)
+        rng = generator("nudges", self._seed)
         noise = [np.zeros(result.shape) for result in self.results]
 
         def nudged(array: np.ndarray) -> np.ndarray:

@@ -166,6 +166,12 @@ def _links_across_regions(ops: Sequence[Operation]) -> dict[SSAValue, list[SSAVa
     return links
 
 
+def _factors(value: SSAValue) -> set[SSAValue]:
+    if isinstance(value, OpResult) and _short_name(value.op) in _PRODUCTS:
+        return {value, *value.op.operands[:2]}
+    return {value}
+
+
 def _passed_to_operands(op: Operation, domain: Domain) -> Iterator[tuple[SSAValue, Domain]]:
     name = _short_name(op)
     if name in _MOVES_OF_FIRST and op.operands:
@@ -174,7 +180,8 @@ def _passed_to_operands(op: Operation, domain: Domain) -> Iterator[tuple[SSAValu
         yield from ((operand, domain) for operand in op.operands[name == "select" :])
     elif name in _ADDITIONS | _PRODUCTS and len(op.operands) > 1:
         left, right = op.operands[:2]
-        if name in _PRODUCTS and left is right:
+        # A square is positive whatever its root.
+        if name in _PRODUCTS and not _factors(left).isdisjoint(_factors(right)):
             return
         for operand, other in ((left, right), (right, left)):
             low, high = domain

@@ -14,7 +14,7 @@ from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.domains import Domain, argument_domains
 from mesh_dialect.runtime.dynamic_sizes import argument_shapes
 from mesh_dialect.runtime.interpreter import fits
-from mesh_dialect.runtime.numbers import integer_range, is_float
+from mesh_dialect.runtime.numbers import generator, integer_range, is_float
 from mesh_dialect.runtime.poison import check_size
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.sharding.mesh import Shape, format_shape
@@ -83,7 +83,7 @@ def random_inputs(program: Program, seed: int = 0, devices: int = 1) -> list[np.
             check_size(shape, dtype_of(element))
         except ValueError as error:
             raise MeshError(f"arg{number} of @{program.name}: {error}", program.function) from None
-        rng = np.random.default_rng((seed, number))
+        rng = generator("inputs", seed, number)
         draw = _random_floats if is_float(dtype_of(element)) else _random_integers
         arrays.append(np.asarray(draw(rng, shape, element, domains[number])))
     return arrays

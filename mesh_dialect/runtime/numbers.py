@@ -22,6 +22,11 @@ def float_info(dtype: np.dtype) -> Any:
     return ml_dtypes.finfo(dtype)
 
 
+def generator(purpose: str, *keys: int) -> np.random.Generator:
+    """Random numbers that are independent of those for any other purpose or keys."""
+    return np.random.default_rng((int.from_bytes(purpose.encode()), *keys))
+
+
 def widened(array: np.ndarray) -> np.ndarray:
     """Floats narrower than f32 as f32, the type in which their sums are formed."""
     return array.astype(np.float32) if is_float(array.dtype) and array.itemsize < 4 else array

@@ -9,6 +9,7 @@ from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import GlobalTensor
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.runtime.interpreter import Arrays
+from mesh_dialect.runtime.numbers import generator
 from mesh_dialect.runtime.poison import poison
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.reductions import combined, random_pieces
@@ -115,7 +116,7 @@ class Tiles(Sequence[Arrays]):
         # Seeded by the block, so that processes which cut only their own still agree.
         key, layout = (self._seed, number, *block), self._layouts[number]
         if key not in self._pieces:
-            rng = np.random.default_rng(key)
+            rng = generator("pieces", *key)
             try:
                 self._pieces[key] = random_pieces(layout.sharding.kind, tile, layout.pieces, rng)
             except ValueError as error:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
-from mpi4py.util.dtlib import from_numpy_dtype
 
 from mesh_dialect.runtime.numbers import is_float
 from mesh_dialect.runtime.reductions import combiner
@@ -30,20 +29,16 @@ def reduction(kind: Reduction, dtype: np.dtype) -> tuple[MPI.Op, MPI.Datatype]:
     """MPI has no arithmetic on booleans or 16-bit floats, and its MAX and MIN may drop a NaN."""
     combine = combiner(kind, dtype)
     if dtype.kind == "i" and combine in (np.maximum, np.minimum):
-        return MPI.MAX if combine is np.maximum else MPI.MIN, from_numpy_dtype(dtype)
+        return MPI.MAX if combine is np.maximum else MPI.MIN, MPI.Datatype.fromcode(dtype.char)
     if combine in _NATIVE and (dtype.kind in "iu" or (is_float(dtype) and dtype.itemsize >= 4)):
-        return _NATIVE[combine], from_numpy_dtype(dtype)
+        return _NATIVE[combine], MPI.Datatype.fromcode(dtype.char)
 
     def accumulate(incoming: Any, total: Any, datatype: MPI.Datatype) -> None:
         into = np.frombuffer(total, dtype)
         with np.errstate(all="ignore"):
             combine(np.frombuffer(incoming, dtype), into, out=into)
 
-    return _user_op(accumulate), from_numpy_dtype(f"u{dtype.itemsize}")
-
-
-def _user_op(function: Any) -> MPI.Op:
-    return MPI.Op.Create(function, commute=True)
+    return MPI.Op.Create(accumulate, commute=True), MPI.Datatype.fromcode(f"u{dtype.itemsize}")
 
 
 class Mailbox:

@@ -130,7 +130,7 @@ class LoopNest:
         self.output_maps = self.maps[self.input_count :]
         self.index_ops = [
             (inner.results[0], integer(inner, "dim"))
-            for inner in self.body.walk()
+            for inner in self.body.ops
             if name_of(inner) == "linalg.index"
         ]
         # Points that differ in a loop which every output names write to different elements.
