@@ -13,6 +13,7 @@ def _lazy(module: str, name: str) -> Callable[[], Any]:
 
 PASSES = {
     "convert-mesh-to-shard": _lazy("passes.mesh_to_shard", "MeshToShardPass"),
+    "convert-mesh-to-stablehlo": _lazy("passes.mesh_to_stablehlo", "MeshToStableHLOPass"),
     "convert-sdy-to-mesh": _lazy("passes.sdy_to_mesh", "SdyToMeshPass"),
     "convert-shard-to-mesh": _lazy("passes.shard_to_mesh", "ShardToMeshPass"),
     "mesh-annotate": _lazy("passes.annotate", "AnnotatePass"),
