@@ -125,11 +125,11 @@ class Reference:
             index = first_index(wrong)
             devices = devices_holding(program, number, actual.shape, index)
             where = f"device{'s' * (len(devices) > 1)} {', '.join(map(str, devices))}"
-            bound = f"by more than {tolerance:g}" if is_float(expected.dtype) else "at all"
+            bound = f" beyond the tolerance of {tolerance:g}" if is_float(expected.dtype) else ""
             raise MeshError(
                 f"{subject} differs from {self._name} on {where} at index {list(index)}: "
                 f"got {actual[index]!s}, expected {expected[index]!s} "
-                f"({share(wrong)} differ {bound})",
+                f"({share(wrong)} differ{bound})",
                 place,
             )
         if is_float(expected.dtype) and (lost := ~np.isfinite(expected)).sum() * 2 >= lost.size > 0:

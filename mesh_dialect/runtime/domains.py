@@ -4,7 +4,6 @@ An index must lie in its table, and a divisor or a radicand be positive. Such a 
 back towards the arguments. It is a heuristic: a wrong guess makes a run fail, or compare less.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -109,10 +108,10 @@ def _index_bounds(op: Operation, unknown_size: int) -> Iterator[tuple[SSAValue, 
         case "stablehlo.dynamic_update_slice":
             yield from zip(op.operands[2:], starts(sizes(0), sizes(1)), strict=True)
         case "stablehlo.gather":
-            numbers = str(op.get_attr_or_prop("dimension_numbers"))
+            numbers = getattr(op.get_attr_or_prop("dimension_numbers"), "data", None)
             room = starts(sizes(0), ints(op, "slice_sizes"))
-            for listed in re.findall(r"start_index_map = \[([\d, ]+)\]", numbers):
-                yield op.operands[1], min(room[int(d)] for d in listed.split(","))
+            if indexed := getattr(numbers, "start_index_map", ()):
+                yield op.operands[1], min(room[d] for d in indexed)
 
 
 def _demands(

@@ -41,7 +41,8 @@ def _print_bits(name, type_):
         name, element = f"{name}_b", bits
     if element != "i64":
         cast = "index_cast" if element == "index" else "extui"
-        yield f"{name}_w = arith.{cast} {name} : {_tensor(shape, element)} to {_tensor(shape, 'i64')}"
+        types = f"{_tensor(shape, element)} to {_tensor(shape, 'i64')}"
+        yield f"{name}_w = arith.{cast} {name} : {types}"
         name = f"{name}_w"
     yield f"{name}_u = tensor.cast {name} : {_tensor(shape, 'i64')} to tensor<*xi64>"
     yield f"func.call @printMemrefI64({name}_u) : (tensor<*xi64>) -> ()"

@@ -1,4 +1,5 @@
 """`check` must pass right programs and fail wrong ones. All are partitioned by hand."""
+# ruff: noqa: E501 (lines of MLIR)
 
 from itertools import permutations
 
@@ -110,7 +111,7 @@ def test_padding_as_a_divisor_fails():
         t = f"{size}x3xi32"
         return module(t, t, f"%r = arith.divsi %x, %x : tensor<{t}>", **options)
 
-    with pytest.raises(MeshError, match="on device 3: arith.divsi: integer division by zero"):
+    with pytest.raises(MeshError, match=r"on device 3: arith\.divsi: integer division by zero"):
         check(quotient(7), quotient(2, interface=["7x3 <@m, [[0]]>"] * 2), "f")
 
 

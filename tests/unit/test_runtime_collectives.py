@@ -125,7 +125,8 @@ def test_meshes_over_the_same_devices_meet_by_global_id():
         mesh.mesh @sorted(shape = 6) {device_ids = array<i64: 4, 5, 6, 7, 8, 9>}"""
     body = f"""
         %s = mesh.all_reduce %x on @m mesh_axes = [0] : {T} -> {T}
-        %r = mesh.all_slice %s on @sorted mesh_axes = [0] slice_axis = 0 : {T} -> tensor<1x12xf32>"""
+        %r = mesh.all_slice %s on @sorted mesh_axes = [0] slice_axis = 0
+            : {T} -> tensor<1x12xf32>"""
     simulated = run(body, "tensor<1x12xf32>", meshes=meshes)
     assert simulated.devices == (9, 7, 5, 4, 6, 8)
     rows = [X[:, k % 3].sum(0)[None, device - 4] for k, device in enumerate(simulated.devices)]

@@ -1,4 +1,5 @@
 """Every arith, math and elementwise tosa kernel against MLIR's runner, on edge values."""
+# ruff: noqa: SIM905 (tables of op names)
 
 from itertools import product
 
@@ -59,24 +60,13 @@ def case(op, operands, result, *filters, prefix="", suffix=""):
 
 def integer_cases():
     for t in ("i1", "i8", "i32", "i64"):
-        for op in [
-            "addi",
-            "subi",
-            "muli",
-            "andi",
-            "ori",
-            "xori",
-            "maxsi",
-            "maxui",
-            "minsi",
-            "minui",
-        ]:
+        for op in "addi subi muli andi ori xori maxsi maxui minsi minui".split():
             yield case(f"arith.{op}", [t, t], t)
-        for predicate in ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"]:
+        for predicate in "eq ne slt sle sgt sge ult ule ugt uge".split():
             yield case("arith.cmpi", [t, t], "i1", prefix=f"{predicate},")
         yield case("arith.select", ["i1", t, t], t)
     for t in ("i8", "i16", "i64"):
-        for op in ["divsi", "divui", "remsi", "remui", "ceildivsi", "ceildivui", "floordivsi"]:
+        for op in "divsi divui remsi remui ceildivsi ceildivui floordivsi".split():
             yield case(f"arith.{op}", [t, t], t, nonzero)
         for op in ("shli", "shrsi", "shrui"):
             yield case(f"arith.{op}", [t, t], t, shift)
@@ -107,28 +97,11 @@ def cast_cases():
 
 def float_cases():
     for t in ("f16", "bf16", "f32", "f64"):
-        for op in ["addf", "subf", "mulf", "divf", "maximumf", "minimumf", "maxnumf", "minnumf"]:
+        for op in "addf subf mulf divf maximumf minimumf maxnumf minnumf".split():
             yield case(f"arith.{op}", [t, t], t)
         yield case("arith.negf", [t], t)
     yield case("arith.remf", ["f32", "f32"], "f32")
-    for predicate in [
-        "false",
-        "oeq",
-        "ogt",
-        "oge",
-        "olt",
-        "ole",
-        "one",
-        "ord",
-        "ueq",
-        "ugt",
-        "uge",
-        "ult",
-        "ule",
-        "une",
-        "uno",
-        "true",
-    ]:
+    for predicate in "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split():
         yield case("arith.cmpf", ["f32", "f32"], "i1", prefix=f"{predicate},")
 
 
@@ -147,21 +120,7 @@ def math_cases():
 
 
 def tosa_cases():
-    for op in [
-        "abs",
-        "ceil",
-        "cos",
-        "erf",
-        "exp",
-        "floor",
-        "identity",
-        "log",
-        "reciprocal",
-        "rsqrt",
-        "sigmoid",
-        "sin",
-        "tanh",
-    ]:
+    for op in "abs ceil cos erf exp floor identity log reciprocal rsqrt sigmoid sin tanh".split():
         yield case(f"tosa.{op}", ["f32"], "f32")
     for t in ("f32", "i32"):
         for op in ("add", "sub", "maximum", "minimum"):
@@ -248,3 +207,16 @@ def test_extended_arithmetic_agrees_with_python():
         assert (signed << 64) + low % 2**64 == a * b
         assert (unsigned % 2**64 << 64) + low % 2**64 == (a % 2**64) * (b % 2**64)
         assert carry == (a % 2**64 + b % 2**64 >= 2**64)
+
+
+def test_sincos_and_isnormal_agree_with_numpy():
+    module = read_module("""
+        func.func @f(%x: tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>, tensor<4xi1>) {
+          %sine, %cosine = math.sincos %x : tensor<4xf32>
+          %normal = math.isnormal %x : tensor<4xf32>
+          return %sine, %cosine, %normal : tensor<4xf32>, tensor<4xf32>, tensor<4xi1>
+        }""")
+    x = np.array([0, 1e-40, -2, np.nan], np.float32)
+    sine, cosine, normal = simulate(module, "f", [x]).results
+    np.testing.assert_allclose([sine, cosine], [np.sin(x), np.cos(x)], 1e-6)
+    assert normal.tolist() == [False, False, True, False]

@@ -95,7 +95,8 @@ def test_unsigned_integers_compare_and_convert_as_unsigned():
     ],
 )
 def test_undefined_behaviour_is_an_error_at_the_op(op, message):
-    text = f"func.func @f(%x: tensor<3xi32>, %d: tensor<?xi32>, %i: index, %no: i1) {{\n{op}\nreturn }}"
+    arguments = "%x: tensor<3xi32>, %d: tensor<?xi32>, %i: index, %no: i1"
+    text = f"func.func @f({arguments}) {{\n{op}\nreturn }}"
     module = read_module(text, ctx=make_context(allow_unregistered=True))
     with pytest.raises(MeshError, match=message) as raised:
         simulate(module, "f", [[1, 0, 2], [1, 0, 2], -1, False])

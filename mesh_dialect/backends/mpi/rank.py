@@ -1,6 +1,7 @@
 """One device as an MPI process: the simulator's interpreter, with native collectives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from mpi4py import MPI
@@ -28,6 +29,13 @@ from mesh_dialect.sharding.reduction import Reduction
 Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 
 
+@cache
+def _communicator(group: tuple[int, ...]) -> MPI.Intracomm:
+    """Its ranks are places in `group`. Only the members take part in making it."""
+    world = MPI.COMM_WORLD
+    return world.Create_group(world.Get_group().Incl(list(group)))
+
+
 def _stacked(array: np.ndarray, count: int, dimension: int) -> np.ndarray:
     """A view of `array` whose first index picks one of `count` pieces along `dimension`."""
     piece = cut_evenly(array, count, dimension)[0].shape
@@ -46,14 +54,13 @@ class Rank:
         self._program, self._allocate = program, allocate
         self._device = MPI.COMM_WORLD.rank
         self._groups: dict[tuple[str, tuple[int, ...]], list[int]] = {}
-        self._communicators: dict[tuple[int, ...], MPI.Intracomm] = {}
         self._has_messages = any(isinstance(op, SendOp | RecvOp) for op in program.ops)
         self._mailbox: Mailbox | None = None
 
     def run(self, arguments: Arrays) -> Arrays:
         if self._has_messages:
             devices = list(self._program.mesh.devices)
-            self._mailbox = Mailbox(self._communicator(devices).Dup(), devices)
+            self._mailbox = Mailbox(_communicator(tuple(devices)), devices)
         with session():
             execution = Interpreter().run_function(self._program.function, arguments)
             try:
@@ -72,14 +79,6 @@ class Rank:
             groups = self._program.meshes[op.mesh_name].global_groups(op.axes)
             self._groups[key] = next(group for group in groups if self._device in group)
         return self._groups[key]
-
-    def _communicator(self, group: Sequence[int]) -> MPI.Intracomm:
-        """Its ranks are places in `group`. Only the members take part in making it."""
-        key = tuple(group)
-        if key not in self._communicators:
-            world = MPI.COMM_WORLD
-            self._communicators[key] = world.Create_group(world.Get_group().Incl(list(group)))
-        return self._communicators[key]
 
     def _serve(self, op: OnMeshOp, operands: Arrays) -> Arrays:
         if not isinstance(op, CollectiveOp):
@@ -102,7 +101,7 @@ class Rank:
                 return self._mailbox.receive(array, group if root is None else [group[root]])
             self._mailbox.send(array, group[root or 0])
             return array
-        communicator = self._communicator(group)
+        communicator = _communicator(tuple(group))
         if isinstance(op, ShiftOp | CollectivePermuteOp):
             return self._permute(communicator, array, senders(op, mesh))
         if op.kind is not None:

@@ -48,7 +48,7 @@ class Mailbox:
 
     def __init__(self, communicator: MPI.Intracomm, devices: list[int]) -> None:
         """`devices` holds the global id of each rank of `communicator`."""
-        self._communicator, self._devices = communicator, devices
+        self._communicator, self._devices = communicator.Dup(), devices
         self._own = devices[communicator.rank]
         self._sends: list[MPI.Request] = []
         self._arrived: list[tuple[int, np.ndarray]] = []
@@ -94,3 +94,4 @@ class Mailbox:
         while self._running:
             self._take_next()
         MPI.Request.Waitall(self._sends)
+        self._communicator.Free()

@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.ir import Operation
 
 from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.numbers import as_signed, as_unsigned, check_divisor, width_of
+from mesh_dialect.runtime.numbers import as_signed, as_unsigned, check_divisor, float_info, width_of
 
 
 def _from_python(function: Callable[[float], float]) -> Callable[[np.ndarray], np.ndarray]:
@@ -73,6 +73,16 @@ def in_f64(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
 
 for _name, _function in FLOAT_FUNCTIONS.items():
     register_kernel(f"math.{_name}")(in_f64(_function))
+
+
+@register_kernel("math.sincos")
+def _sine_and_cosine(op: Operation, value: np.ndarray) -> list[np.ndarray]:
+    return [in_f64(function)(op, value) for function in (np.sin, np.cos)]
+
+
+@register_kernel("math.isnormal")
+def _is_normal(op: Operation, value: np.ndarray) -> np.ndarray:
+    return np.isfinite(value) & (np.abs(value) >= float_info(value.dtype).tiny)
 
 
 @register_kernel("math.absi")

@@ -7,9 +7,14 @@ from xdsl.ir import Operation
 from mesh_dialect.runtime.kernels.registry import register_kernel
 
 
-@register_kernel("mesh.shard", "sdy.sharding_constraint", "sdy.reshard")
+@register_kernel("mesh.shard", "sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier")
 def _annotation(op: Operation, value: np.ndarray) -> np.ndarray:
     return value
+
+
+@register_kernel("sdy.sharding_group")
+def _group(op: Operation, value: np.ndarray) -> None:
+    return None
 
 
 @register_kernel("cf.assert")
