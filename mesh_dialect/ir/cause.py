@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
 from xdsl.ir import Operation
 
-from mesh_dialect.diagnostics import position_in, position_of
+from mesh_dialect.diagnostics import position_of
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.interface import GlobalTensor
 from mesh_dialect.sharding.mesh import Shape
@@ -19,7 +19,7 @@ _SEPARATOR = " | "
 @dataclass(frozen=True)
 class Cause:
     place: str
-    """`line 12` of the file that was partitioned, or `file:12` where that gave a `loc`."""
+    """Such as `line 12`, of the file that was partitioned."""
     shape: Shape
     """The global shape of the tensor that is resharded. One resharding may take several steps."""
     source: Placement
@@ -36,15 +36,7 @@ class Cause:
 def place_of(op: Operation) -> str:
     """Without the input file's name, so that the output does not depend on it."""
     position = position_of(op)
-    if position is None:
-        return "unknown"
-    outer = op
-    while (parent := outer.parent_op()) is not None and parent.parent_op() is not None:
-        outer = parent
-    own = position_in(outer.location)
-    if own is not None and own.file == position.file:
-        return f"line {position.line}"
-    return f"{position.file}:{position.line}"
+    return "unknown line" if position is None else f"line {position.line}"
 
 
 def read_cause(op: Operation) -> Cause | None:

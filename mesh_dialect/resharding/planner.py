@@ -19,6 +19,8 @@ from mesh_dialect.sharding.tiles import is_padded, local_shape
 
 SEARCH_BUDGET = 40_000
 """Moves tried on meshes small enough to search to the end."""
+ESTIMATE_BUDGET = 200
+"""For a quick upper bound. It leaves axes whole, so it takes as long on any number of devices."""
 _LARGE_MESH_BUDGET = 6_000
 _MOST_ATOMS_TO_SEARCH = 6
 _UNREACHABLE = 1 << 200
@@ -150,7 +152,7 @@ def _best_path(request: Request, budget: int) -> tuple[Space, list[Move]]:
     mesh = request.mesh
     coarse = coarsest_atoms(mesh, request.source.axes + request.target.axes)
     choices = [coarse]
-    if mesh.is_static:
+    if mesh.is_static and budget > ESTIMATE_BUDGET:
         choices += [prime_atoms(mesh, coarse, largest_first) for largest_first in (False, True)]
     choices = list(dict.fromkeys(choices))
     if len(choices[-1]) > _MOST_ATOMS_TO_SEARCH:

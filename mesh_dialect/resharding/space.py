@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from mesh_dialect.resharding.atoms import atoms_in
-from mesh_dialect.resharding.halo import halo_width
+from mesh_dialect.resharding.halo import halo
 from mesh_dialect.sharding.mesh import Axes, Mesh, Shape
 from mesh_dialect.sharding.sharding import Sharding
 
@@ -181,7 +181,8 @@ class Space:
 
     def _realign(self, d: int, atoms: Atoms, lengths: list[int], new: int) -> Realignment | None:
         old = lengths[d]
-        width = halo_width(self.shape[d], old, new) if atoms else 0
+        edges = halo(self.shape[d], old, self.shape[d], new)
+        width = edges.rows
         # `mesh.shift` runs along one axis, and a permute is not portable.
         if width and self.request.portable and atoms != tuple(range(atoms[0], atoms[-1] + 1)):
             return None
@@ -189,7 +190,7 @@ class Space:
             return None
         elements = width * prod(lengths) // old
         lengths[d] = new
-        return Realignment(d, new, elements, -(-width // old))
+        return Realignment(d, new, elements, edges.hops)
 
     def move(
         self, name: str, layout: Layout, group: Atoms, cuts: Changes = (), joins: Changes = ()

@@ -1,0 +1,1 @@
+"""Building the program that one device runs."""

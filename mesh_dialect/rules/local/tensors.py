@@ -1,0 +1,211 @@
+"""Emitting the tensor and linalg ops that move data within one device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+
+from xdsl.dialects import tensor
+from xdsl.dialects.builtin import (
+    AffineMapAttr,
+    ArrayAttr,
+    DenseArrayBase,
+    IntegerAttr,
+    TensorType,
+    i64,
+)
+from xdsl.dialects.linalg import attrs as linalg_attrs
+from xdsl.dialects.linalg import ops as linalg
+from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir.affine import AffineExpr, AffineMap
+
+from mesh_dialect.ir.types import element_of, shape_of, tensor_type, to_sentinels
+from mesh_dialect.rules.local.scalars import INDEX, Index, ScalarBuilder
+from mesh_dialect.sharding.mesh import Shape
+
+Body = Callable[..., SSAValue]
+
+
+def static_part(sizes: Sequence[Index]) -> Shape:
+    return tuple(size if isinstance(size, int) else None for size in sizes)
+
+
+def dynamic_part(sizes: Sequence[Index]) -> list[SSAValue]:
+    return [size for size in sizes if not isinstance(size, int)]
+
+
+def static_shape(value: SSAValue) -> list[int]:
+    shape = shape_of(value)
+    assert None not in shape
+    return [size or 0 for size in shape]
+
+
+def projection(loops: int, kept: Sequence[int]) -> AffineMap:
+    return AffineMap(loops, 0, tuple(map(AffineExpr.dimension, kept)))
+
+
+def _reassociation(fewer: Sequence[int], more: Sequence[int]) -> ArrayAttr | None:
+    """The runs of `more` that multiply to the sizes in `fewer`."""
+    groups: list[list[int]] = []
+    position = 0
+    for size in fewer:
+        groups.append([])
+        while position < len(more) and (not groups[-1] or prod(more[d] for d in groups[-1]) < size):
+            groups[-1].append(position)
+            position += 1
+        if not groups[-1] or prod(more[d] for d in groups[-1]) != size:
+            return None
+    if groups:
+        groups[-1] += range(position, len(more))
+    return ArrayAttr(ArrayAttr(IntegerAttr(d, i64) for d in group) for group in groups)
+
+
+class TensorBuilder(ScalarBuilder):
+    def size(self, value: SSAValue, dimension: int) -> Index:
+        size = shape_of(value)[dimension]
+        return self.value(tensor.DimOp(value, self.index(dimension))) if size is None else size
+
+    def sizes(self, value: SSAValue, changed: Mapping[int, Index] = {}) -> list[Index]:
+        rank = len(shape_of(value))
+        return [changed[d] if d in changed else self.size(value, d) for d in range(rank)]
+
+    def empty(self, sizes: Sequence[Index], element: Attribute) -> SSAValue:
+        type_ = tensor_type(static_part(sizes), element)
+        return self.value(tensor.EmptyOp(dynamic_part(sizes), type_))
+
+    def full(self, sizes: Sequence[Index], scalar: SSAValue) -> SSAValue:
+        type_ = tensor_type(static_part(sizes), scalar.type)
+        return self.value(tensor.SplatOp(scalar, dynamic_part(sizes), type_))
+
+    def cast(self, value: SSAValue, type_: Attribute) -> SSAValue:
+        assert isinstance(type_, TensorType)
+        return value if value.type == type_ else self.value(tensor.CastOp(value, type_))
+
+    def element(self, value: SSAValue, indices: Sequence[Index] = ()) -> SSAValue:
+        return self.value(tensor.ExtractOp(value, [*map(self.index, indices)], element_of(value)))
+
+    def slice(self, value: SSAValue, windows: Mapping[int, tuple[Index, Index]]) -> SSAValue:
+        """`windows` has a start and a size for the dimensions that are not taken whole."""
+        shape = shape_of(value)
+        if all(window == (0, shape[d]) for d, window in windows.items()):
+            return value
+        starts = [windows[d][0] if d in windows else 0 for d in range(len(shape))]
+        sizes = self.sizes(value, {d: size for d, (_, size) in windows.items()})
+        type_ = tensor_type(static_part(sizes), element_of(value))
+        return self.value(tensor.ExtractSliceOp(value, starts, sizes, [1] * len(shape), type_))
+
+    def insert(self, piece: SSAValue, into: SSAValue, starts: Mapping[int, Index]) -> SSAValue:
+        sizes = self.sizes(piece)
+        offsets = [starts.get(d, 0) for d in range(len(sizes))]
+        lists = {
+            "static_offsets": offsets,
+            "static_sizes": sizes,
+            "static_strides": [1] * len(sizes),
+        }
+        return self.value(
+            tensor.InsertSliceOp.build(
+                operands=[piece, into, dynamic_part(offsets), dynamic_part(sizes), []],
+                result_types=[into.type],
+                properties={name: index_list(entries) for name, entries in lists.items()},
+            )
+        )
+
+    def pad(self, value: SSAValue, dimension: int, low: int, high: int, fill: SSAValue) -> SSAValue:
+        if not low and not high:
+            return value
+        shape = list(shape_of(value))
+        lows, highs = ([n * (d == dimension) for d in range(len(shape))] for n in (low, high))
+        shape[dimension] = (shape[dimension] or 0) + low + high
+        body = Block(arg_types=[INDEX] * len(shape))
+        with self.inside(body):
+            self.add(tensor.YieldOp(fill))
+        type_ = tensor_type(tuple(shape), element_of(value))
+        return self.value(tensor.PadOp(value, [], [], Region(body), lows, highs, type_))
+
+    def concat(self, pieces: Sequence[SSAValue], dimension: int) -> SSAValue:
+        if len(pieces) == 1:
+            return pieces[0]
+        shape = list(shape_of(pieces[0]))
+        shape[dimension] = sum(shape_of(piece)[dimension] or 0 for piece in pieces)
+        type_ = tensor_type(tuple(shape), element_of(pieces[0]))
+        return self.value(tensor.ConcatOp(pieces, dimension, type_))
+
+    def reshape(self, value: SSAValue, shape: Sequence[int]) -> SSAValue:
+        old = static_shape(value)
+        type_ = tensor_type(tuple(shape), element_of(value))
+        if old == list(shape):
+            return value
+        if 0 in old:
+            return self.empty(shape, element_of(value))
+        if len(shape) > len(old) and (groups := _reassociation(old, shape)) is not None:
+            return self.value(tensor.ExpandShapeOp(value, [], groups, shape, type_))
+        if len(shape) < len(old) and (groups := _reassociation(shape, old)) is not None:
+            return self.value(
+                tensor.CollapseShapeOp.create(
+                    operands=[value], result_types=[type_], properties={"reassociation": groups}
+                )
+            )
+        return self.reshape(self.reshape(value, [prod(old)]), shape)
+
+    def transpose(self, value: SSAValue, order: Sequence[int]) -> SSAValue:
+        old = static_shape(value)
+        shape = [old[d] for d in order]
+        moved = [d for d in order if old[d] != 1]
+        if moved == sorted(moved):
+            return self.reshape(value, shape)
+        output = self.empty(shape, element_of(value))
+        return self.value(linalg.TransposeOp(value, output, index_list(order)))
+
+    def loop_index(self, loop: int) -> SSAValue:
+        """Only inside a body."""
+        return self.value(linalg.IndexOp(loop))
+
+    def generic(
+        self,
+        inputs: Sequence[SSAValue],
+        outputs: Sequence[SSAValue],
+        maps: Sequence[AffineMap],
+        iterators: Sequence[str],
+        body: Block,
+    ) -> linalg.GenericOp:
+        kinds = [linalg_attrs.IteratorTypeAttr(linalg_attrs.IteratorType(i)) for i in iterators]
+        map_attrs = [AffineMapAttr(map_) for map_ in maps]
+        types = [output.type for output in outputs]
+        return self.add(linalg.GenericOp(inputs, outputs, Region(body), map_attrs, kinds, types))
+
+    def _body(self, operands: Sequence[SSAValue], compute: Body, used: int) -> Block:
+        block = Block(arg_types=[element_of(operand) for operand in operands])
+        with self.inside(block):
+            self.add(linalg.YieldOp(compute(*block.args[:used])))
+        return block
+
+    def map(
+        self, inputs: Sequence[SSAValue], compute: Body, element: Attribute | None = None
+    ) -> SSAValue:
+        """Elementwise over the first input's shape. Others broadcast their dimensions of size 1."""
+        shape = shape_of(inputs[0])
+        output = self.empty(self.sizes(inputs[0]), element or element_of(inputs[0]))
+        zero = AffineExpr.constant(0)
+        maps = [
+            AffineMap(len(shape), 0, tuple(
+                zero if size == 1 != shape[d] else AffineExpr.dimension(d)
+                for d, size in enumerate(shape_of(operand))
+            ))
+            for operand in (*inputs, output)
+        ]  # fmt: skip
+        body = self._body((*inputs, output), compute, len(inputs))
+        return self.generic(inputs, [output], maps, ["parallel"] * len(shape), body).results[0]
+
+    def reduce(self, value: SSAValue, dimension: int, start: SSAValue, combine: Body) -> SSAValue:
+        """Into the tensor `start`, which has size 1 along `dimension`."""
+        loops = range(len(shape_of(value)))
+        kept = (
+            AffineExpr.constant(0) if d == dimension else AffineExpr.dimension(d) for d in loops
+        )
+        maps = [projection(len(loops), loops), AffineMap(len(loops), 0, tuple(kept))]
+        iterators = ["reduction" if d == dimension else "parallel" for d in loops]
+        body = self._body((value, start), combine, 2)
+        return self.generic([value], [start], maps, iterators, body).results[0]
+
+
+def index_list(entries: Sequence[Index]) -> DenseArrayBase:
+    """MLIR's static half of a list of indices."""
+    return DenseArrayBase.from_list(i64, to_sentinels(static_part(entries)))

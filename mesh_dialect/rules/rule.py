@@ -1,0 +1,160 @@
+"""A rule: how one op shards, as data about its dimensions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mesh_dialect.sharding.reduction import Reduction
+
+if TYPE_CHECKING:
+    from xdsl.ir import SSAValue
+
+    from mesh_dialect.rules.local.context import LocalOp
+
+Factors = tuple[int, ...]
+"""The factors whose product is one dimension, major first. A dimension of none stays whole."""
+Dimensions = tuple[Factors, ...]
+Hook = Callable[["LocalOp"], Sequence["SSAValue"]]
+
+ALL_KINDS = frozenset(Reduction) - {Reduction.GENERIC}
+ADDITIVE = frozenset((Reduction.SUM, Reduction.AVERAGE))
+
+
+def plain(factors: Iterable[int | None]) -> Dimensions:
+    """Dimensions that are one factor each, or whole where that is None."""
+    return tuple(() if factor is None else (factor,) for factor in factors)
+
+
+class Linear(NamedTuple):
+    """If all of `operands` are partial in one of `kinds`, the op's results are partial alike."""
+
+    kinds: frozenset[Reduction]
+    operands: tuple[int, ...]
+
+
+def linear_in(kind: Reduction, *operands: int) -> Linear:
+    return Linear(ADDITIVE if kind == Reduction.SUM else frozenset((kind,)), operands)
+
+
+MOVES_DATA = (Linear(ALL_KINDS, (0,)),)
+
+
+class Mask(NamedTuple):
+    """The operand's padding becomes the neutral element of `kind`."""
+
+    operand: int
+    kind: Reduction
+    reduced_only: bool = True
+
+
+class Statistic(NamedTuple):
+    """With `factors` split, the hook exchanges one value for each row of `operand` along them."""
+
+    collective: str
+    factors: Factors
+    operand: int
+    element_bytes: int
+
+
+class Shifted(NamedTuple):
+    """Row i of the result along `dimension` is the operand's row i + `shift`: a halo if split."""
+
+    operand: int
+    dimension: int
+    shift: int
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Names an op's factors like an einsum. It knows nothing of meshes.
+
+    A factor that no result has stays whole unless it is `reduced`.
+    """
+
+    operands: tuple[Dimensions, ...]
+    """Then the tensors that the op's regions capture. Those left out at the end stay whole."""
+    results: tuple[Dimensions, ...]
+    sizes: tuple[tuple[int, int | None], ...] = ()
+    """(factor, size) for factors that are no whole dimension anywhere."""
+    whole: frozenset[int] = frozenset()
+    reduced: frozenset[int] = frozenset()
+    kinds: tuple[Reduction | None, ...] = ()
+    """For each result, how it is partial once a reduced factor is split. None: the hook sees to it."""
+    accumulators: tuple[tuple[int, int], ...] = ()
+    """(operand, result) where the operand is an initial value, which must count once."""
+    linear: tuple[Linear, ...] = ()
+    """An op with several entries is linear in each alone, like a product."""
+    masks: tuple[Mask, ...] = ()
+    in_blocks: frozenset[int] = frozenset()
+    """Factors whose position the hook needs, so that they take no unsplit factor."""
+    exchanges: tuple[Statistic | Shifted, ...] = ()
+    unread: frozenset[int] = frozenset()
+    """Operands that only give a shape."""
+    heavy: bool = False
+    """The op costs far more than moving its data, so it is never repeated to save bytes."""
+    static_hook: bool = False
+    """The hook needs to know the local sizes, so no `?` mesh axis may split the op."""
+    localize: Hook | None = field(default=None, compare=False)
+    """Builds the per-device form, where that takes more than new types."""
+    splat: Any = field(default=None, compare=False)
+    """The number that fills the result, if it is known."""
+    repeats: int | None = field(default=None, compare=False)
+    """The operand from which every element of the result is copied."""
+
+    @staticmethod
+    def parse(
+        text: str,
+        *,
+        reduce: Mapping[str, Reduction | str] | None = None,
+        whole: str = "",
+        accumulator: int | None = None,
+        linear: Iterable[Iterable[int]] = (),
+        heavy: bool = False,
+    ) -> Rule:
+        """A rule from letters, one for each dimension: `mk, kn, mn -> mn`. `_` stays whole.
+
+        `reduce` maps the letters that the op reduces over to the kind; padding along them becomes
+        its neutral element. The operand `accumulator` is counted once. Each entry of `linear`
+        lists operands in which the op is additive. `heavy` marks the likes of a matmul.
+        """
+        if not re.fullmatch(r"[a-zA-Z_, ]*->[a-zA-Z_, ]*", text):
+            raise ValueError(f"expected a rule such as 'mk, kn -> mn', got {text!r}")
+        letters = list(dict.fromkeys(re.findall("[a-zA-Z]", text)))
+        for letter in (*(reduce or ()), *whole):
+            if letter not in letters:
+                raise ValueError(f"the rule {text!r} has no letter {letter!r}")
+        operands, results = (
+            tuple(
+                plain(None if c == "_" else letters.index(c) for c in term.strip())
+                for term in side.split(",")
+            )
+            for side in text.split("->")
+        )
+        kinds = {Reduction(kind) for kind in (reduce or {}).values()}
+        if len(kinds) > 1 or kinds & {Reduction.GENERIC, Reduction.AVERAGE}:
+            raise ValueError("a rule reduces in one kind, and neither `generic` nor `average`")
+        reduced = frozenset(map(letters.index, reduce or ()))
+        if any(f in reduced for result in results for factors in result for f in factors):
+            raise ValueError(f"in the rule {text!r}, a result has a letter that is reduced")
+        kind = next(iter(kinds), None)
+        return Rule(
+            operands,
+            results,
+            whole=frozenset(map(letters.index, whole)),
+            reduced=reduced,
+            kinds=(kind,) * len(results),
+            accumulators=() if accumulator is None else ((accumulator, 0),),
+            linear=tuple(linear_in(Reduction.SUM, *group) for group in linear),
+            masks=tuple(Mask(i, kind) for i in range(len(operands))) if kind else (),
+            heavy=heavy,
+        )
+
+    def __str__(self) -> str:
+        def term(dimensions: Dimensions) -> str:
+            names = ["".join(chr(ord("a") + f) for f in factors) or "_" for factors in dimensions]
+            return "".join(name if len(name) == 1 else f"({name})" for name in names)
+
+        return " -> ".join(", ".join(map(term, side)) for side in (self.operands, self.results))

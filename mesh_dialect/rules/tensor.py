@@ -1,0 +1,231 @@
+"""The tensor dialect."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects import tensor
+from xdsl.dialects.builtin import DYNAMIC_INDEX
+from xdsl.ir import Operation, SSAValue
+
+from mesh_dialect.dialects.dense import splat_value
+from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.properties import constant_attr, integer, ints
+from mesh_dialect.ir.types import element_of, from_sentinels, is_tensor, shape_of
+from mesh_dialect.rules import common, windows
+from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.scalars import Index
+from mesh_dialect.rules.local.tensors import dynamic_part, index_list
+from mesh_dialect.rules.registry import register_rule
+from mesh_dialect.rules.rule import MOVES_DATA, Rule, Statistic, plain
+
+
+def _mixed(static: Sequence[int | None], dynamic: Sequence[SSAValue]) -> list[Index]:
+    """A list of indices from its static and its dynamic half."""
+    rest = iter(dynamic)
+    return [next(rest) if entry in (None, DYNAMIC_INDEX) else entry or 0 for entry in static]
+
+
+def _local_sizes(local: LocalOp, sizes: Sequence[Index]) -> list[Index]:
+    """The result's tile, from its global `sizes`."""
+    build = local.build
+    return [
+        build.divide_evenly(size, build.group_size(local.axes_of(factors)))
+        if known is None
+        else known
+        for size, known, factors in zip(
+            sizes, local.result_shape, local.rule.results[0], strict=True
+        )
+    ]
+
+
+def _constant_number(value: SSAValue) -> object:
+    attr = constant_attr(value)
+    return None if attr is None else splat_value(attr)
+
+
+@register_rule("tensor.empty", "tensor.splat")
+def fill(op: Operation) -> Rule:
+    """Each device makes its own tile."""
+    shape, fixed = shape_of(op.results[0]), int(op.name == "tensor.splat")
+
+    def localize(local: LocalOp) -> Sequence[SSAValue]:
+        sizes = _local_sizes(local, _mixed(shape, local.operands[fixed:]))
+        local.operands[fixed:] = dynamic_part(sizes)
+        return local.clone()
+
+    number = _constant_number(op.operands[0]) if fixed else None
+    return Rule((), (plain(range(len(shape))),), localize=localize, splat=number)
+
+
+@register_rule("tensor.cast")
+def cast(op: Operation) -> Rule | None:
+    """Keeps any sharding that divides what is dynamic."""
+    if not is_tensor(op.operands[0]) or not is_tensor(op.results[0]):
+        return None
+    dimensions = plain(range(len(shape_of(op.results[0]))))
+    return Rule((dimensions,), (dimensions,), linear=MOVES_DATA, repeats=0)
+
+
+@register_rule("tensor.dim")
+def dim(op: Operation) -> Rule | None:
+    """Gives the global size, without communication."""
+    if not is_tensor(op.operands[0]):
+        return None
+    shape = shape_of(op.operands[0])
+    factors = range(len(shape))
+
+    def localize(local: LocalOp) -> Sequence[SSAValue]:
+        build, asked = local.build, _constant_number(op.operands[1])
+
+        def size(d: int) -> SSAValue:
+            if (known := shape[d]) is not None:
+                return build.index(known)
+            parts = build.group_size(local.shares[d])
+            return build.index(build.times(build.size(local.operands[0], d), parts))
+
+        if isinstance(asked, int) and asked in factors:
+            return [size(asked)]
+        result = size(0)
+        for d in factors[1:]:
+            result = build.select(build.compare("eq", local.operands[1], d), size(d), result)
+        return [result]
+
+    reduced = frozenset(factors)
+    return Rule((plain(factors),), ((),), reduced=reduced, linear=MOVES_DATA, localize=localize)
+
+
+@register_rule("tensor.expand_shape", "tensor.collapse_shape")
+def reshape(op: Operation) -> Rule:
+    """A split survives where it can, on parts of an axis or behind an unsplit factor."""
+    expands = op.name == "tensor.expand_shape"
+    shape = shape_of(op.results[0] if expands else op.operands[0])
+    groups = [[d.value.data for d in group] for group in op.properties["reassociation"]]  # pyright: ignore
+    joined = tuple(tuple(d for d in group if shape[d] != 1 or len(group) == 1) for group in groups)
+    apart = plain(d if any(d in group for group in joined) else None for d in range(len(shape)))
+    if not expands:
+        return Rule((apart,), (joined,), linear=MOVES_DATA, repeats=0)
+
+    def localize(local: LocalOp) -> Sequence[SSAValue]:
+        sizes = _local_sizes(local, _mixed(ints(op, "static_output_shape"), local.operands[1:]))
+        local.operands[1:] = dynamic_part(sizes)
+        return local.clone(static_output_shape=index_list(sizes))
+
+    return Rule((joined,), (apart,), linear=MOVES_DATA, localize=localize, repeats=0)
+
+
+def _slice_lists(op: Operation, dynamic: Sequence[SSAValue]) -> list[list[Index]]:
+    """Offsets, sizes and strides."""
+    static = [ints(op, f"static_{name}") for name in ("offsets", "sizes", "strides")]
+    entries, rank = _mixed(sum(static, ()), dynamic), len(static[0])
+    return [entries[i * rank : (i + 1) * rank] for i in range(3)]
+
+
+def _kept_dimensions(sizes: Sequence[int | None], shape: Sequence[int | None]) -> list[int]:
+    """Which of a slice's `sizes` remain in a result that has dropped some ones."""
+    kept: list[int] = []
+    for d, size in enumerate(sizes):
+        if len(kept) < len(shape) and size == shape[len(kept)]:
+            kept.append(d)
+    return kept
+
+
+@register_rule("tensor.extract_slice")
+def extract_slice(op: Operation) -> Rule | None:
+    """Along a split dimension, a small slice gives a partial sum and a large one shifts."""
+    static = [from_sentinels(ints(op, f"static_{n}")) for n in ("offsets", "sizes", "strides")]
+    kept = _kept_dimensions(static[1], shape_of(op.results[0]))
+    if len(kept) != len(shape_of(op.results[0])):
+        return None
+
+    def rebuild(local: LocalOp, changed: dict[int, windows.Range]) -> Sequence[SSAValue]:
+        offsets, sizes, strides = _slice_lists(op, local.operands[1:])
+        for d, (start, size, stride) in changed.items():
+            offsets[d], sizes[d], strides[d] = start or 0, size or 0, stride or 1
+        source, type_ = local.operands[0], local.result_types[0]
+        return local.build.add(
+            tensor.ExtractSliceOp(source, offsets, sizes, strides, type_)
+        ).results
+
+    def start_of(local: LocalOp, d: int) -> Index:
+        return _slice_lists(op, local.operands[1:])[0][d]
+
+    ranges = [windows.Range(*entries) for entries in zip(*static, strict=True)]
+    return windows.slice_rule(op, ranges, rebuild, start_of, kept)
+
+
+@register_rule("tensor.insert_slice")
+def insert_slice(op: Operation) -> Rule | None:
+    """Each device writes what falls into its tile. Strides other than 1 run replicated."""
+    sizes = from_sentinels(ints(op, "static_sizes"))
+    if any(stride != 1 for stride in ints(op, "static_strides")):
+        return None
+
+    def start_of(local: LocalOp, d: int) -> Index:
+        return _slice_lists(op, local.operands[2:])[0][d]
+
+    kept = _kept_dimensions(sizes, shape_of(op.operands[0]))
+    if len(kept) != len(shape_of(op.operands[0])) or (len(kept) < len(sizes) and None in sizes):
+        return None
+    return windows.update_rule(op, 0, 1, start_of, kept)
+
+
+@register_rule("tensor.concat")
+def concat(op: Operation) -> Rule:
+    """Splits on any dimension; along the joined one, neighbours exchange edges."""
+    return windows.concat_rule(op, integer(op, "dim"))
+
+
+@register_rule("tensor.pad")
+def pad(op: Operation) -> Rule | None:
+    """Splits on any dimension; along a padded one, neighbours exchange edges."""
+    body = op.regions[0].block
+    if any(argument.first_use for argument in body.args) or len(op.operands) > 1:
+        return None
+    if any(is_tensor(value) for inner in body.walk() for value in inner.operands):
+        return None
+    margins = {name: ints(op, name) for name in ("static_low", "static_high")}
+
+    def fill_of(local: LocalOp) -> SSAValue:
+        values = dict(local.captured)
+        *ops, terminator = body.ops
+        for inner in ops:
+            local.build.add(inner.clone(values))
+        return values[terminator.operands[0]]
+
+    def rebuild(local: LocalOp, done: list[int]) -> Sequence[SSAValue]:
+        rest = {n: [0 if d in done else x for d, x in enumerate(m)] for n, m in margins.items()}
+        return local.clone(**{name: index_list(entries) for name, entries in rest.items()})
+
+    shape = shape_of(op.operands[0])
+    lows = [
+        None if size is None and (low or high) else low
+        for size, low, high in zip(shape, *margins.values(), strict=True)
+    ]
+    return windows.pad_rule(op, lows, fill_of, rebuild)
+
+
+@register_rule("tensor.extract")
+def extract(op: Operation) -> Rule:
+    """The device that holds the element shares it."""
+    shape, element = shape_of(op.operands[0]), element_of(op.operands[0])
+    factors = tuple(d for d, size in enumerate(shape) if size)
+
+    def localize(local: LocalOp) -> Sequence[SSAValue]:
+        build, (value, *indices) = local.build, local.operands
+        split = [d for d in factors if local.shares[d]]
+        if not split:
+            return local.clone()
+        value = build.slice(value, {d: (i, 1) for d, i in enumerate(indices) if d not in split})
+        for d in split:
+            value = windows.read_rows(local, value, d, indices[d], 1)
+        value = build.all_reduce(value, local.axes_of(split), common.lookup_kind(element))
+        return [build.element(value, [0] * len(shape))]
+
+    return Rule(
+        (plain(d if d in factors else None for d in range(len(shape))),),
+        ((),),
+        reduced=frozenset(factors),
+        in_blocks=frozenset(factors),
+        exchanges=(Statistic("all_reduce", factors, 0, byte_size(element)),),
+        static_hook=True,
+        localize=localize,
+    )

@@ -1,0 +1,15 @@
+"""`mesh-partition`: from annotations in any dialect to an optimized per-device program."""
+
+from dataclasses import dataclass
+
+from mesh_dialect.passes.spmdization import SpmdizationPass
+
+
+@dataclass(frozen=True)
+class PartitionPass(SpmdizationPass):
+    """Imports `shard` or Shardy annotations, propagates, partitions and optimizes collectives.
+
+    It has the options of `mesh-spmdization`.
+    """
+
+    name = "mesh-partition"

@@ -1,0 +1,61 @@
+"""What annotations claim, and the claims that we refuse."""
+
+from xdsl.dialects.builtin import IndexType, IntegerType
+from xdsl.ir import SSAValue
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.cause import place_of
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.symbols import find_mesh
+from mesh_dialect.ir.types import element_of, shape_of
+from mesh_dialect.resharding.planner import check_plannable
+from mesh_dialect.rules.local.scalars import is_float
+from mesh_dialect.sharding.reduction import Reduction
+from mesh_dialect.sharding.sharding import Sharding
+
+
+def check_annotation(op: ShardOp) -> None:
+    name, sharding = op.placement
+    element = element_of(op.src)
+    try:
+        check_plannable(find_mesh(op, name), sharding, shape_of(op.src))
+    except ValueError as error:
+        raise MeshError(str(error), op) from None
+    is_integer = isinstance(element, IntegerType | IndexType)
+    if sharding.kind == Reduction.AVERAGE and not is_float(element):
+        raise MeshError(f"an average of {element} would round, so it cannot stay partial", op)
+    if sharding.kind.is_bitwise and not is_integer:
+        raise MeshError(f"`{sharding.kind}` needs integers, but the elements are {element}", op)
+    if sharding.partial and not (is_integer or is_float(element) or element.name == "complex"):
+        raise MeshError(f"elements of {element} cannot be reduced, so they cannot be partial", op)
+
+
+def _annotations_on(value: SSAValue, for_users: bool) -> list[ShardOp]:
+    """In program order: xDSL lists the newest use first."""
+    users = [use.operation for use in value.uses][::-1]
+    return [op for op in users if isinstance(op, ShardOp) and op.for_users == for_users]
+
+
+def _layout(op: ShardOp) -> tuple[object, Sharding]:
+    name, sharding = op.placement
+    return name, sharding.normalized(find_mesh(op, name))
+
+
+def producer_claim(value: SSAValue) -> ShardOp | None:
+    """The annotation that says how `value` is produced. A lone one for users says that too."""
+    if plain_ones := _annotations_on(value, for_users=False):
+        return plain_ones[0]
+    for_users = _annotations_on(value, for_users=True)
+    return for_users[0] if len(set(map(_layout, for_users))) == 1 else None
+
+
+def check_producer_claims(op: ShardOp) -> None:
+    if op.for_users or isinstance(op.src.owner, ShardOp):
+        return
+    for other in _annotations_on(op.src, for_users=False):
+        if other is not op and _layout(other) != _layout(op):
+            raise MeshError(
+                f"two annotations disagree on how this value is produced: {other.placement} here, "
+                f"but {op.placement} at {place_of(op)}; write `annotate_for_users` on one of them",
+                other,
+            )

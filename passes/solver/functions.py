@@ -1,0 +1,90 @@
+"""Which functions of a module are annotated, and how they call each other."""
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Operation
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.interface import is_partitioned
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.syntax import OnMeshOp
+from mesh_dialect.rules.control import LOOPS
+
+
+class _Summary:
+    def __init__(self, function: FuncOp) -> None:
+        self.annotations: list[ShardOp] = []
+        self.calls: list[CallOp] = []
+        self.loops: list[Operation] = []
+        self.per_device: Operation | None = function if is_partitioned(function) else None
+        for op in function.walk():
+            if isinstance(op, ShardOp):
+                self.annotations.append(op)
+            elif isinstance(op, CallOp):
+                self.calls.append(op)
+            elif isinstance(op, OnMeshOp) or op.name in _PER_DEVICE_OPS:
+                self.per_device = self.per_device or op
+            elif op.name in LOOPS:
+                self.loops.append(op)
+
+
+_PER_DEVICE_OPS = {
+    f"stablehlo.{name}"
+    for name in """all_gather all_reduce all_to_all collective_broadcast collective_permute
+    partition_id reduce_scatter replica_id""".split()
+}
+
+
+class CallGraph:
+    def __init__(self, module: ModuleOp) -> None:
+        functions = (op for op in module.ops if isinstance(op, FuncOp) and op.body.blocks)
+        self.functions = {function.sym_name.data: function for function in functions}
+        self.summaries = {function: _Summary(function) for function in self.functions.values()}
+        self._recursive: dict[FuncOp, bool] = {}
+
+    def callee(self, call: CallOp) -> FuncOp | None:
+        return self.functions.get(call.callee.string_value())
+
+    def callees(self, function: FuncOp) -> list[FuncOp]:
+        return list(filter(None, map(self.callee, self.summaries[function].calls)))
+
+    def reached_from(self, *starts: FuncOp) -> list[FuncOp]:
+        """`starts` first."""
+        reached = list(dict.fromkeys(starts))
+        seen = set(starts)
+        for function in reached:
+            for callee in self.callees(function):
+                if callee not in seen:
+                    seen.add(callee)
+                    reached.append(callee)
+        return reached
+
+    def is_recursive(self, function: FuncOp) -> bool:
+        if function not in self._recursive:
+            self._recursive[function] = function in self.reached_from(*self.callees(function))
+        return self._recursive[function]
+
+    def annotations(self, root: FuncOp) -> list[ShardOp]:
+        return [op for f in self.reached_from(root) for op in self.summaries[f].annotations]
+
+    def roots(self) -> list[FuncOp]:
+        """The annotated functions that the outside may call."""
+        called = {c for f in self.summaries for c in self.callees(f) if c is not f}
+        roots = [
+            function
+            for function in self.summaries
+            if (function not in called or not is_private(function)) and self.annotations(function)
+        ]
+        for root in roots:
+            for function in self.reached_from(root):
+                if (op := self.summaries[function].per_device) is not None:
+                    raise MeshError(
+                        f"@{root.sym_name.data} is annotated, so it must be a program for one "
+                        f"device, but this {op.name} is already per-device code",
+                        op,
+                    )
+        return roots
+
+
+def is_private(function: FuncOp) -> bool:
+    return function.sym_visibility is not None and function.sym_visibility.data == "private"

@@ -1,0 +1,115 @@
+"""A function runs on one mesh. Shardings on others over the same devices are brought to it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.mesh_op import MeshOp, find_mesh_op
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.symbols import find_mesh
+from mesh_dialect.resharding.atoms import atoms_in, coarsest_atoms, prime_atoms
+from mesh_dialect.sharding.mesh import Axes, Axis, Mesh
+from mesh_dialect.sharding.sharding import Sharding
+
+_MOST_IDS_SHOWN = 16
+
+
+def _describe(name: str, mesh: Mesh) -> str:
+    if not mesh.is_static:
+        return f"@{name} (whose devices are not known)"
+    ids = ", ".join(map(str, mesh.devices[:_MOST_IDS_SHOWN]))
+    return f"@{name} (devices {ids}{', ...' * (mesh.size > _MOST_IDS_SHOWN)})"
+
+
+def _same_devices(first: Mesh, second: Mesh) -> bool:
+    if not first.is_static or not second.is_static or first.size != second.size:
+        return False
+    return first.device_ids == second.device_ids or set(first.devices) == set(second.devices)
+
+
+def home_mesh(annotations: Sequence[ShardOp]) -> tuple[MeshOp, tuple[str, ...]]:
+    """The mesh that most annotations name, and all the names with that one first."""
+    counts = Counter(op.placement.mesh for op in annotations)
+    first = annotations[0].placement.mesh
+    for name in counts:
+        op = next(op for op in annotations if op.placement.mesh == name)
+        here, there = find_mesh(op, first), find_mesh(op, name)
+        if name != first and not _same_devices(here, there):
+            raise MeshError(
+                f"cannot move data between {_describe(first, here)} and {_describe(name, there)}: "
+                "the meshes of one function must have the same devices",
+                op,
+            )
+    names = tuple(name for name, _ in counts.most_common())
+    return find_mesh_op(annotations[0], names[0]), names
+
+
+def _parts_at(home: Mesh, stride: int, size: int) -> list[Axis] | None:
+    """The parts of `home` that together count `position // stride % size`."""
+    parts = []
+    for number, length in enumerate(home.static_shape):
+        inner = home.stride(Axis(number))
+        low, high = max(inner, stride), min(inner * length, stride * size)
+        if low < high:
+            if (
+                low % inner
+                or low % stride
+                or high % low
+                or inner * length % high
+                or stride * size % high
+            ):
+                return None
+            parts.append(home.part(number, inner * length // high, high // low))
+    return parts
+
+
+def _exactly(home: Mesh, other: Mesh, axis: Axis) -> list[Axis] | None:
+    if axis.is_unsplit:
+        return [axis]
+    size = other.axis_size(axis) or 1
+    if home.device_ids == other.device_ids:
+        return _parts_at(home, other.stride(axis), size)
+    position_of = {device: position for position, device in enumerate(other.devices)}
+    parts: list[Axis] = []
+    for atom in prime_atoms(other, (axis,)):
+        digits = [other.index_along([atom], position_of[device]) for device in home.devices]
+        stride, size = (
+            next(p for p, digit in enumerate(digits) if digit),
+            other.axis_size(atom) or 1,
+        )
+        regular = all(digit == p // stride % size for p, digit in enumerate(digits))
+        if not regular or (found := _parts_at(home, stride, size)) is None:
+            return None
+        parts += found
+    return parts
+
+
+def bring_home(home: Mesh, other: Mesh, sharding: Sharding) -> tuple[Sharding, list[int] | None]:
+    """A sharding on `home` with the same tiles, and where they belong if not on the same devices.
+
+    The list has, for each position of `home`, the position that holds its tile under `sharding`.
+    """
+    sharding = sharding.normalized(other)
+    if other is home:
+        return sharding, None
+
+    def translated(table: dict[Axis, list[Axis] | None]) -> Sharding:
+        def each(axes: Axes) -> Axes:
+            return tuple(chain(*(table.get(axis) or [axis] for axis in axes)))
+
+        return Sharding(map(each, sharding.split), each(sharding.partial), sharding.kind)
+
+    exact = {axis: _exactly(home, other, axis) for axis in sharding.axes}
+    if all(exact.values()):
+        return translated(exact).normalized(home), None
+    theirs = prime_atoms(other, coarsest_atoms(other, sharding.axes))
+    spare = list(prime_atoms(home, coarsest_atoms(home, ())))
+    ours = []
+    for atom in theirs:
+        ours.append(next(a for a in spare if home.axis_size(a) == other.axis_size(atom)))
+        spare.remove(ours[-1])
+    table = {axis: [ours[i] for i in atoms_in([axis], theirs)] or None for axis in sharding.axes}
+    position_of = {device: position for position, device in enumerate(home.devices)}
+    holders = [position_of[other.devices[home.index_along(ours, p)]] for p in range(home.size)]
+    return translated(table).normalized(home), holders

@@ -1,0 +1,114 @@
+"""Emitting the steps of a resharding plan."""
+
+from math import prod
+from typing import Any
+
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import i64
+from xdsl.ir import SSAValue
+
+from mesh_dialect.ir import collectives
+from mesh_dialect.ir.collective_base import FieldValue
+from mesh_dialect.ir.types import element_of, shape_of, with_shape
+from mesh_dialect.resharding.atoms import atoms_in, coarsest_atoms
+from mesh_dialect.resharding.halo import halo
+from mesh_dialect.resharding.plan import Plan, Step
+from mesh_dialect.rules.local.devices import DeviceBuilder
+from mesh_dialect.rules.local.scalars import neutral_element
+from mesh_dialect.rules.local.tensors import static_shape
+from mesh_dialect.sharding.reduction import Reduction
+
+_COLLECTIVES = {
+    "all_gather": collectives.AllGatherOp,
+    "all_reduce": collectives.AllReduceOp,
+    "all_slice": collectives.AllSliceOp,
+    "all_to_all": collectives.AllToAllOp,
+    "reduce_scatter": collectives.ReduceScatterOp,
+}
+
+
+def emit_plan(
+    build: DeviceBuilder, value: SSAValue, plan: Plan, kind: Reduction, splat: Any
+) -> SSAValue:
+    """`kind` is that of the source. `splat` is the number that fills the tensor, if it is known."""
+    original = value.type
+    for step in plan.steps:
+        if step.name == "reshape" and None in step.tile:  # Only an empty tensor gets here.
+            value = build.empty([size or 0 for size in step.tile], element_of(value))
+            value = build.cast(value, with_shape(value.type, step.tile))
+        elif step.name == "reshape":
+            value = build.reshape(value, [size or 0 for size in step.tile])
+        elif step.name == "realign":
+            d, size = step.dimension, step.shape[step.dimension] or 0
+            edges = halo(size, shape_of(value)[d] or 0, size, step.tile[d] or 0)
+            value = build.retile(value, d, step.axes, edges)
+        elif step.name == "collective_permute":
+            value = build.permute(value, step.axes, step.target_axes)
+        elif step.name == "to_partial":
+            value = _to_partial(build, value, step, splat)
+        else:
+            value = _collective(build, value, step, kind)
+        value = build.cast(value, with_shape(original, step.tile))
+        kind = step.sharding.kind
+    return value
+
+
+def _collective(build: DeviceBuilder, value: SSAValue, step: Step, kind: Reduction) -> SSAValue:
+    op = _COLLECTIVES[step.name]
+    fields: dict[str, FieldValue] = {"reduction": kind} if "reduction" in op.FIELDS else {}
+    if any(axes != step.axes for _, axes in (*step.cuts, *step.joins)):
+        return _on_several_dimensions(build, value, step, fields)
+    fields.update({op.CUT_FIELD: d for d, _ in step.cuts})
+    fields.update({op.JOIN_FIELD: d for d, _ in step.joins})
+    return build.collective(op, value, step.axes, **fields)
+
+
+def _on_several_dimensions(
+    build: DeviceBuilder, value: SSAValue, step: Step, fields: dict[str, FieldValue]
+) -> SSAValue:
+    """One collective cuts one dimension, so the pieces are first lined up along a new one."""
+    mesh, op = build.mesh, _COLLECTIVES[step.name]
+    counts = {d: mesh.group_size(axes) or 1 for d, axes in step.cuts}
+    piece = [size // counts.get(d, 1) for d, size in enumerate(static_shape(value))]
+    labelled = [
+        entry
+        for d, size in enumerate(piece)
+        for entry in ([(True, counts[d])] if d in counts else []) + [(False, size)]
+    ]
+    value = build.reshape(value, [size for _, size in labelled])
+    value = build.transpose(value, sorted(range(len(labelled)), key=lambda i: not labelled[i][0]))
+    value = build.reshape(value, [prod(counts.values()), *piece])
+    fields.update(dict.fromkeys(filter(None, (op.CUT_FIELD, op.JOIN_FIELD)), 0))
+    value = build.collective(op, value, step.axes, **fields)
+    if step.joins:
+        joined = dict(step.joins)
+        atoms = coarsest_atoms(mesh, sum(joined.values(), step.axes))
+        senders = atoms_in(step.axes, atoms)
+        value = build.reshape(value, [*(mesh.axis_size(atoms[i]) or 1 for i in senders), *piece])
+        order = [
+            place
+            for d in range(len(piece))
+            for place in (*map(senders.index, atoms_in(joined.get(d, ()), atoms)), len(senders) + d)
+        ]
+        value = build.transpose(value, order)
+    return build.reshape(value, [size or 0 for size in step.tile])
+
+
+def _to_partial(build: DeviceBuilder, value: SSAValue, step: Step, splat: Any) -> SSAValue:
+    kind, element = step.sharding.kind, element_of(value)
+    if not step.joins:
+        if kind.is_idempotent or splat == neutral_element(kind, element):
+            return value
+        neutral = build.full(build.sizes(value), build.neutral(kind, element))
+        first = build.compare("eq", build.position(step.axes), 0)
+        return build.select(first, value, build.cast(neutral, value.type))
+    ((d, axes),) = step.joins
+    length, count = build.size(value, d), build.group_size(axes)
+    if kind == Reduction.AVERAGE:
+        integer = build.value(arith.IndexCastOp(build.index(count), i64))
+        factor = build.value(arith.SIToFPOp(integer, element))  # pyright: ignore[reportArgumentType]
+        value = build.map([value], lambda x: build.value(arith.MulfOp(x, factor)))
+    whole = build.full(
+        build.sizes(value, {d: build.times(length, count)}), build.neutral(kind, element)
+    )
+    return build.insert(value, whole, {d: build.times(build.position(axes), length)})
