@@ -51,20 +51,21 @@ def _entries(module: ModuleOp, options: Namespace) -> list[str]:
     raise MeshError(f"choose a function with --entry: {listed}", module)
 
 
-def _keep_only(module: ModuleOp, entries: Sequence[str]) -> None:
-    """Drops the functions that `entries` do not reach: they cost time, and may be refused."""
+def _needed_by(entry: str, module: ModuleOp) -> ModuleOp:
+    """A copy without the functions that `entry` does not reach: those may be refused."""
     unreached = functions_of(module)
-    pending = [unreached.pop(name) for name in entries]
-    for function in pending:
-        function.sym_visibility = None
+    pending = [unreached.pop(entry)]
     while pending:
         for op in pending.pop().walk():
             for attribute in (*op.properties.values(), *op.attributes.values()):
-                for entry in attribute.data if isinstance(attribute, ArrayAttr) else (attribute,):
-                    if isinstance(entry, SymbolRefAttr) and entry.string_value() in unreached:
-                        pending.append(unreached.pop(entry.string_value()))
-    for function in unreached.values():
-        module.body.block.erase_op(function)
+                for item in attribute.data if isinstance(attribute, ArrayAttr) else (attribute,):
+                    if isinstance(item, SymbolRefAttr) and item.string_value() in unreached:
+                        pending.append(unreached.pop(item.string_value()))
+    dropped = set(unreached.values())
+    copy = ModuleOp([op.clone() for op in module.ops if op not in dropped], module.attributes)
+    copy.location = module.location
+    find_function(copy, entry).sym_visibility = None
+    return copy
 
 
 def _backend(name: str) -> Backend:
@@ -89,27 +90,29 @@ class _Runner:
         self.options = options
         self.progress = Progress(not (options.backend == "mpi" and is_follower()))
         name, text = read_source(options.file)
-        ctx = make_context()
+        self.ctx = make_context()
         with self.progress.stage("reading"):
-            self.source = read_module(text, name, ctx)
-            self.entries = _entries(self.source, options)
-            _keep_only(self.source, self.entries)
-            ShardToMeshPass().apply(ctx, self.source)
-        self.partitioned = self.source
-        if any(_is_whole(Program(self.source, entry)) for entry in self.entries):
-            from mesh_dialect.passes.partition import PartitionPass
+            self.module = read_module(text, name, self.ctx)
+        self.entries = _entries(self.module, options)
 
-            with self.progress.stage("partitioning"):
-                self.partitioned = self.source.clone()
-                PartitionPass().rewrite(ctx, self.partitioned)
-                verify_module(self.partitioned)
-        self.mesh_shapes: dict[str, tuple[int, ...]] = {}
-        for mesh, shape in options.mesh_shape:
-            self.mesh_shapes |= match_mesh_shape(self.partitioned, {mesh: shape} if mesh else shape)
+    def _partitioned(self, module: ModuleOp) -> ModuleOp:
+        from mesh_dialect.passes.partition import PartitionPass
+
+        with self.progress.stage("partitioning"):
+            copy = module.clone()
+            PartitionPass().rewrite(self.ctx, copy)
+            verify_module(copy)
+        return copy
 
     def prepare(self, entry: str) -> _Job:
-        options, written = self.options, Program(self.source, entry)
-        program = Program(self.partitioned, entry, self.mesh_shapes, options.per_device, written)
+        options, source = self.options, _needed_by(entry, self.module)
+        ShardToMeshPass().apply(self.ctx, source)
+        written = Program(source, entry)
+        module = self._partitioned(source) if _is_whole(written) else source
+        mesh_shapes: dict[str, tuple[int, ...]] = {}
+        for mesh, shape in options.mesh_shape:
+            mesh_shapes |= match_mesh_shape(module, {mesh: shape} if mesh else shape)
+        program = Program(module, entry, mesh_shapes, options.per_device, written)
         require_global_signature(program)
         original = written.like(program) if _is_whole(written) and not options.per_device else None
         if options.backend == "sim" or (options.check and not original):

@@ -35,7 +35,7 @@ _MODULE_OF_PREFIX = {
     "linalg": "linalg",
     "math": "math",
     "mesh": "passthrough",
-    "sdy": "passthrough",
+    "sdy": "stablehlo",
     "stablehlo": "stablehlo",
     "tensor": "tensor",
     "tosa": "tosa",
