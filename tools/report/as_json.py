@@ -1,0 +1,68 @@
+"""The report as JSON."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from mesh_dialect.analysis.summary import Summary
+from mesh_dialect.tools.report.model import Collective, Function, Report, Value
+
+
+def _totals(summary: Summary) -> dict[str, Any]:
+    return {**summary.figures(), "seconds": summary.seconds, "inexact": summary.inexact}
+
+
+def _collective(collective: Collective) -> dict[str, Any]:
+    cause = collective.cause
+    return {
+        "kind": collective.kind,
+        "mesh": collective.mesh,
+        "axes": collective.axes,
+        "runs": collective.runs,
+        "bytes_sent": math.ceil(collective.bytes_sent),
+        "seconds": collective.seconds,
+        "line": collective.line,
+        "origin": collective.origin or None,
+        "shape": cause and cause.shape,
+        "source": cause and str(cause.source),
+        "target": cause and str(cause.target),
+        "reason": collective.reason,
+    }
+
+
+def _function(function: Function) -> dict[str, Any]:
+    return {
+        **_totals(function.summary),
+        "peak_line": function.peak and function.peak.line,
+        "fallbacks": [note._asdict() for note in function.fallbacks],
+        "caveats": [note._asdict() for note in function.caveats],
+        "by_kind": {
+            kind: {"collectives": runs, "bytes_sent": math.ceil(sent)}
+            for kind, (runs, sent) in function.by_kind().items()
+        },
+        "by_cost": list(map(_collective, function.collectives)),
+    }
+
+
+def _value(value: Value) -> dict[str, Any]:
+    return {
+        "function": value.function,
+        "name": value.name,
+        "line": value.line,
+        "shape": value.shape,
+        "sharding": str(value.placement),
+    }
+
+
+def _report(report: Report, values: Sequence[Value]) -> dict[str, Any]:
+    functions = {function.name: _function(function) for function in report.entries}
+    functions |= {name: _totals(summary) for name, summary in report.helpers.items()}
+    asked = {"values": list(map(_value, values))} if values else {}
+    return {"file": report.file, "functions": functions, **asked}
+
+
+def render_json(reports: Sequence[Report], values: Sequence[Sequence[Value]]) -> str:
+    """`values` are those that were asked for, of each report."""
+    files = list(map(_report, reports, values))
+    return json.dumps(files[0] if len(files) == 1 else {"files": files}, indent=2) + "\n"

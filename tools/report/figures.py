@@ -1,0 +1,88 @@
+"""The totals as rows of a table, for one function or for two side by side."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mesh_dialect.tools.report.model import Function, Report
+from mesh_dialect.tools.report.units import (
+    format_bytes,
+    format_change,
+    format_flops,
+    format_seconds,
+)
+
+_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "bytes_sent": ("Bytes sent", format_bytes),
+    "collectives": ("Collectives", "{:,}".format),
+    "peak_bytes": ("Peak memory", format_bytes),
+    "dot_flops": ("Matmul FLOPs", format_flops),
+    "convolution_flops": ("Convolution FLOPs", format_flops),
+    "seconds": ("Time in collectives", format_seconds),
+}
+
+
+class Row(NamedTuple):
+    figure: str
+    label: str
+    texts: list[str]
+    """One for each function."""
+    change: str
+    """From the first to the second, if there are two."""
+    is_worse: bool
+
+
+def _row(figure: str, label: str, amounts: Sequence[Any], texts: list[str]) -> Row:
+    if len(amounts) != 2 or None in amounts:
+        return Row(figure, label, texts, "", False)
+    return Row(figure, label, texts, format_change(*amounts), amounts[1] > amounts[0])
+
+
+def total_rows(functions: Sequence[Function]) -> Iterator[Row]:
+    """A figure that rests on a guess has a `?` after it."""
+    for figure, (label, write) in _FIGURES.items():
+        amounts = [getattr(function.summary, figure) for function in functions]
+        if figure == "convolution_flops" and not any(amounts):
+            continue
+        basis = "bytes_sent" if figure == "seconds" else figure
+        texts = [
+            "unknown" if amount is None else write(amount) + " ?" * (basis in f.summary.inexact)
+            for amount, f in zip(amounts, functions, strict=True)
+        ]
+        yield _row(figure, label, amounts, texts)
+
+
+def remarks(function: Function) -> dict[str, str]:
+    """What to say beside a figure."""
+    summary, peak = function.summary, function.peak
+    where = (
+        f", on line {peak.line}" if peak and peak.line and peak.bytes == summary.peak_bytes else ""
+    )
+    return {
+        "bytes_sent": f"{summary.figures()['bytes_sent']:,} bytes",
+        "collectives": ", ".join(f"{n:,} {kind}" for kind, (n, _) in function.by_kind().items()),
+        "peak_bytes": f"{summary.peak_bytes:,} bytes{where}",
+        "seconds": "give --bandwidth" if summary.seconds is None else "",
+    }
+
+
+def kind_rows(functions: Sequence[Function]) -> Iterator[Row]:
+    by_kind = [function.by_kind() for function in functions]
+    for kind in dict.fromkeys(kind for totals in by_kind for kind in totals):
+        totals = [each.get(kind, (0, 0)) for each in by_kind]
+        texts = [f"{format_bytes(sent)} in {runs:,}" if runs else "none" for runs, sent in totals]
+        yield _row(kind, kind, [sent for _, sent in totals], texts)
+
+
+def short_names(reports: Sequence[Report]) -> list[str]:
+    """Without their folders, if that tells them apart."""
+    names = [os.path.basename(report.file) for report in reports]
+    return names if len(set(names)) == len(names) else [report.file for report in reports]
+
+
+def paired(first: Report, second: Report) -> list[tuple[Function, Function]]:
+    """The entries of the same name, or the only one of each file."""
+    if len(first.entries) == len(second.entries) == 1:
+        return [(first.entries[0], second.entries[0])]
+    others = {function.name: function for function in second.entries}
+    return [(f, others[f.name]) for f in first.entries if f.name in others]

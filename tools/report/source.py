@@ -1,0 +1,78 @@
+"""Where a module's ops and values stand in the text that it was read from."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from mesh_dialect.analysis.trips import LOOPS
+from mesh_dialect.diagnostics import position_in
+from mesh_dialect.dialects.text.locations import position_and_written
+
+# xDSL keeps no name such as %0, and drops the suffix of %x_1, so names are read from the text.
+_NAME = r"%[\w$.-]+"
+_SKIPPED = r'"(?:[^"\\\n]|\\.)*"|//.*'
+_RESULTS = re.compile(rf"(?:{_NAME}(?:\s*:\s*\d+)?\s*,?\s*)+=")
+_RESULT = re.compile(rf"({_NAME})(?:\s*:\s*(\d+))?")
+_ARGUMENT = re.compile(rf"{_SKIPPED}|({_NAME})\s*:")
+_CARRY = re.compile(rf"{_SKIPPED}|({_NAME})\s*=")
+
+
+class SourceText:
+    def __init__(self, name: str, text: str) -> None:
+        self.name, self.text, self.lines = name, text, text.split("\n")
+        self._starts = [0, *accumulate(len(line) + 1 for line in self.lines)]
+
+    def line_of(self, op: Operation) -> int | None:
+        position = position_in(op.location)
+        return position.line if position and position.file == self.name else None
+
+    def line_at(self, offset: int) -> int:
+        return bisect_right(self._starts, offset)
+
+    def origins(self, module: ModuleOp) -> dict[int, str]:
+        """For each line with a `loc(...)`, the place in the user's own code that it names."""
+        found = {}
+        for op in module.walk():
+            position, written = map(position_in, position_and_written(op.location))
+            if position and written and written != position:
+                found.setdefault(position.line, f"{written.file}:{written.line}")
+        return found
+
+    def lines_of_caused(self, function: FuncOp) -> dict[Operation, int]:
+        """The lines of the collectives whose location holds their cause, and so no position."""
+        found, line = {}, self.line_of(function) or 0
+        for op in function.walk():
+            if own := self.line_of(op):
+                line = max(line, own)
+            elif op.name.startswith("mesh."):
+                start = re.compile(rf'\s*{_NAME}\s*=\s*"?{op.name}\b')
+                later = (n for n in range(line, len(self.lines)) if start.match(self.lines[n]))
+                line = found[op] = next(later, line - 1) + 1
+        return found
+
+    def names(self, op: Operation, line: int | None) -> Iterator[tuple[SSAValue, str, int]]:
+        """The results of `op`, and the arguments of a function or loop, with name and line."""
+        if line is None:
+            return
+        position = position_in(op.location)
+        column = position.column - 1 if position else self.lines[line - 1].find("%")
+        offset = self._starts[line - 1] + column
+        if op.results and (listed := _RESULTS.match(self.text, offset)):
+            names = [
+                f"{name}#{index}" if count else name
+                for name, count in _RESULT.findall(listed[0])
+                for index in range(int(count or 1))
+            ]
+            yield from ((v, name, line) for v, name in zip(op.results, names, strict=False))
+            offset = listed.end()
+        if (isinstance(op, FuncOp) or op.name in LOOPS) and op.regions[0].blocks:
+            arguments = op.regions[0].blocks[0].args
+            has_types = isinstance(op, FuncOp) or self.text[offset : offset + 2].lstrip()[:1] == '"'
+            matches = (_ARGUMENT if has_types else _CARRY).finditer(self.text, offset)
+            for value, match in zip(arguments, filter(lambda m: m[1], matches), strict=False):
+                yield value, match[1], self.line_at(match.start())

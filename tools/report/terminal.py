@@ -1,0 +1,170 @@
+"""The report as text. Whatever comes from the user's file is `Text`, so it is never markup."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from mesh_dialect.tools.report.figures import kind_rows, paired, remarks, short_names, total_rows
+from mesh_dialect.tools.report.model import Collective, Function, Note, Report, Value
+from mesh_dialect.tools.report.pictures import Picture
+from mesh_dialect.tools.report.units import format_bytes, format_seconds
+
+_WIDTH_IN_A_PIPE = 120
+_LONGEST_SOURCE_LINE = 400
+_TILE_COLOURS = (153, 223, 157, 218, 183, 230, 159, 181)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " if c == "\t" else "?" for c in text)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(_printable(text), style, overflow="fold")
+
+
+def _source(report: Report, line: int | None) -> list[Text]:
+    if not (code := report.source_line(line)[:_LONGEST_SOURCE_LINE]):
+        return []
+    place = _text(f"{os.path.basename(report.file)}:{line}: ", "cyan")
+    return [Text.assemble(place, _text(code, "dim"), no_wrap=True, overflow="ellipsis")]
+
+
+def _section(title: str, *body: RenderableType, style: str = "bold") -> RenderableType:
+    return Group(Text(), _text(title, style), Padding.indent(Group(*body), 2))
+
+
+def _notes(report: Report, title: str, notes: Sequence[Note], top: int) -> Iterator[RenderableType]:
+    rows = [row for n in notes[:top] for row in (_text(n.message), *_source(report, n.line))]
+    if len(notes) > top:
+        rows.append(_text(f"and {len(notes) - top:,} more; --top 0 lists all"))
+    if notes:
+        yield _section(title, *rows, style="bold yellow")
+
+
+def _totals(function: Function) -> RenderableType:
+    beside = remarks(function)
+    table = Table.grid("", "", "", padding=(0, 2))
+    table.columns[1].justify = "right"
+    for row in total_rows([function]):
+        remark = _text(beside.get(row.figure, ""), "dim")
+        table.add_row(row.label, _text(row.texts[0], "bold"), remark)
+    return _section("Per device", table)
+
+
+def _collective(report: Report, collective: Collective) -> RenderableType:
+    details = [collective.group]
+    if collective.runs > 1:
+        details.append(f"{collective.runs:,} times")
+    if collective.seconds is not None:
+        details.append(format_seconds(collective.seconds))
+    if collective.origin:
+        details.append(f"from {collective.origin}")
+    return Group(
+        Text.assemble(_text(collective.kind, "bold magenta"), " ", _text(", ".join(details))),
+        *_source(report, collective.line),
+        _text(collective.resharding),
+        _text(f"why: {collective.reason}"),
+    )
+
+
+def _collectives(report: Report, function: Function, top: int) -> RenderableType:
+    total = sum(collective.bytes_sent for collective in function.collectives) or 1
+    table = Table.grid(padding=(1, 2, 0, 0), collapse_padding=False, expand=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(justify="right", no_wrap=True, style="dim")
+    table.add_column(ratio=1)
+    for collective in function.collectives[:top]:
+        sent = collective.bytes_sent
+        share = f"{float(sent / total):.0%}"
+        table.add_row(_text(format_bytes(sent), "bold"), share, _collective(report, collective))
+    if rest := function.collectives[top:]:
+        sent = sum(collective.bytes_sent for collective in rest)
+        more = f"in {len(rest):,} more; --top 0 lists all"
+        table.add_row(format_bytes(sent), f"{float(sent / total):.0%}", more)
+    return _section("Collectives, the dearest first", table)
+
+
+def _function(report: Report, function: Function, top: int) -> Iterator[RenderableType]:
+    meshes = "; ".join(map(report.describe_mesh, function.meshes[:1]))
+    yield Text.assemble(
+        _text(f"@{function.name}", "bold underline"),
+        _text(f" in {report.file}, " + (f"on {meshes}" if meshes else "not on a mesh")),
+    )
+    yield from _notes(report, "Fell back to replication", function.fallbacks, top)
+    yield _totals(function)
+    yield from _notes(report, "Figures with a ? may be too low", function.caveats, top)
+    if function.collectives:
+        yield _collectives(report, function, top)
+    yield Text()
+
+
+def _comparison(reports: Sequence[Report], functions: Sequence[Function]) -> RenderableType:
+    names = " and ".join(dict.fromkeys(f"@{function.name}" for function in functions))
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column(_text(f"{names}, per device"))
+    for header in (*short_names(reports), "change"):
+        table.add_column(_text(header), justify="right", overflow="fold")
+    for rows in total_rows(functions), kind_rows(functions):
+        for row in rows:
+            colour = "dim" if row.change == "same" else "red" if row.is_worse else "green"
+            table.add_row(row.label, *row.texts, Text(row.change, colour))
+        table.add_section()
+    if any(function.fallbacks for function in functions):
+        table.add_row("Fell back to replication", *(str(len(f.fallbacks)) for f in functions))
+    return Group(table, Text())
+
+
+def _tiles(picture: Picture) -> RenderableType:
+    corner = " \\ ".join(filter(None, (picture.corner, picture.across)))
+    table = Table(box=box.SQUARE, show_lines=True, show_header=bool(corner), header_style="dim")
+    if corner:
+        table.add_column(corner, justify="right", style="dim", overflow="fold")
+    for label in picture.columns:
+        table.add_column(label, justify="center", overflow="fold")
+    for label, cells in zip(picture.rows, picture.cells, strict=True):
+        texts = [
+            Text(c.devices, "dim" if c.is_empty else f"color(16) on color({_colour(c.colour)})")
+            for c in cells
+        ]
+        table.add_row(*[label] * bool(corner), *texts)
+    return Group(table, *[_text(picture.note, "dim")] * bool(picture.note))
+
+
+def _colour(position: int) -> int:
+    return _TILE_COLOURS[(position + position // len(_TILE_COLOURS)) % len(_TILE_COLOURS)]
+
+
+def _value(report: Report, value: Value) -> Iterator[RenderableType]:
+    name, sharding = value.placement
+    yield Text.assemble(
+        _text(value.name, "bold underline"),
+        _text(f" of @{value.function} in {report.file}, line {value.line}"),
+    )
+    yield _text(f"{value.type} as {sharding} on {report.describe_mesh(name)}")
+    yield _text(f"{report.describe_tile(value.shape, value.placement)}; the devices of each tile:")
+    picture = report.picture(value.shape, value.placement)
+    yield _tiles(picture) if picture else _text("not known on a mesh with `?` axes")
+    yield Text()
+
+
+def render_text(reports: Sequence[Report], values: Sequence[Sequence[Value]], top: int) -> str:
+    """The tiles of `values`, if any were asked for; otherwise the costs."""
+    parts: list[RenderableType] = []
+    for report, asked in zip(reports, values, strict=True):
+        parts += (part for value in asked for part in _value(report, value))
+    if not parts:
+        if len(reports) == 2:
+            parts += (_comparison(reports, functions) for functions in paired(*reports))
+        for report in reports:
+            parts += (p for f in report.entries for p in _function(report, f, top or sys.maxsize))
+    is_sized = sys.stdout.isatty() or "COLUMNS" in os.environ
+    console = Console(width=None if is_sized else _WIDTH_IN_A_PIPE, highlight=False)
+    with console.capture() as captured:
+        console.print(Group(*parts))
+    return "\n".join(map(str.rstrip, captured.get().rstrip().splitlines())) + "\n"
