@@ -43,7 +43,7 @@ def _source(value: SSAValue) -> SSAValue:
     while (
         isinstance(value, OpResult)
         and value.op.name in _COPIES
-        and all(size == 1 for size in shape_of(value) + shape_of(value.op.operands[0]))
+        and all(size == 1 for v in (value, *value.op.operands) for size in shape_of(v))
     ):
         value = value.op.operands[0]
     return value

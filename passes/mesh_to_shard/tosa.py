@@ -26,8 +26,10 @@ from mesh_dialect.dialects.properties import constant_of, integer, ints
 from mesh_dialect.dialects.tosa import shapes
 from mesh_dialect.dialects.tosa.dialect import ShapeType
 from mesh_dialect.dialects.tosa.table import OPS
+from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type, with_shape
+from mesh_dialect.sharding.sharding import REPLICATED
 
 _RENAMED = {"tosa.int_div": "tosa.intdiv", "tosa.reduce_prod": "tosa.reduce_product"}
 _BROADCASTING = {f"tosa.{name}" for name, op in OPS.items() if op.result_shape is shapes.broadcast}
@@ -44,16 +46,24 @@ class _Upgrade:
     def emit(
         self, name: str, operands: Sequence[SSAValue], type_: Attribute, **properties: Attribute
     ) -> SSAValue:
-        new = self.ctx.get_op(name).create(
-            operands=operands, result_types=[type_], properties=properties
-        )
+        create = self.ctx.get_op(name).create
+        return self.insert(create(operands=operands, result_types=[type_], properties=properties))
+
+    def insert(self, new: Operation) -> SSAValue:
         new.location = self.op.location
         Rewriter.insert_op(new, InsertPoint.before(self.op))
         return new.results[0]
 
     def number(self, value: int, element: Attribute) -> SSAValue:
         type_ = tensor_type((1,), element)
-        return self.emit("tosa.const", [], type_, values=splat(value, type_))
+        number = self.emit("tosa.const", [], type_, values=splat(value, type_))
+        users = (use.operation for use in self.op.results[0].uses)
+        if annotation := next((op for op in users if isinstance(op, ShardOp)), None):
+            # Upstream's partitioner crashes unless all of an annotated op's tensors are annotated.
+            for for_users in (False, True):
+                whole = ShardOp(number, Placement(annotation.placement.mesh, REPLICATED), for_users)
+                number = self.insert(whole)
+        return number
 
     def shape(self, sizes: Sequence[int | None]) -> SSAValue:
         known = [-1 if size is None else max(size, -1) for size in sizes]
