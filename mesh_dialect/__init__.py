@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mesh_dialect.backends.xla.jit import partition_jit as partition_jit
     from mesh_dialect.diagnostics import MeshError as MeshError
     from mesh_dialect.diagnostics import MeshWarning as MeshWarning
     from mesh_dialect.runtime.check import check as check
@@ -31,6 +32,7 @@ _MODULE_OF = {
     "ShardingType": "sharding.op_sharding",
     "check": "runtime.check",
     "get_op_sharding": "sharding.op_sharding",
+    "partition_jit": "backends.xla.jit",
     "register_kernel": "runtime.kernels.registry",
     "simulate": "runtime.simulator",
 }

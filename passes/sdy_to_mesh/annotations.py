@@ -47,7 +47,7 @@ Written = TensorSharding | OpSharding
 class _Annotation(NamedTuple):
     at: Operation
     """A function for its argument, a return for its operand, or else the op that is annotated."""
-    index: int
+    number: int
     written: Written
     is_constraint: bool = False
 
@@ -208,9 +208,9 @@ def _subject(annotation: _Annotation) -> SSAValue:
         values = at.operands
     else:
         values = at.args if isinstance(at, FuncOp) else at.results
-    if annotation.index >= len(values):
+    if annotation.number >= len(values):
         raise ValueError("the function has more attributes than values")
-    return values[annotation.index]
+    return values[annotation.number]
 
 
 def _apply(annotation: _Annotation, layout: Layout | None, anchors: dict[Any, InsertPoint]) -> None:
@@ -226,7 +226,7 @@ def _apply(annotation: _Annotation, layout: Layout | None, anchors: dict[Any, In
     elif layout is not None and isinstance(at, ReturnOp):
         shard = _shard(value, layout, True, at)
         Rewriter.insert_op(shard, InsertPoint.before(at))
-        at.operands[annotation.index] = shard.result
+        at.operands[annotation.number] = shard.result
     elif layout is not None:
         uses = list(value.uses)
         shard = _shard(value, layout, False, at)

@@ -129,6 +129,6 @@ def define(
         "traits": OpTraits(lambda: traits),
     }
     if syntax is not None:
-        members["parse"] = classmethod(lambda cls, parser: syntax.parse(cls, parser))
+        members["parse"] = classmethod(syntax.parse)
         members["print"] = lambda op, printer: syntax.print(op, printer)
     return type(name.partition(".")[2].title().replace("_", "") + "Op", (TableOp,), members)

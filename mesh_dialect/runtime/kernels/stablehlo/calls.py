@@ -1,4 +1,4 @@
-"""composite, the custom calls whose meaning is public, and tokens."""
+"""composite, the custom calls whose meaning is public, tokens, and Shardy's annotations."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -51,3 +51,10 @@ def _custom_call(op: Operation, *operands: np.ndarray) -> Any:
 @register_kernel("stablehlo.create_token", "stablehlo.after_all")
 def _token(op: Operation, *tokens: np.ndarray) -> np.ndarray:
     return np.zeros(0, bool)
+
+
+@register_kernel(
+    "sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier", "sdy.sharding_group"
+)
+def _annotation(op: Operation, value: np.ndarray) -> list[np.ndarray]:
+    return [value] * len(op.results)

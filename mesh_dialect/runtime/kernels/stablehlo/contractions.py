@@ -64,7 +64,8 @@ def _convolution(op: Operation, *operands: np.ndarray) -> np.ndarray:
         *n.kernel_spatial_dimensions,
         n.kernel_output_feature_dimension,
     )
-    kernel = np.flip(kernel, [1 + d for d, on in enumerate(ints(op, "window_reversal", ())) if on])
+    reversals = enumerate(ints(op, "window_reversal", ()), 1)
+    kernel = np.flip(kernel, tuple(d for d, is_reversed in reversals if is_reversed))
     spatial = [
         window._replace(size=size)
         for window, size in zip(convolution_windows(op), kernel.shape[1:-1], strict=True)

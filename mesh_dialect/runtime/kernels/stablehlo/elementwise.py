@@ -183,7 +183,7 @@ def _convert(op: Operation, value: np.ndarray) -> np.ndarray:
     if target.kind == "b":
         return value != 0
     if value.dtype.kind == "c" and target.kind != "c":
-        value = value.real
+        value = np.real(value)
     if target.kind in "iu" and is_float(value.dtype):
         clamped = saturated(value, *integer_range(element_of(op.results[0])))
         return np.where(np.isnan(value), 0, clamped)

@@ -1,0 +1,92 @@
+"""A per-device function, compiled by XLA for the devices of a mesh."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.printer import print_module
+from mesh_dialect.dialects.reader import verify_module
+from mesh_dialect.limits import MAX_XLA_CPU_DEVICES
+from mesh_dialect.passes.mesh_to_stablehlo.functions import export_entry
+from mesh_dialect.runtime.program import find_function
+from mesh_dialect.sharding.mesh import Mesh
+from mesh_dialect.sharding.op_sharding import get_op_sharding
+
+_USUAL_CPU_DEVICES = 8
+
+
+def import_jax(devices: int, at: Operation | None = None) -> Any:
+    """JAX, with enough CPU devices unless the user has chosen how many."""
+    try:
+        import jax
+    except ImportError:
+        raise MeshError("the XLA back end needs JAX: pip install 'mesh-opt[jax]'", at) from None
+    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen and jax.config.jax_num_cpu_devices < 0:  # pyright: ignore[reportAttributeAccessIssue]
+        with suppress(RuntimeError):  # JAX has started already.
+            count = min(max(devices, _USUAL_CPU_DEVICES), MAX_XLA_CPU_DEVICES)
+            jax.config.update("jax_num_cpu_devices", count)
+    try:
+        jax.devices()
+    except RuntimeError as error:
+        raise MeshError(f"XLA cannot start: {error}", at) from None
+    return jax
+
+
+class Executable:
+    """Replica r runs on the device at position r of the mesh."""
+
+    def __init__(
+        self,
+        module: ModuleOp,
+        entry: str,
+        mesh: Mesh,
+        devices_by_id: Mapping[int, Any],
+        shapes: Sequence[tuple[int, ...]] | None = None,
+    ) -> None:
+        from jax.extend.backend import get_compile_options
+
+        self._function = find_function(module, entry)
+        exported = export_entry(module, entry, mesh, shapes)
+        verify_module(exported)
+        self.text = print_module(exported)
+        self.devices = [devices_by_id[id_] for id_ in get_op_sharding(mesh, ()).device_assignment]
+        assignment = np.array([[device.id] for device in self.devices])
+        options = get_compile_options(len(self.devices), 1, assignment)
+        with self._reporting("compile"):
+            self.loaded = self.devices[0].client.compile_and_load(self.text, self.devices, options)
+
+    @contextmanager
+    def _reporting(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[0]
+            name = self._function.sym_name.data
+            raise MeshError(f"XLA cannot {verb} @{name}: {cause}", self._function) from None
+
+    def run_on_tiles(self, tiles: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+        """`tiles[r][i]` is argument i of replica r, and the results are indexed alike."""
+        import jax
+
+        # PJRT takes an array's shards as they are, so this need not be true of their values.
+        line = jax.sharding.Mesh(np.array(self.devices), ("replica",))
+        everywhere = jax.NamedSharding(line, jax.P())
+        with self._reporting("run"), jax.enable_x64(True):
+            arguments = [
+                jax.make_array_from_single_device_arrays(
+                    pieces[0].shape,
+                    everywhere,
+                    # Copies, since XLA may write into a donated argument.
+                    jax.device_put([np.array(piece) for piece in pieces], self.devices),
+                )
+                for pieces in zip(*tiles, strict=True)
+            ]
+            results = self.loaded.execute_sharded(arguments).disassemble_into_single_device_arrays()
+            return [[np.asarray(shards[r]) for shards in results] for r in range(len(tiles))]

@@ -1,0 +1,205 @@
+"""`partition_jit`: JAX traces a function, we partition it, and XLA runs it.
+
+JAX has no public way to ask which arguments a lowering kept, or to wrap an executable's results
+quickly. The private names here are why the `jax` extra pins a minor release.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mesh_dialect.backends.xla.executable import Executable
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.context import make_context
+from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.ir.attributes import Placement
+from mesh_dialect.ir.interface import GlobalTensor, read_interface
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.symbols import meshes_of
+from mesh_dialect.passes.partition import PartitionPass
+from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
+from mesh_dialect.runtime.program import find_function
+from mesh_dialect.sharding.mesh import Mesh
+from mesh_dialect.sharding.op_sharding import OpSharding, get_op_sharding
+from mesh_dialect.sharding.sharding import REPLICATED, divides
+
+
+def _suits_jax(tensor: GlobalTensor | None, meshes: dict[str, Mesh]) -> bool:
+    """Whether a `jax.Array` that nobody asked to be unreduced can lie like this."""
+    if tensor is None:
+        return True
+    name, sharding = tensor.placement
+    cuts = zip(sharding.split, tensor.shape, strict=False)
+    even = all(divides(meshes[name], axes, size) for axes, size in cuts)
+    return even and not sharding.partial and not sharding.has_unsplit_factor
+
+
+def _replicate(function: FuncOp, number: int, mesh: str) -> None:
+    """`number` counts the arguments, then the results."""
+    end, count = function.get_return_op(), len(function.args)
+    assert end is not None
+    is_result = number >= count
+    value = end.operands[number - count] if is_result else function.args[number]
+    uses = [(end, number - count)] if is_result else [(u.operation, u.index) for u in value.uses]
+    shard = ShardOp(value, Placement(mesh, REPLICATED), is_result)
+    start = InsertPoint.at_start(function.body.block)
+    Rewriter.insert_op(shard, InsertPoint.before(end) if is_result else start)
+    for user, index in uses:
+        user.operands[index] = shard.result
+
+
+def _partition(text: str, undecided: set[int], options: dict[str, Any]) -> ModuleOp:
+    """An `undecided` argument or result is replicated where our choice does not suit JAX."""
+    ctx = make_context()
+    annotated = read_module(text, "<jax>", ctx)
+    SdyToMeshPass().apply(ctx, annotated)
+    while True:
+        module = annotated.clone()
+        PartitionPass(**options).apply(ctx, module)
+        interface, meshes = read_interface(find_function(module, "main")), meshes_of(module)
+        if interface is None:
+            return module
+        tensors = (*interface.arguments, *interface.results)
+        unsuited = {number for number in undecided if not _suits_jax(tensors[number], meshes)}
+        if not unsuited:
+            return module
+        undecided = undecided - unsuited
+        for number in sorted(unsuited):
+            _replicate(find_function(annotated, "main"), number, interface.meshes[0])
+
+
+def _jax_sharding(
+    tensor: GlobalTensor | None, meshes: dict[str, Mesh], devices: Sequence[Any], jax_mesh: Any
+) -> Any:
+    import jax
+
+    if tensor is None or not tensor.placement.sharding.axes:
+        return jax.NamedSharding(jax_mesh, jax.P())
+    name, sharding = tensor.placement
+    ours = get_op_sharding(meshes[name], sharding, len(tensor.shape))
+    placed = OpSharding(
+        ours.proto, device_assignment=[devices[i].id for i in ours.device_assignment]
+    )
+    with suppress(ValueError):  # A part of an axis needs a finer mesh.
+        return placed.to_jax(jax_mesh)
+    return placed.to_jax()
+
+
+class PartitionedFunction:
+    """Called like the jitted function, on arguments of the examples' structure, shapes and types.
+
+    `module` is the per-device program, and `stablehlo` the text that XLA compiled.
+    """
+
+    def __init__(
+        self, jitted: Any, args: Sequence[Any], kwargs: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        import jax
+        import numpy as np
+        from jax._src.interpreters import pxla
+
+        lowered = jitted.lower(*args, **kwargs)
+        facts, devices = lowered._lowering.compile_args, list(lowered._lowering._device_list or ())
+        if not devices:
+            raise MeshError("cannot run on an abstract mesh; give the shardings one with devices")
+        if facts["host_callbacks"] or facts["ordered_effects"] or facts["mut"]:
+            raise MeshError("cannot partition a function with callbacks or mutable references")
+        self._static_places = {n % len(args) for n in jitted._jit_info.static_argnums if args}
+        self._static_names = set(jitted._jit_info.static_argnames)
+        self._statics = self._split(args, kwargs)[0]
+        self._in_tree, self._out_tree = lowered.in_tree, lowered.out_tree
+        self._kept = sorted(facts["kept_var_idx"])
+        self._avals = facts["global_in_avals"]
+
+        asked = [*facts["in_shardings"], *facts["out_shardings"]]
+        undecided = {n for n, s in enumerate(asked) if not isinstance(s, jax.sharding.Sharding)}
+        self.module = _partition(lowered.as_text(), undecided, options)
+        interface, meshes = (
+            read_interface(find_function(self.module, "main")),
+            meshes_of(self.module),
+        )
+        # Shardy's device ids count JAX's device list. Replicas follow it, as arrays' shards do.
+        line = Mesh([len(devices)])
+        self._executable = Executable(self.module, "main", line, dict(enumerate(devices)))
+        self.stablehlo = self._executable.text
+
+        seen = [*asked, *(entry[0] for entry in facts["intermediate_shardings"])]
+        named = (s.mesh for s in seen if isinstance(s, jax.NamedSharding))
+        jax_mesh = next(
+            (
+                m
+                for m in named
+                if isinstance(m, jax.sharding.Mesh) and list(m.devices.flat) == devices
+            ),
+            jax.sharding.Mesh(np.array(devices), ("devices",)),
+        )
+        tensors = (*interface.arguments, *interface.results) if interface else [None] * len(asked)
+        shardings = [
+            _jax_sharding(tensors[n], meshes, devices, jax_mesh) if n in undecided else sharding
+            for n, sharding in enumerate(asked)
+        ]
+        self._in_shardings = shardings[: len(self._avals)]
+        self._handlers = pxla.global_avals_to_results_handler(
+            facts["global_out_avals"], shardings[len(self._avals) :], True
+        ).handlers
+
+    def _split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The static arguments, and the others."""
+        static = {n: a for n, a in enumerate(args) if n in self._static_places}
+        named = {name: a for name, a in kwargs.items() if name in self._static_names}
+        traced = tuple(a for n, a in enumerate(args) if n not in static)
+        return (static, named), (traced, {k: a for k, a in kwargs.items() if k not in named})
+
+    def _placed(self, value: Any, aval: Any, sharding: Any, number: int) -> Any:
+        import jax
+
+        if isinstance(value, int | float | complex) and aval.weak_type:
+            value = jax.numpy.asarray(value)
+        found = jax.typeof(value)
+        if (found.shape, found.dtype) != (aval.shape, aval.dtype):
+            raise TypeError(
+                f"array {number} of the arguments is {found.str_short()}, "
+                f"but the function was partitioned for {aval.str_short()}"
+            )
+        value = jax.device_put(value, sharding)
+        is_key = jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key)
+        return jax.random.key_data(value) if is_key else value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        import jax
+        from jax._src.array import ArrayImpl
+
+        statics, traced = self._split(args, kwargs)
+        leaves, tree = jax.tree.flatten(traced)
+        if statics != self._statics or tree != self._in_tree:
+            raise TypeError(
+                "the arguments differ from the examples in their structure or in a static value; "
+                "call partition_jit again"
+            )
+        arrays = []
+        for number, aval, sharding in zip(self._kept, self._avals, self._in_shardings, strict=True):
+            value = leaves[number]
+            is_ready = type(value) is ArrayImpl and (value.shape, value.dtype, value.sharding) == (
+                aval.shape,
+                aval.dtype,
+                sharding,
+            )
+            arrays.append(value if is_ready else self._placed(value, aval, sharding, number))
+        results = self._executable.loaded.execute_sharded(arrays)
+        return jax.tree.unflatten(self._out_tree, results.consume_with_handlers(self._handlers))
+
+
+def partition_jit(
+    jitted: Any, /, *example_args: Any, pass_options: dict[str, Any] | None = None, **kwargs: Any
+) -> PartitionedFunction:
+    """Partitions what `jax.jit` returned, for arguments like the examples, in place of XLA.
+
+    The examples are arrays or `jax.ShapeDtypeStruct`s. `pass_options` are `mesh-partition`'s.
+    """
+    if not hasattr(jitted, "_jit_info"):
+        raise TypeError(f"expected a function that jax.jit returned, got {type(jitted).__name__}")
+    return PartitionedFunction(jitted, example_args, kwargs, pass_options or {})

@@ -1,0 +1,30 @@
+"""`convert-mesh-to-stablehlo`: a per-device program becomes one that XLA compiles."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+
+from mesh_dialect.passes.base import AtomicPass
+
+
+@dataclass(frozen=True)
+class MeshToStableHLOPass(AtomicPass):
+    """Each device is a replica, numbered by its position in the function's mesh.
+
+    ```mlir
+    %r = mesh.all_gather %x on @m mesh_axes = [0] gather_axis = 1 : ...
+    %r = "stablehlo.all_gather"(%x) <{replica_groups = dense<[[0, 2], [1, 3]]> ...
+    ```
+    """
+
+    name = "convert-mesh-to-stablehlo"
+
+    def rewrite(self, ctx: Context, module: ModuleOp) -> None:
+        # Imported here, since the lowerings need NumPy.
+        from mesh_dialect.passes.mesh_to_stablehlo.functions import export_module
+
+        exported = export_module(module)
+        module.attributes = exported.attributes
+        module.body.detach_block(module.body.block)
+        module.body.add_block(exported.body.detach_block(exported.body.block))

@@ -1,0 +1,283 @@
+"""The mesh ops, as StableHLO's collectives across replicas."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.dialects.builtin import IntegerType, Signedness, f32, i1, i8, i64
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from mesh_dialect.dialects.dense import from_array
+from mesh_dialect.dialects.elements import bit_width
+from mesh_dialect.dialects.stablehlo.checks import kind_of
+from mesh_dialect.dialects.stablehlo.ops import make_op
+from mesh_dialect.dialects.stablehlo.special_syntax import pairs_attr
+from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.ir.collectives import CollectivePermuteOp, RecvOp, SendOp, ShiftOp
+from mesh_dialect.ir.queries import AxesQueryOp
+from mesh_dialect.ir.syntax import OnMeshOp
+from mesh_dialect.ir.types import element_of, tensor_type
+from mesh_dialect.passes.mesh_to_stablehlo.builder import hlo_element, number_attr, sizes
+from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values, lowers
+from mesh_dialect.passes.mesh_to_stablehlo.scalars import wrapped
+from mesh_dialect.runtime.collectives import senders
+from mesh_dialect.sharding.mesh import Axis, Mesh
+from mesh_dialect.sharding.reduction import Reduction
+
+_COMBINERS = {
+    Reduction.SUM: "add",
+    Reduction.AVERAGE: "add",
+    Reduction.PRODUCT: "multiply",
+    Reduction.MAX: "maximum",
+    Reduction.MIN: "minimum",
+    Reduction.BITWISE_AND: "and",
+    Reduction.BITWISE_OR: "or",
+    Reduction.BITWISE_XOR: "xor",
+}
+_ON_BOOLEANS = {"add": "maximum", "or": "maximum", "multiply": "minimum", "and": "minimum"}
+_BITWISE_IDENTITIES = {"and": -1, "or": 0, "xor": 0}
+
+
+def _mesh_of(b: Converter, op: OnMeshOp) -> Mesh:
+    mesh = b.meshes[op.mesh_name]
+    if not mesh.is_static:
+        raise ValueError(f"XLA needs the sizes of @{op.mesh_name}")
+    return mesh
+
+
+class _Group:
+    """The devices that differ along `axes` of the op's mesh, as replicas."""
+
+    def __init__(self, b: Converter, op: OnMeshOp, axes: Sequence[int]) -> None:
+        self.b, self.mesh, self.axes = b, _mesh_of(b, op), axes
+        self.size = math.prod(self.mesh.static_shape[axis] for axis in axes)
+        self.replica_at: np.ndarray | None = None
+        """The replica at each position of the mesh, if that is not the position itself."""
+        if self.mesh.size != b.mesh.size or self.mesh.device_ids != b.mesh.device_ids:
+            if sorted(self.mesh.devices) != sorted(b.mesh.devices):
+                raise ValueError(f"@{op.mesh_name} lies on other devices than the function does")
+            replica_of = {device: replica for replica, device in enumerate(b.mesh.devices)}
+            self.replica_at = np.array([replica_of[device] for device in self.mesh.devices])
+
+    def members(self) -> np.ndarray:
+        """A row of replicas for each group."""
+        every = np.arange(self.mesh.size) if self.replica_at is None else self.replica_at
+        last = range(-len(self.axes), 0)
+        return np.moveaxis(every.reshape(self.mesh.static_shape), self.axes, last).reshape(
+            -1, self.size
+        )
+
+    def place(self) -> SSAValue:
+        """This device's place in its group."""
+        b = self.b
+        unsigned = IntegerType(32, Signedness.UNSIGNED)
+        position = b.convert(b.emit("replica_id", (), (), unsigned), i64)
+        if self.replica_at is not None:
+            position = b.lookup(b.array(np.argsort(self.replica_at)), [position])
+        coordinates = []
+        for axis in self.axes:
+            stride, size = self.mesh.stride(Axis(axis)), self.mesh.static_shape[axis]
+            steps = b.apply("divide", position, stride) if stride > 1 else position
+            coordinates.append(b.apply("remainder", steps, size) if axis else steps)
+        return self.place_of(coordinates)
+
+    def place_of(self, coordinates: Sequence[SSAValue]) -> SSAValue:
+        place = coordinates[0] if coordinates else self.b.constant(0)
+        for axis, coordinate in zip(self.axes[1:], coordinates[1:], strict=True):
+            size = self.mesh.static_shape[axis]
+            place = self.b.apply("add", self.b.apply("multiply", place, size), coordinate)
+        return place
+
+    def named_place(self, op: CollectiveOp) -> SSAValue:
+        """That of the op's root or source."""
+        b, written = self.b, op.device_coordinates or ()
+        return self.place_of(
+            [b.constant(c) if isinstance(c, int) else b.values[c] for c in written]
+        )
+
+    def _shape(self, value: SSAValue, cut: int | None, joined: int | None) -> tuple[int, ...]:
+        shape = list(sizes(value))
+        if cut is not None:
+            if shape[cut] % self.size:
+                raise ValueError(f"{self.size} devices do not divide a dimension of {shape[cut]}")
+            shape[cut] //= self.size
+        if joined is not None:
+            shape[joined] *= self.size
+        return tuple(shape)
+
+    def _emit(
+        self, name: str, value: SSAValue, shape: Sequence[int], combiner: str = "", **numbers: int
+    ) -> SSAValue:
+        if self.size == 1:
+            return value
+        if 0 in shape:
+            return self.b.constant(0, element_of(value), tuple(shape))
+        members = self.members()
+        properties: dict[str, Attribute] = {key: number_attr(n) for key, n in numbers.items()}
+        properties["replica_groups"] = from_array(members, tensor_type(members.shape, i64))
+        regions = [self.b.reducer(element_of(value), combiner)] if combiner else []
+        return self.b.emit(name, [value], shape, None, regions, **properties)
+
+    def gather(self, value: SSAValue, joined: int) -> SSAValue:
+        shape = self._shape(value, None, joined)
+        return self._emit("all_gather", value, shape, all_gather_dim=joined)
+
+    def exchange(self, value: SSAValue, cut: int, joined: int) -> SSAValue:
+        numbers = {"split_dimension": cut, "concat_dimension": joined, "split_count": self.size}
+        return self._emit("all_to_all", value, self._shape(value, cut, joined), "", **numbers)
+
+    def piece(self, value: SSAValue, cut: int, place: SSAValue) -> SSAValue:
+        shape = self._shape(value, cut, None)
+        start = self.b.apply("multiply", place, shape[cut])
+        return self.b.slice(value, [start if d == cut else 0 for d in range(len(shape))], shape)
+
+    def reduce(self, value: SSAValue, combiner: str, cut: int | None) -> SSAValue:
+        b, element = self.b, element_of(value)
+        if self.size == 1:
+            return value
+        if element == i1:
+            combiner = _ON_BOOLEANS.get(combiner, combiner)
+            return b.convert(self.reduce(b.convert(value, i8), combiner, cut), i1)
+        if combiner in _BITWISE_IDENTITIES:
+            return self._reduce_bits(value, combiner, cut)
+        if combiner in ("maximum", "minimum") and kind_of(element) == "f":
+            return self._reduce_to_extreme(value, combiner, cut)
+        if cut is None:
+            return self._emit("all_reduce", value, sizes(value), combiner)
+        shape = self._shape(value, cut, None)
+        return self._emit("reduce_scatter", value, shape, combiner, scatter_dimension=cut)
+
+    def _reduce_to_extreme(self, value: SSAValue, combiner: str, cut: int | None) -> SSAValue:
+        """XLA's collectives lose NaNs, so they get integers in the floats' order, with NaN best."""
+        b, element = self.b, element_of(value)
+        wide = value if bit_width(element) >= 16 else b.convert(value, f32)
+        integers = IntegerType(bit_width(element_of(wide)))
+        largest = 2 ** (integers.bitwidth - 1) - 1
+
+        def flipped(bits: SSAValue) -> SSAValue:
+            return b.select(b.compare("LT", bits, 0), b.apply("xor", bits, largest), bits)
+
+        best = largest if combiner == "maximum" else -largest - 1
+        keys = b.select(b.is_nan(wide), best, flipped(b.bitcast(wide, integers)))
+        winners = flipped(self.reduce(keys, combiner, cut))
+        return b.convert(b.bitcast(winners, element_of(wide)), element)
+
+    def _reduce_bits(self, value: SSAValue, combiner: str, cut: int | None) -> SSAValue:
+        """XLA has no such collective. An exchange and a local reduce send as many bytes."""
+        b, shape = self.b, sizes(value)
+        if kind_of(element_of(value)) != "i":
+            raise ValueError("a bitwise reduction needs integers")
+        if cut is None:
+            count, zero = math.prod(shape), b.constant(0, element_of(value))
+            flat = b.pad(b.reshape(value, [count]), zero, (0,), (-count % self.size,))
+            whole = self.gather(self._reduce_bits(flat, combiner, 0), 0)
+            return b.reshape(b.slice(whole, [0], (count,)), shape)
+        pieces = self.exchange(b.reshape(value, (1, *shape)), cut + 1, 0)
+        return b.reduce(pieces, [0], combiner, _BITWISE_IDENTITIES[combiner])
+
+
+def _start(b: Converter, op: CollectiveOp, value: SSAValue) -> tuple[_Group, SSAValue]:
+    """A collective that is repeated to save memory must not be merged with its first run."""
+    is_guarded = isinstance(value.owner, Operation) and "optimization_barrier" in value.owner.name
+    if "regathered" in op.attributes and not is_guarded:
+        (value,) = b.add(make_op("stablehlo.optimization_barrier", [value], [value.type]))
+    return _Group(b, op, op.axes), value
+
+
+@lowers("mesh.all_gather", "mesh.gather", "mesh.all_to_all", "mesh.all_slice", "mesh.scatter")
+def _move(b: Converter, op: CollectiveOp, value: SSAValue, *_: SSAValue) -> SSAValue:
+    """StableHLO has no rooted ops: every device acts as if it were the root."""
+    group, value = _start(b, op, value)
+    cut, joined = op.cut_dimension, op.joined_dimension
+    if joined is not None:
+        return group.gather(value, joined) if cut is None else group.exchange(value, cut, joined)
+    assert cut is not None
+    if op.name == "mesh.all_slice":
+        return group.piece(value, cut, group.place())
+    return group.piece(group.exchange(value, cut, cut), cut, group.named_place(op))
+
+
+@lowers("mesh.all_reduce", "mesh.reduce", "mesh.reduce_scatter")
+def _reduce(b: Converter, op: CollectiveOp, value: SSAValue, *_: SSAValue) -> SSAValue:
+    group, value = _start(b, op, value)
+    element = hlo_element(op.result)
+    assert op.kind is not None
+    if op.kind not in _COMBINERS or (op.kind == Reduction.AVERAGE and element == i1):
+        raise ValueError(f"the reduction `{op.kind}` is not defined on {element}")
+    total = group.reduce(wrapped(b, value, element), _COMBINERS[op.kind], op.cut_dimension)
+    if op.kind != Reduction.AVERAGE:
+        return total
+    # A narrow type may not hold the number of devices.
+    wide = element if bit_width(element) >= 32 else i64 if kind_of(element) == "i" else f32
+    return b.convert(b.apply("divide", b.convert(total, wide), group.size), element)
+
+
+@lowers("mesh.broadcast")
+def _broadcast(b: Converter, op: CollectiveOp, value: SSAValue, *_: SSAValue) -> SSAValue:
+    """A sum of the root's bits and zeros: XLA's own broadcast does not run on every back end."""
+    group, value = _start(b, op, value)
+    element = element_of(value)
+    bits = b.bitcast(value, IntegerType(bit_width(element))) if kind_of(element) == "f" else value
+    is_root = b.compare("EQ", group.place(), group.named_place(op))
+    return b.bitcast(group.reduce(b.select(is_root, bits, 0), "add", None), element)
+
+
+@lowers("mesh.shift", "mesh.collective_permute")
+def _permute(b: Converter, op: ShiftOp | CollectivePermuteOp, value: SSAValue) -> SSAValue:
+    group, value = _start(b, op, value)
+    moves = sorted((sender, receiver) for receiver, sender in senders(op, group.mesh).items())
+    if 0 in sizes(value) or all(sender == receiver for sender, receiver in moves):
+        return value
+    pairs = group.members()[:, moves].reshape(-1, 2)
+    return b.emit("collective_permute", [value], source_target_pairs=pairs_attr(pairs.tolist()))
+
+
+def _partner(op: SendOp | RecvOp) -> CollectiveOp:
+    """XLA's devices move in step, so a send must be followed by its recv, on all of them."""
+    assert op.parent is not None
+    transfers = [other for other in op.parent.ops if isinstance(other, SendOp | RecvOp)]
+    first = transfers.index(op) // 2 * 2
+    send, recv = [*transfers, None][first : first + 2]
+    outer = op.parent_op()
+    if not (
+        isinstance(send, SendOp)
+        and isinstance(recv, RecvOp)
+        and (send.mesh, send.axes, send.input.type) == (recv.mesh, recv.axes, recv.result.type)
+        and recv.device_coordinates is not None
+        and outer is not None
+        and outer.name in ("func.func", "scf.for")
+    ):
+        raise ValueError(
+            "every device must run a mesh.send and then its mesh.recv, which names its source; "
+            "mesh.shift and mesh.collective_permute have no such limit"
+        )
+    return recv if op is send else send
+
+
+@lowers("mesh.send")
+def _send(b: Converter, op: SendOp, value: SSAValue, *_: SSAValue) -> SSAValue:
+    _partner(op)
+    return value
+
+
+@lowers("mesh.recv")
+def _recv(b: Converter, op: RecvOp, *_: SSAValue) -> SSAValue:
+    """The source is known only at run time, so each device picks from what all have sent."""
+    group, sent = _Group(b, op, op.axes), b.values[_partner(op).input]
+    everything = group.gather(b.reshape(sent, (1, *sizes(sent))), 0)
+    return b.reshape(group.piece(everything, 0, group.named_place(op)), sizes(sent))
+
+
+@lowers("mesh.mesh_shape")
+def _mesh_shape(b: Converter, op: AxesQueryOp) -> Values:
+    return [b.constant(_mesh_of(b, op).shape[axis]) for axis in op.asked_axes]
+
+
+@lowers("mesh.process_multi_index")
+def _multi_index(b: Converter, op: AxesQueryOp) -> Values:
+    return [_Group(b, op, [axis]).place() for axis in op.asked_axes]
+
+
+@lowers("mesh.process_linear_index")
+def _linear_index(b: Converter, op: OnMeshOp) -> SSAValue:
+    return _Group(b, op, range(_mesh_of(b, op).rank)).place()
