@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from xdsl.ir.affine import AffineExpr, AffineMap
 
-# The loops in MLIR's order, then each operand's indices. `h+p` is a window: h * stride +
+# The loops in LLVM 22's order, then each operand's indices. `h+p` is a window: h * stride +
 # p * dilation. An empty operand is a scalar. A loop that the output lacks is a reduction.
 _CONTRACTIONS = {
     "dot": "k: k, k -> ",

@@ -17,6 +17,8 @@ from mesh_dialect.dialects.dense import to_array
 if TYPE_CHECKING:
     import numpy as np
 
+# A splat that stands for more integers than this is data, and not a list of sizes.
+_LONGEST_LIST = 2**24
 _CONSTANT_OPS = {"arith.constant", "stablehlo.constant", "tosa.const", "tosa.const_shape"}
 
 
@@ -33,6 +35,8 @@ def ints_in(attr: Attribute | None) -> tuple[int, ...] | None:
     elif isinstance(attr, DenseArrayBase | DenseIntOrFPElementsAttr):
         values = tuple(attr.get_values())
         if isinstance(attr, DenseIntOrFPElementsAttr) and len(values) == 1:
+            if attr.type.element_count() > _LONGEST_LIST:
+                return None
             values *= attr.type.element_count()
     else:
         return None

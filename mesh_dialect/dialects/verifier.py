@@ -1,8 +1,9 @@
-"""xDSL's checks, with the failing op's position, and the dominance check that xDSL lacks."""
+"""xDSL's checks, with the failing op's position, and one it lacks: definition before use."""
+
+from itertools import chain
 
 from xdsl.dialects.builtin import UnregisteredOp
 from xdsl.ir import Block, ErasedSSAValue, Operation, Region, SSAValue
-from xdsl.irdl.dominance import DominanceInfo
 from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
 from xdsl.utils.exceptions import DiagnosticException
 
@@ -11,7 +12,7 @@ from mesh_dialect.dialects.context import corrected_class
 
 # Whether an op of these dialects is valid depends on its types and properties alone,
 # unless it has regions or ends a block.
-_SELF_CONTAINED = ("arith.", "chlo.", "math.", "stablehlo.")
+_SELF_CONTAINED = ("arith.", "chlo.", "math.", "stablehlo.", "tensor.")
 
 
 def verify_module(module: Operation) -> None:
@@ -25,6 +26,25 @@ def describe(error: Exception) -> str:
     if isinstance(error, DiagnosticException | ValueError | NotImplementedError) and text:
         return text
     return f"it is malformed ({type(error).__name__}{': ' if text else ''}{text})"
+
+
+def _signature(op: Operation) -> tuple[object, ...] | None:
+    """Ops with one signature are all valid or all not. The reader shares equal attributes."""
+    values: list[SSAValue | None] = [*op._operands, None, *op.results]
+    if op.name == "linalg.generic" and len(op.regions) == 1 == len(op.regions[0].blocks):
+        block = op.regions[0].block
+        if (last := block.last_op) is None or last.name != "linalg.yield":
+            return None
+        values += [None, *block.args, None, *last._operands]
+    elif (
+        op.regions
+        or op._successors
+        or not (op.name.startswith(_SELF_CONTAINED) if op.next_op else op.name == "linalg.yield")
+    ):
+        return None
+    entries = {**op.attributes, "": None, **op.properties}
+    types = [value and id(value.type) for value in values]
+    return type(op), *types, *entries, *map(id, entries.values())
 
 
 class _Verifier:
@@ -42,16 +62,7 @@ class _Verifier:
                 ordered = op.name == "func.func"
             for region in op.regions:
                 self._verify_region(op, region, ordered)
-        elif op.name.startswith(_SELF_CONTAINED) and op.next_op is not None:
-            signature = (
-                type(op),
-                len(op.results),
-                *[id(value.type) for value in (*op._operands, *op.results)],
-                *op.properties,
-                *map(id, op.properties.values()),
-                *op.attributes,
-                *map(id, op.attributes.values()),
-            )
+        if signature := _signature(op):
             if signature in self._valid:
                 return
             self._valid.add(signature)
@@ -66,21 +77,18 @@ class _Verifier:
         blocks = list(region.blocks)
         for block in blocks:
             _verify_ending(owner, block, alone=len(blocks) == 1)
-        dominance = DominanceInfo(region) if len(blocks) > 1 else None
-        for block in blocks:
-            defined: list[SSAValue] = list(block.args)
-            for other in blocks if dominance else ():
-                if dominance and dominance.strictly_dominates(other, block):
-                    defined += other.args
-                    defined += (result for op in other.ops for result in op.results)
-            self._visible.update(defined)
+        # Order is checked within a block. Any other block's values count as defined.
+        results = [[result for op in block.ops for result in op.results] for block in blocks]
+        defined = [*chain.from_iterable(results), *(arg for block in blocks for arg in block.args)]
+        self._visible.update(defined)
+        for block, own in zip(blocks, results, strict=True):
+            self._visible.difference_update(own)
             for op in block.ops:
                 if op._successors and op.next_op is not None:
                     raise MeshError(f"{op.name} branches, so it must end its block", op)
                 self.verify_op(op, ordered)
-                defined += op.results
                 self._visible.update(op.results)
-            self._visible.difference_update(defined)
+        self._visible.difference_update(defined)
 
 
 def _verify_ending(owner: Operation, block: Block, alone: bool) -> None:

@@ -1,6 +1,7 @@
 """The linalg ops with a written body, softmax, and the dialect that holds them all."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 from xdsl.dialects import linalg
@@ -8,6 +9,7 @@ from xdsl.dialects.builtin import (
     AnyFloat,
     ArrayAttr,
     DenseArrayBase,
+    DictionaryAttr,
     IntegerAttr,
     ShapedType,
     StringAttr,
@@ -55,21 +57,24 @@ from mesh_dialect.dialects.structured import (
 _ITERATORS = {kind.value: IteratorTypeAttr(kind) for kind in IteratorType}
 
 
+@lru_cache(maxsize=256)
+def _iterator_types(written: ArrayAttr[Any]) -> ArrayAttr[Any]:
+    return ArrayAttr(
+        _ITERATORS.get(kind.data, kind) if isinstance(kind, StringAttr) else kind
+        for kind in written
+    )
+
+
 class GenericOp(xdsl_ops.GenericOp):
     traits = traits_def(TensorSemantics())
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         start, traits = parser.pos, parser.parse_attribute()
-        entries: dict[str, Any] = dict(
-            getattr(traits, "data", ()) if traits.name == "dictionary" else ()
-        )
+        entries = dict(traits.data) if isinstance(traits, DictionaryAttr) else {}
         if not isinstance(kinds := entries.get("iterator_types"), ArrayAttr):
             parser.raise_error("expected a dictionary with indexing_maps and iterator_types", start)
-        entries["iterator_types"] = ArrayAttr(
-            _ITERATORS.get(kind.data, kind) if isinstance(kind, StringAttr) else kind
-            for kind in kinds
-        )
+        entries["iterator_types"] = _iterator_types(kinds)
         inputs, outputs = syntax.parse_ins_outs(parser)
         if parser.parse_optional_keyword("attrs"):
             parser.parse_punctuation("=")

@@ -1,6 +1,7 @@
 """The pieces of text that linalg's ops share."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from xdsl.dialects.builtin import DenseArrayBase, TensorType, i32, i64
 from xdsl.ir import Attribute, Operation, SSAValue
@@ -71,7 +72,12 @@ def print_dimensions(op: Operation, printer: Printer, name: str) -> None:
 
 
 def segment_sizes(inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> dict[str, Attribute]:
-    return {"operandSegmentSizes": DenseArrayBase.from_list(i32, [len(inputs), len(outputs)])}
+    return {"operandSegmentSizes": _segments(len(inputs), len(outputs))}
+
+
+@cache
+def _segments(inputs: int, outputs: int) -> Attribute:
+    return DenseArrayBase.from_list(i32, [inputs, outputs])
 
 
 def tensor_types(outputs: Sequence[SSAValue]) -> list[Attribute]:

@@ -21,11 +21,13 @@ from xdsl.utils.lexer import Span
 from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 
 from mesh_dialect.diagnostics import Position
-from mesh_dialect.dialects.text.attribute_parser import AttributeParser
+from mesh_dialect.dialects.text.constant_parser import ConstantParser
 from mesh_dialect.dialects.text.lexer import SUFFIX_ID
 
-# One result's name, the rest of the line, and the first character after it.
-_LINE = re.compile(rf'(?:%({SUFFIX_ID}) = )?("?\w++\.[^\n]{{1,2000}}+)\n\s*+(.?)', re.ASCII)
+# One result's name, the rest of the line, and what follows if it cannot continue an op.
+_LINE = re.compile(
+    rf'(?:%({SUFFIX_ID}) = )?("?\w++\.[^\n]{{1,2000}}+)\n\s*+([%}}"]|\w++\.|)', re.ASCII
+)
 _USE = re.compile(rf"%({SUFFIX_ID}(?:#[0-9]{{1,9}}+)?)")
 _OP_STARTS = (Kind.PERCENT_IDENT, Kind.BARE_IDENT, Kind.STRING_LIT)
 
@@ -48,7 +50,7 @@ class _Template(NamedTuple):
     attributes: dict[str, Attribute]
 
 
-class OpParser(AttributeParser):
+class OpParser(ConstantParser):
     """Gives each op its place in the file, and lists the locations that the text gives."""
 
     def __init__(self, ctx: Context, text: str, name: str, first_line: int = 1) -> None:
@@ -152,11 +154,11 @@ class OpParser(AttributeParser):
         return values[number] if number < len(values) else None
 
     def _fills_line(self, op: Operation, line: re.Match[str], location_at: int | None) -> bool:
-        """Whether the same text, followed by the same character, must parse the same again."""
+        """Whether the same text, with the same text after it, must parse the same again."""
         if op.regions or op.successors or not self.ended_at(line.end(2)):
             return False
         if location_at is None:
-            return line[3] in ("%", "}", '"') and op.location is UNKNOWN_LOC
+            return bool(line[3]) and op.location is UNKNOWN_LOC
         return self._last_location[0] == location_at + 1 and self._last_location[1] is op.location
 
     def _remember(self, key: tuple[str, ...], op: Operation, uses: list[Any]) -> None:
@@ -185,6 +187,13 @@ class OpParser(AttributeParser):
             span = Span(line.start(), line.end(1), self.fast_lexer.input)
             self._register_ssa_definition(line[1], op.results, span)
         return op
+
+    def _get_op_by_name(self, name: str) -> type[Operation]:
+        stack = self.state.dialect_stack
+        if op_class := self.ctx.get_optional_op(name, dialect_stack=stack):
+            return op_class
+        advice = "in generic form, --allow-unregistered-dialect lets it through"
+        self.raise_error(f"operation {name} is not registered; {advice}", self.failed_at)
 
     def parse_optional_location(self) -> LocationAttr | None:
         start = self.pos
