@@ -7,6 +7,9 @@ if TYPE_CHECKING:
     from mesh_dialect.backends.xla.jit import partition_jit as partition_jit
     from mesh_dialect.diagnostics import MeshError as MeshError
     from mesh_dialect.diagnostics import MeshWarning as MeshWarning
+    from mesh_dialect.dialects.context import load_dialects as load_dialects
+    from mesh_dialect.dialects.printer import print_module as print_module
+    from mesh_dialect.dialects.reader import read_module as read_module
     from mesh_dialect.runtime.check import check as check
     from mesh_dialect.runtime.kernels.registry import register_kernel as register_kernel
     from mesh_dialect.runtime.simulator import simulate as simulate
@@ -32,7 +35,10 @@ _MODULE_OF = {
     "ShardingType": "sharding.op_sharding",
     "check": "runtime.check",
     "get_op_sharding": "sharding.op_sharding",
+    "load_dialects": "dialects.context",
     "partition_jit": "backends.xla.jit",
+    "print_module": "dialects.printer",
+    "read_module": "dialects.reader",
     "register_kernel": "runtime.kernels.registry",
     "simulate": "runtime.simulator",
 }
