@@ -127,7 +127,7 @@ class PartitionedFunction:
         self._executable = Executable(self.module, "main", line, dict(enumerate(devices)))
         self.stablehlo = self._executable.text
 
-        seen = [*asked, *(entry[0] for entry in facts["intermediate_shardings"])]
+        seen = [*asked, *facts["intermediate_shardings"]]
         named = (s.mesh for s in seen if isinstance(s, jax.NamedSharding))
         jax_mesh = next(
             (
