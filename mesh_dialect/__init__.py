@@ -10,6 +10,16 @@ if TYPE_CHECKING:
     from mesh_dialect.dialects.context import load_dialects as load_dialects
     from mesh_dialect.dialects.printer import print_module as print_module
     from mesh_dialect.dialects.reader import read_module as read_module
+    from mesh_dialect.passes.annotate import AnnotatePass as AnnotatePass
+    from mesh_dialect.passes.lower_slices import LowerSlicesPass as LowerSlicesPass
+    from mesh_dialect.passes.optimize import OptimizeCollectivesPass as OptimizeCollectivesPass
+    from mesh_dialect.passes.partition import PartitionPass as PartitionPass
+    from mesh_dialect.passes.propagation import PropagationPass as PropagationPass
+    from mesh_dialect.passes.spmdization import SpmdizationPass as SpmdizationPass
+    from mesh_dialect.resharding.plan import Plan as Plan
+    from mesh_dialect.resharding.planner import plan_resharding as plan_resharding
+    from mesh_dialect.rules.registry import register_rule as register_rule
+    from mesh_dialect.rules.rule import Rule as Rule
     from mesh_dialect.runtime.check import check as check
     from mesh_dialect.runtime.kernels.registry import register_kernel as register_kernel
     from mesh_dialect.runtime.simulator import simulate as simulate
@@ -24,6 +34,16 @@ if TYPE_CHECKING:
 
 # Loaded on first use: every xDSL tool imports this package at start-up.
 _MODULE_OF = {
+    "AnnotatePass": "passes.annotate",
+    "LowerSlicesPass": "passes.lower_slices",
+    "OptimizeCollectivesPass": "passes.optimize",
+    "PartitionPass": "passes.partition",
+    "Plan": "resharding.plan",
+    "PropagationPass": "passes.propagation",
+    "Rule": "rules.rule",
+    "SpmdizationPass": "passes.spmdization",
+    "plan_resharding": "resharding.planner",
+    "register_rule": "rules.registry",
     "Axis": "sharding.mesh",
     "Mesh": "sharding.mesh",
     "MeshError": "diagnostics",

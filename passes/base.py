@@ -8,6 +8,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 
+def move_contents(source: ModuleOp, target: ModuleOp) -> None:
+    target.attributes = source.attributes
+    target.body.detach_block(target.body.block)
+    target.body.add_block(source.body.detach_block(source.body.block))
+
+
 @dataclass(frozen=True)
 class AtomicPass(ModulePass):
     """Rewrites a copy and swaps it in, so that a `MeshError` changes nothing."""
@@ -25,6 +31,4 @@ class AtomicPass(ModulePass):
             return
         copy = op.clone()
         self.rewrite(ctx, copy)
-        op.attributes = copy.attributes
-        op.body.detach_block(op.body.block)
-        op.body.add_block(copy.body.detach_block(copy.body.block))
+        move_contents(copy, op)

@@ -39,7 +39,7 @@ def read_source(path: str | os.PathLike[str] | None) -> Source:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise _not_text(name, error.object, error.start) from None
-    _sources[name] = text = text.replace("\r\n", "\n")
+    _sources[name] = text = text.replace("\r\n", "\n").replace("\r", "\n")
     return Source(name, text)
 
 

@@ -21,7 +21,8 @@ def read_module(
     start = Position(name, first_line, 1)
     if len(text) > limits.MAX_FILE_BYTES:
         raise MeshError(f"the input is over {limits.MAX_FILE_BYTES} bytes, the limit", start)
-    parser = OpParser(ctx or make_context(), text.removeprefix("\ufeff"), name, first_line)
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    parser = OpParser(ctx or make_context(), text, name, first_line)
     try:
         module = parser.parse_file()
         verify_module(module)

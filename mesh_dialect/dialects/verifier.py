@@ -36,12 +36,10 @@ def _signature(op: Operation) -> tuple[object, ...] | None:
         if (last := block.last_op) is None or last.name != "linalg.yield":
             return None
         values += [None, *block.args, None, *last._operands]
-    elif (
-        op.regions
-        or op._successors
-        or not (op.name.startswith(_SELF_CONTAINED) if op.next_op else op.name == "linalg.yield")
-    ):
-        return None
+    else:
+        known = op.name.startswith(_SELF_CONTAINED) if op.next_op else op.name == "linalg.yield"
+        if not known or op.regions or op._successors:
+            return None
     entries = {**op.attributes, "": None, **op.properties}
     types = [value and id(value.type) for value in values]
     return type(op), *types, *entries, *map(id, entries.values())

@@ -10,6 +10,8 @@ import pytest
 from support import BIN, run_tool
 
 from mesh_dialect import limits
+from mesh_dialect.diagnostics import MeshError, MeshWarning, Position
+from mesh_dialect.tools.expectations import mismatches
 from mesh_dialect.tools.pipeline import make_pass, parse_pipeline
 
 PROGRAM = """// a comment
@@ -98,13 +100,25 @@ def test_verify_diagnostics_fails_both_ways():
     assert "<stdin>:4:1: error: unexpected error: operation bad.op is not" in result.stderr
 
 
-def test_crlf_bom_tabs_and_accents_change_nothing(tmp_path):
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_line_ends_bom_tabs_and_accents_change_nothing(tmp_path, line_end):
     path = tmp_path / "größe 1.txt"
     messy = (
-        PROGRAM.replace("  ", "\t").replace("a comment", "größe ✓ \u2028 x").replace("\n", "\r\n")
+        PROGRAM.replace("  ", "\t").replace("a comment", "größe ✓ \u2028 x").replace("\n", line_end)
     )
     path.write_bytes(b"\xef\xbb\xbf" + messy.rstrip().encode())
     assert mesh_opt(path).stdout == mesh_opt(stdin=PROGRAM).stdout != ""
+
+
+def test_expected_warnings():
+    text = "// expected-warning @below {{slow}}\n// expected-warning @below {{large}}\nop\n"
+    slow, large = (MeshWarning(f"it is {word}", Position("f", 3, 1)) for word in ("slow", "large"))
+    assert mismatches([slow, large], text, "f", 1) == []
+    errors = mismatches([slow, MeshError(large.message, large.position)], text, "f", 1)
+    assert [error.message for error in errors] == [
+        "unexpected error: it is large",
+        'expected warning "large" was not produced',
+    ]
 
 
 def test_empty_input_is_an_empty_module():

@@ -71,7 +71,9 @@ class GenericOp(xdsl_ops.GenericOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         start, traits = parser.pos, parser.parse_attribute()
-        entries = dict(traits.data) if isinstance(traits, DictionaryAttr) else {}
+        entries: dict[str, Attribute] = (
+            {**traits.data} if isinstance(traits, DictionaryAttr) else {}
+        )
         if not isinstance(kinds := entries.get("iterator_types"), ArrayAttr):
             parser.raise_error("expected a dictionary with indexing_maps and iterator_types", start)
         entries["iterator_types"] = _iterator_types(kinds)

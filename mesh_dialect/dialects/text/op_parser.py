@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import (
@@ -80,7 +80,7 @@ class OpParser(ConstantParser):
         _, line, column = self.position_at(offset)
         # Built field by field: checking three known-good fields costs as much as reading the op.
         location = FileLineColLoc.__new__(FileLineColLoc)
-        location.__dict__.update(
+        vars(cast(Any, location)).update(
             filename=self._file, line=self._number(line), column=self._number(column)
         )
         return location
@@ -88,7 +88,7 @@ class OpParser(ConstantParser):
     def _number(self, value: int) -> IntAttr:
         if (attr := self._numbers.get(value)) is None:
             attr = self._numbers[value] = IntAttr.__new__(IntAttr)
-            attr.__dict__["data"] = value
+            object.__setattr__(attr, "data", value)
         return attr
 
     def parse_file(self) -> ModuleOp:
