@@ -54,7 +54,9 @@ from mesh_dialect.dialects.structured import (
     structured,
 )
 
-_ITERATORS = {kind.value: IteratorTypeAttr(kind) for kind in IteratorType}
+_ITERATORS: dict[Any, IteratorTypeAttr] = {
+    kind.value: IteratorTypeAttr(kind) for kind in IteratorType
+}
 
 
 @lru_cache(maxsize=256)

@@ -40,7 +40,7 @@ class FastToken(Token[Kind, str]):
 
     def __init__(self, kind: Kind, text: str, start: int, end: int, input_: Input[str]) -> None:
         self.kind = kind
-        self.text = text  # pyright: ignore[reportAttributeAccessIssue]
+        self.text = text  # pyright: ignore
         self.start = start
         self.end = end
         self.input = input_
