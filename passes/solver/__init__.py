@@ -7,12 +7,15 @@ from xdsl.dialects.func import FuncOp
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.passes.solver.costs import Prices
 from mesh_dialect.passes.solver.functions import CallGraph
-from mesh_dialect.passes.solver.graph import Graph, Role
+from mesh_dialect.passes.solver.graph import Graph, Role, Value
 from mesh_dialect.passes.solver.meshes import home_mesh
 from mesh_dialect.passes.solver.reading import GraphReader
 from mesh_dialect.passes.solver.seeding import seed
 from mesh_dialect.passes.solver.sweeps import improve
 from mesh_dialect.rules.control import LOOPS, bypass_unchanged_carries
+
+_HOISTING_PENALTY = 16
+_MOVED_WEIGHT_PENALTY = 2
 
 
 @dataclass
@@ -32,10 +35,38 @@ def solve(calls: CallGraph, root: FuncOp, portable: bool = False, frugal: bool =
     prices = Prices(declaration.value, portable)
     graph = GraphReader(calls, root, prices).read()
     seed(graph)
+    _prefer_weights_in_place(graph)
     if frugal:
         _spare_memory_in_loops(graph)
     improve(graph)
     return Solution(graph, prices, declaration, meshes)
+
+
+def _argument_behind(value: Value) -> list[Value]:
+    """`value` back to the argument of which it is a rearranged copy, or nothing if it is none."""
+    chain = [value]
+    while (node := value.producer) is not None and node.role is not Role.ARGUMENT:
+        passes_on = node.role is not Role.COMPUTE or node.signature.rule.repeats == 0
+        if not passes_on or (source := node.ports[0]) is None:
+            return []
+        chain.append(value := source)
+    return chain if node is not None else []
+
+
+def _prefer_weights_in_place(graph: Graph) -> None:
+    """A weight that its matmul can use as the user split it moves only for a clear gain.
+
+    Gathering it takes the memory that the split was meant to save, and at best trades Megatron's
+    one all_reduce for three collectives and a few percent.
+    """
+    weights: dict[Value, None] = {}
+    for node in graph.nodes:
+        if node.signature.rule.heavy:
+            chains = [_argument_behind(value) for value in node.ports[:2] if value is not None]
+            if sum(map(bool, chains)) == 1 and not any(v.cost() for c in chains for v in c):
+                weights.update(dict.fromkeys(value for chain in chains for value in chain))
+    for value in weights:
+        value.weight *= _MOVED_WEIGHT_PENALTY
 
 
 def _spare_memory_in_loops(graph: Graph) -> None:
@@ -45,10 +76,6 @@ def _spare_memory_in_loops(graph: Graph) -> None:
             node.most_work = node.choice.work
     for value in graph.values:
         assert value.producer is not None
-        if value.producer.choice.shardings[value.port].split:
-            value.weight *= (
-                2
-                * max((reader.node.trips for reader in value.readers), default=1)
-                // value.producer.trips
-                - 1
-            )
+        enters_loop = any(reader.node.trips > value.producer.trips for reader in value.readers)
+        if enters_loop and value.producer.choice.shardings[value.port].split:
+            value.weight *= _HOISTING_PENALTY

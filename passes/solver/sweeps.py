@@ -159,13 +159,22 @@ def _partial_move(starts: Iterable[Value], axis: Axis, kind: Reduction) -> Propo
     return {node: choice for node, choice in proposal.items() if choice is not node.choice}
 
 
-def _sweep(values: Iterable[Value]) -> list[Node]:
-    changed: list[Node] = []
-    by_axis: dict[Axis, list[Value]] = {}
+def _postpone_reductions(values: list[Value]) -> list[Node]:
     partial: dict[tuple[Axis, Reduction], list[Value]] = {}
-    tried: set[tuple[Node, Choice]] = set()
     for value in values:
         assert value.producer is not None
+        source = value.producer.choice.shardings[value.port]
+        for axis in source.partial:
+            partial.setdefault((axis, source.kind), []).append(value)
+    return [node for key, starts in partial.items() for node in fuse(_partial_move(starts, *key))]
+
+
+def _sweep(values: list[Value]) -> list[Node]:
+    # First, since a reduction that can simply be merged with another is no reason to move a split.
+    changed = _postpone_reductions(values)
+    by_axis: dict[Axis, list[Value]] = {}
+    tried: set[tuple[Node, Choice]] = set()
+    for value in values:
         exchanging = [node for node, _ in value.ends if node.choice.cost]
         if not exchanging and not _communicates(value):
             continue
@@ -175,13 +184,8 @@ def _sweep(values: Iterable[Value]) -> list[Node]:
             if proposal := _split_move(value, dimension, axes, tried):
                 _release_side_inputs(proposal, axes[-1])
                 changed += fuse(proposal)
-        source = value.producer.choice.shardings[value.port]
         for axis in moving:
             by_axis.setdefault(axis, []).append(value)
-        for axis in source.partial:
-            partial.setdefault((axis, source.kind), []).append(value)
-    for (axis, kind), starts in partial.items():
-        changed += fuse(_partial_move(starts, axis, kind))
     for axis, starts in by_axis.items():
         changed += fuse(_replicate_move(starts, axis))
     return changed
