@@ -22,6 +22,7 @@ from mesh_dialect.backends.mpi.launch import find_mpiexec
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.passes.partition import PartitionPass
+from mesh_dialect.runtime.kernels.registry import session
 from mesh_dialect.runtime.program import Program
 
 COLUMNS = 2048
@@ -108,7 +109,8 @@ def main() -> int:
             [find_mpiexec(), "-n", str(options.ranks), sys.executable, *sys.argv]
         )
     rows = options.megabytes * 2**20 // (4 * COLUMNS)
-    measure(rows - rows % options.ranks, options.rounds)
+    with session():  # As in a loop: each program is analysed once.
+        measure(rows - rows % options.ranks, options.rounds)
     return 0
 
 

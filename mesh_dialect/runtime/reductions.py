@@ -8,6 +8,9 @@ import numpy as np
 from mesh_dialect.runtime.numbers import divide_toward_zero, float_info, is_float, widened
 from mesh_dialect.sharding.reduction import Reduction
 
+_CHUNK = 2**15
+"""Pieces are made this many elements at a time, so that the f64 temporaries stay in the cache."""
+
 # On booleans NumPy's add and maximum are `or`, and its multiply and minimum are `and`.
 _COMBINERS = {
     Reduction.SUM: np.add,
@@ -55,12 +58,15 @@ def random_pieces(
     combiner(kind, value.dtype)
     if count == 1:
         return value[None]
-    if is_float(value.dtype):
-        pieces = _float_pieces(kind, value, count, rng)
-    else:
-        pieces = _integer_pieces(kind, value, count, rng)
-    # The last piece is the odd one. Which device gets it varies from element to element.
-    return rng.permuted(pieces, axis=0).astype(value.dtype)
+    cut = _float_pieces if is_float(value.dtype) else _integer_pieces
+    flat, step = value.ravel(), max(1, _CHUNK // count)
+    pieces = np.empty((count, flat.size), value.dtype)
+    for start in range(0, flat.size, step):
+        chunk = cut(kind, flat[start : start + step], count, rng)
+        # The last piece is the odd one. Which device gets it varies from element to element.
+        turns = (np.arange(count)[:, None] + rng.integers(count, size=chunk.shape[1])) % count
+        pieces[:, start : start + step] = np.take_along_axis(chunk, turns, axis=0)
+    return pieces.reshape(count, *value.shape)
 
 
 def _float_pieces(

@@ -13,12 +13,14 @@ from support import BIN, peer_module, run_tool
 
 from mesh_dialect import simulate
 from mesh_dialect.backends.mpi import run_on_mpi
+from mesh_dialect.backends.mpi.job import Job
 from mesh_dialect.backends.mpi.launch import find_mpiexec
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.numbers import is_float
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.program import Program, functions_of
 from mesh_dialect.runtime.tiling import Tiles, join_results
+from mesh_dialect.tools.mesh_run import main
 
 peer_module("mpi4py")
 PROGRAMS = Path(__file__).parent / "programs"
@@ -103,28 +105,37 @@ def test_every_collective_kind_and_type_gives_the_simulators_values():
             np.testing.assert_array_equal(ours.astype(wide), simulated.astype(wide), line)
 
 
-@pytest.mark.parametrize(
-    ("name", "mesh"),
-    [
-        ("mlp", "(shape = 2)"),
-        ("mlp", "(shape = 4)"),
-        ("mlp", "(shape = 2) {device_ids = array<i64: 3, 1>}"),
-        ("uneven", "(shape = 2)"),
-        ("uneven", "(shape = 4)"),
-        ("training_step", "(shape = 2)"),
-        ("training_step", "(shape = 4)"),
-    ],
-)
-def test_programs_give_the_simulators_values(name, mesh, tmp_path):
-    from mesh_dialect.tools.mesh_run import main
+def all_programs(mesh):
+    """The MLP, the uneven case and the training step, called by one @main."""
+    texts = [(PROGRAMS / f"{name}.mlir").read_text() for name in ("mlp", "uneven", "training_step")]
+    text = "".join(texts).replace("mesh.mesh @m(shape = 4)", "").replace("func @", "func private @")
+    text = f"mesh.mesh @m{mesh}\n{text}"
+    arguments, results, calls = {}, {}, ""
+    for name, function in functions_of(read_module(text)).items():
+        signature = function.function_type
+        given = {f"%{name}_in{n}": str(type_) for n, type_ in enumerate(signature.inputs)}
+        taken = {f"%{name}_out{n}": str(type_) for n, type_ in enumerate(signature.outputs)}
+        calls += f"{', '.join(taken)} = func.call @{name}({', '.join(given)}) : {signature}\n"
+        arguments, results = arguments | given, results | taken
+    types = ", ".join(results.values())
+    return f"""{text}
+        func.func @main({", ".join(map(": ".join, arguments.items()))}) -> ({types}) {{
+          {calls} return {", ".join(results)} : {types}
+        }}"""
 
+
+@pytest.mark.parametrize(
+    "mesh", ["(shape = 2)", "(shape = 4)", "(shape = 2) {device_ids = array<i64: 3, 1>}"]
+)
+def test_programs_give_the_simulators_values(mesh, tmp_path, capsys):
     file = tmp_path / "program.mlir"
-    file.write_text((PROGRAMS / f"{name}.mlir").read_text().replace("(shape = 4)", mesh))
+    file.write_text(all_programs(mesh))
     for backend in ("sim", "mpi"):
         assert (
             main([str(file), "--check", f"--backend={backend}", f"--output={tmp_path / backend}"])
             == 0
         )
+    assert "ran on devices" in capsys.readouterr().out
     simulated, actual = np.load(tmp_path / "sim"), np.load(tmp_path / "mpi")
     assert actual.files == simulated.files
     for key in simulated.files:
@@ -206,8 +217,6 @@ def is_running(pid):
     [("rank", signal.SIGKILL), ("launcher", signal.SIGINT), ("launcher", signal.SIGKILL)],
 )
 def test_a_death_leaves_no_process_and_no_file(victim, number, tmp_path):
-    from mesh_dialect.backends.mpi.job import Job
-
     endless = "scf.while : () -> () { scf.condition(%first) } do { scf.yield }"
     jobs = tmp_path / "jobs"
     jobs.mkdir()

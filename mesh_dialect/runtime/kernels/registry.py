@@ -14,10 +14,10 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
-from xdsl.dialects.builtin import UnregisteredOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.rules.registry import name_of as name_of
 from mesh_dialect.runtime.numbers import converter_to
 
 Kernel = Callable[..., Any]
@@ -40,10 +40,6 @@ _MODULE_OF_PREFIX = {
     "tensor": "tensor",
     "tosa": "tosa",
 }
-
-
-def name_of(op: Operation) -> str:
-    return op.op_name.data if isinstance(op, UnregisteredOp) else op.name
 
 
 def _load_kernels_of(name: str) -> None:
