@@ -11,6 +11,7 @@ class Functions:
 
     def __init__(self) -> None:
         self._tables: dict[Operation, dict[str, FuncOp]] = {}
+        self._calls: dict[FuncOp, list[CallOp]] = {}
 
     def callee(self, caller: FuncOp, call: CallOp) -> FuncOp | None:
         """None if the callee has no body here."""
@@ -23,8 +24,9 @@ class Functions:
         return self._tables[module].get(call.callee.string_value())
 
     def _callees(self, caller: FuncOp) -> Iterator[FuncOp]:
-        calls = (op for op in caller.walk() if isinstance(op, CallOp))
-        return filter(None, (self.callee(caller, call) for call in calls))
+        if caller not in self._calls:
+            self._calls[caller] = [op for op in caller.walk() if isinstance(op, CallOp)]
+        return filter(None, (self.callee(caller, call) for call in self._calls[caller]))
 
     def callees_first(self, entry: FuncOp, known: Container[FuncOp] = ()) -> list[FuncOp]:
         """What `entry` reaches, and last itself. Only a recursive call points down the list."""

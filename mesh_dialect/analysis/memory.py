@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mesh_dialect.analysis.calls import Functions
 from mesh_dialect.analysis.sizes import tensor_bytes
@@ -22,10 +22,6 @@ def is_control_flow(op: Operation) -> bool:
     if not op.regions:
         return False
     return op.name in LOOPS or op.name in BRANCHES or op.name.startswith(("scf.", "affine."))
-
-
-def _total(values: Iterable[SSAValue]) -> int:
-    return sum(map(tensor_bytes, values))
 
 
 @dataclass
@@ -47,6 +43,16 @@ class Liveness:
     def __init__(self) -> None:
         self._functions = Functions()
         self._usage: dict[FuncOp, _Usage] = {}
+        self._sizes: dict[int, tuple[int, Attribute]] = {}
+
+    def _total(self, values: Iterable[SSAValue]) -> int:
+        total = 0
+        for value in values:
+            # By identity, since hashing a type takes longer than measuring it.
+            if (known := self._sizes.get(id(value.type))) is None:
+                known = self._sizes[id(value.type)] = tensor_bytes(value), value.type
+            total += known[0]
+        return total
 
     def live_bytes(self, function: FuncOp) -> dict[Operation, int]:
         return dict(reversed(self._of(function).live.items()))
@@ -64,31 +70,31 @@ class Liveness:
         arguments = set(blocks[0].args if blocks else ())
         # What a loop hands on unchanged stays in the buffer of the loop's operand.
         aliases = {a: source for a in arguments if (source := unchanged_carry(a)) is not None}
-        usage = _Usage({}, _total(arguments - aliases.keys()), set(aliases.values()), 0)
+        usage = _Usage({}, self._total(arguments - aliases.keys()), set(aliases.values()), 0)
         own: set[SSAValue] = {v for block in blocks for v in block.args if v not in aliases}
         own.update(result for block in blocks for op in block.ops for result in op.results)
         alive: set[SSAValue] = set()
         held = held_arguments = 0
         for block in reversed(blocks):
             for op in reversed(block.ops):
-                held -= _total(alive.intersection(op.results))
+                held -= self._total(alive.intersection(op.results))
                 alive.difference_update(op.results)
                 regions = [self._blocks(function, list(r.blocks)) for r in op.regions]
                 captured = set().union(*(region.captured for region in regions))
                 used = captured.union(op.operands)
                 usage.captured.update(v for v in used if v not in own and v not in aliases)
                 last_uses = (used & own) - alive
-                after, held = held, held + _total(last_uses)
-                held_arguments += _total(last_uses & arguments)
+                after, held = held, held + self._total(last_uses)
+                held_arguments += self._total(last_uses & arguments)
                 alive |= last_uses
-                live = held + _total(op.results)
+                live = held + self._total(op.results)
                 if is_control_flow(op):
                     # The other operands become the region's arguments, and its yields the results.
-                    around = after + _total(last_uses & captured)
+                    around = after + self._total(last_uses & captured)
                     for region in reversed(regions):
                         usage.live.update((o, around + n) for o, n in region.live.items())
                     inside = max(region.peak for region in regions)
-                    live = max(held, around + inside, after + _total(op.results))
+                    live = max(held, around + inside, after + self._total(op.results))
                 elif isinstance(op, CallOp) and (callee := self._callee(function, op)):
                     # Both bound it from above: the operands are kept, or the callee has copies.
                     live = max(held, min(held + callee.temporaries, after + callee.peak))
@@ -96,7 +102,7 @@ class Liveness:
                 usage.peak = max(usage.peak, live)
                 usage.temporaries = max(usage.temporaries, live - held_arguments)
             if block is not blocks[0]:
-                held -= _total(alive.intersection(block.args))
+                held -= self._total(alive.intersection(block.args))
         return usage
 
     def _callee(self, caller: FuncOp, call: CallOp) -> _Usage | None:

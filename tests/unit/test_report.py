@@ -131,6 +131,14 @@ def test_the_dearest_come_first_and_the_rest_are_summed(report, write):
     assert re.search(r"352 B +48% +in 2 more", report(path, "--top", "1"))
 
 
+def test_those_that_are_alike_share_an_entry_when_not_all_fit(report, write):
+    path = write(reshardings(("[[1]]", "[[]]"), *[("[[0]]", "[[]]")] * 3))
+    assert " alike," not in report(path)
+    assert re.search(
+        r"768 B +67%.*3 times.*2 alike, at line 8, 10\n", report(path, "--top=2"), re.DOTALL
+    )
+
+
 def test_fallbacks_are_listed_first(report, functions, write):
     text = reshardings(("[[0]]", "[[0]]")).replace(
         "  %b0 = mesh.shard %a0",
@@ -138,6 +146,7 @@ def test_fallbacks_are_listed_first(report, functions, write):
     )
     output = report(write(text), "--allow-unregistered-dialect")
     assert output.index("Fell back") < output.index("user.op") < output.index("Per device")
+    assert run_tool("mesh-report", write(text), "--allow-unregistered-dialect").stderr == ""
     (fallback,) = functions(write(text), "--allow-unregistered-dialect")["main"]["fallbacks"]
     assert fallback["line"] == line_with(text, "user.op")
 

@@ -62,6 +62,8 @@ def test_a_collective_shows_its_line_and_the_tiles_before_and_after(open_report)
     expect(tiles(page, 0)).to_have_text(["0 + 1 + 2 + 3", "4 + 5 + 6 + 7"])
     page.locator(".line", has_text="%h = linalg.matmul").locator(".op").click()
     expect(page.locator("#detail")).to_contain_text("all_gather")
+    page.locator("#detail p", has_text="Why").locator("button").last.click()
+    expect(page.locator(".line.chosen")).to_contain_text("mesh.shard")
 
 
 def test_a_value_shows_its_tiles_when_clicked_or_named(open_report):
@@ -124,5 +126,7 @@ def test_48_layers_can_be_filtered_and_reached(open_report, tmp_path):
     expect(page.locator(".line.chosen .value").first).to_have_text("%b47")
     page.locator("#chart").click(position={"x": 1, "y": 20})
     assert page.evaluate("document.getElementById('program').scrollTop") < 603 * 18
+    page.locator("#detail button", has_text="48 alike").click()
+    expect(page.locator(".collective")).to_have_count(48)
     page.fill("#filter", "all_gather")
     expect(page.locator("#collectives")).to_have_text("None matches.")

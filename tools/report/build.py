@@ -212,6 +212,20 @@ def _program_in(file: ModuleOp) -> ModuleOp:
     return modules[0]
 
 
+def _partition(ctx: Context, module: ModuleOp, partition: PartitionPass) -> None:
+    import_annotations(ctx, module)
+    if not is_annotated(module):
+        return  # Per-device code is reported as it stands, so it must not be optimized.
+    with warnings.catch_warnings(record=True) as caught:
+        partition.rewrite(ctx, module)
+    # The report lists the fallbacks itself.
+    interfaces = filter(None, map(read_interface, _functions(module)))
+    listed = {text.partition(": ")[2] for each in interfaces for text in each.fallbacks}
+    for warning in (each.message for each in caught):
+        if isinstance(warning, MeshWarning) and warning.message not in listed:
+            warnings.warn(warning, stacklevel=1)
+
+
 def build_report(path: str | None, options: Options, progress: Progress) -> Report:
     source, ctx = SourceText(*read_source(path)), make_context(options.allow_unregistered)
     with progress.stage("reading"):
@@ -222,10 +236,7 @@ def build_report(path: str | None, options: Options, progress: Progress) -> Repo
         with progress.stage("placing values"):
             values, unplaced = _values(ctx, source, module)
     with progress.stage("partitioning"):
-        import_annotations(ctx, module)
-        # Per-device code is reported as it stands, so it must not be optimized.
-        if is_annotated(module):
-            options.partition.rewrite(ctx, module)
+        _partition(ctx, module, options.partition)
     with progress.stage("counting"):
         set_links(module, options.bandwidths, options.latencies)
         entries = {f: describer.function(f) for f in _entries(module, options.entry)}

@@ -1,6 +1,7 @@
 """The facts of a report, which the terminal, the JSON and the page all show."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import repeat
@@ -52,6 +53,10 @@ class Collective:
         return f"{format_shape(shape) or 'scalar'} from {ends[0]} to {ends[1]}{step}"
 
 
+def bytes_of(collectives: Iterable[Collective]) -> Fraction:
+    return sum((collective.bytes_sent for collective in collectives), Fraction(0))
+
+
 class Note(NamedTuple):
     line: int | None
     message: str
@@ -80,6 +85,13 @@ class Function:
     @property
     def peak(self) -> MemoryPoint | None:
         return max(self.memory, key=lambda point: point.bytes, default=None)
+
+    def alike(self) -> list[list[Collective]]:
+        """Collectives that differ only in place, as those of a model's layers do; dearest first."""
+        groups = defaultdict(list)
+        for each in self.collectives:
+            groups[each.kind, each.group, each.resharding, each.origin].append(each)
+        return sorted(groups.values(), key=lambda group: -bytes_of(group))
 
     def by_kind(self) -> dict[str, tuple[int, Fraction]]:
         """Runs and bytes of each kind of collective, the dearest first."""

@@ -18,10 +18,17 @@ function element(tag, properties, ...children) {
 const span = (className, ...children) => element("span", { className }, ...children);
 const paragraph = (...children) => element("p", {}, ...children);
 const code = (text) => element("code", {}, text);
+const shareOf = (collectives) => collectives.reduce((sum, each) => sum + each.share, 0);
 const percent = (share) => (share < 0.001 ? "<0.1%" : `${(100 * share).toFixed(1)}%`);
 
 function lineLink(line) {
   return line && element("button", { className: "link", onclick: () => showLine(line) }, `line ${line}`);
+}
+
+/** `text`, with a link for each line that it names. Those of a partitioned file are elsewhere. */
+function linked(text) {
+  if (view.file.came_partitioned) return text;
+  return text.split(/\bline (\d+)/).map((part, index) => (index % 2 ? lineLink(Number(part)) : part));
 }
 
 function fill(parent, children) {
@@ -180,12 +187,13 @@ function tiles({ corner, across, rows, columns, cells }, height) {
     cells.map((row, index) => element("tr", {}, head(rows[index], corner), row.map(cell))),
   );
   table.style.setProperty("--row", `${height / rows.length - 2}px`);
+  table.style.setProperty("--column", `${99 / columns.length}%`);
   return table;
 }
 
 /** One height for all pictures of a tensor, so that its tiles compare by area. */
 const heightOf = (numbers) =>
-  Math.max(80, ...numbers.map((number) => 20 * (view.file.layouts[number].picture?.rows.length ?? 0)));
+  Math.max(88, ...numbers.map((number) => 22 * (view.file.layouts[number].picture?.rows.length ?? 0)));
 
 function layoutFigure(number, title, height) {
   const { sharding, tile, picture } = view.file.layouts[number];
@@ -221,6 +229,18 @@ function select(collective) {
   list.scrollTop = Math.min(row.offsetTop, Math.max(list.scrollTop, lowest));
 }
 
+const likenessWord = ({ likeness }) => `like#${likeness}#`;
+
+function alikeLink(collective) {
+  const alike = view.func.collectives.filter(({ likeness }) => likeness === collective.likeness);
+  const onclick = () => {
+    $("filter").value = likenessWord(collective);
+    listCollectives();
+  };
+  const text = `one of ${alike.length} alike (${percent(shareOf(alike))})`;
+  return alike.length > 1 && element("button", { className: "link", onclick }, text);
+}
+
 function showCollective(collective, scroll = true) {
   const { kind, group, runs, bytes, share, time, line, origin, resharding, types, reason, layouts } = collective;
   const cost = [`${bytes} (${percent(share)})`, runs, time].filter(Boolean).join(", ");
@@ -229,8 +249,8 @@ function showCollective(collective, scroll = true) {
   fill($("detail"), [
     paragraph(element("b", { className: "op" }, kind), ` ${group}: `, element("b", {}, cost), " ",
       lineLink(line), origin && span("muted", ` from ${origin}`)),
-    paragraph(element("b", {}, "Why: "), reason),
-    element("p", { className: "muted", title: `On each device: ${types}` }, code(resharding)),
+    paragraph(element("b", {}, "Why: "), linked(reason)),
+    element("p", { className: "muted", title: `On each device: ${types}` }, code(resharding), " ", alikeLink(collective)),
     before && element("div", { className: "layouts" }, before, span("arrow", "→"), after),
   ]);
   select(collective);
@@ -249,12 +269,13 @@ function collectiveRow(collective) {
 function listCollectives() {
   const all = view.func.collectives;
   const words = $("filter").value.toLowerCase().split(/\s+/);
-  view.listed = all.filter(({ kind, group, line, origin, resharding, reason }) => {
-    const text = [kind, group, `line ${line}`, origin, resharding, reason].join(" ").toLowerCase();
+  view.listed = all.filter((each) => {
+    const { kind, group, line, origin, resharding, reason } = each;
+    const text = [kind, group, `line ${line}`, origin, resharding, reason, likenessWord(each)].join(" ").toLowerCase();
     return words.every((word) => text.includes(word));
   });
   if ($("order").value === "line") view.listed.sort((a, b) => a.line - b.line);
-  const share = view.listed.reduce((sum, each) => sum + each.share, 0);
+  const share = shareOf(view.listed);
   const isFiltered = view.listed.length < all.length;
   $("count").textContent = isFiltered
     ? `${view.listed.length} of ${all.length}` + (share ? `, ${percent(share)} of the bytes` : "")
@@ -267,6 +288,7 @@ function listCollectives() {
 
 function showFunction(func) {
   view.func = func;
+  $("filter").value = "";
   view.rows = new Map(func.collectives.map((each) => [each, collectiveRow(each)]));
   $("meshes").textContent = func.meshes.length ? `on ${func.meshes.join("; ")}; all figures are per device` : "not on a mesh";
   showNotes();

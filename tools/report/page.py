@@ -7,6 +7,7 @@ import json
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import asdict
+from fractions import Fraction
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any
@@ -15,7 +16,7 @@ from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.sharding.mesh import Shape
 from mesh_dialect.sharding.tiles import ceil_div
 from mesh_dialect.tools.report.figures import kind_rows, paired, remarks, short_names, total_rows
-from mesh_dialect.tools.report.model import Collective, Function, MemoryPoint, Report
+from mesh_dialect.tools.report.model import Collective, Function, MemoryPoint, Report, bytes_of
 from mesh_dialect.tools.report.units import format_bytes, format_seconds
 
 _LONGEST_LINE = 2000
@@ -58,11 +59,12 @@ class _FileData:
             "picture": picture and asdict(picture),
         }
 
-    def _collective(self, collective: Collective, total: Any) -> dict[str, Any]:
+    def _collective(self, collective: Collective, total: Fraction, likeness: int) -> dict[str, Any]:
         cause = collective.cause
         ends = (cause.source, cause.target) if cause else ()
         return {
             "kind": collective.kind,
+            "likeness": likeness,
             "group": collective.group,
             "runs": f"{collective.runs:,} times" if collective.runs > 1 else "",
             "bytes": format_bytes(collective.bytes_sent),
@@ -77,7 +79,8 @@ class _FileData:
         }
 
     def _function(self, function: Function) -> dict[str, Any]:
-        total = sum(collective.bytes_sent for collective in function.collectives) or 1
+        total = bytes_of(function.collectives) or Fraction(1)
+        likeness = {id(each): n for n, alike in enumerate(function.alike(), 1) for each in alike}
         remark = remarks(function)
         return {
             "name": function.name,
@@ -89,7 +92,9 @@ class _FileData:
             ],
             "fallbacks": [note._asdict() for note in function.fallbacks],
             "caveats": [note._asdict() for note in function.caveats],
-            "collectives": [self._collective(each, total) for each in function.collectives],
+            "collectives": [
+                self._collective(c, total, likeness[id(c)]) for c in function.collectives
+            ],
             "memory": _memory(function.memory),
             "ops": len(function.memory),
         }
@@ -98,6 +103,7 @@ class _FileData:
         report = self.report
         return {
             "name": name,
+            "came_partitioned": report.came_partitioned,
             "lines": [x[:_LONGEST_LINE] + "…" * (len(x) > _LONGEST_LINE) for x in report.lines],
             "functions": list(map(self._function, report.entries)),
             "values": [

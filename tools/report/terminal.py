@@ -11,12 +11,13 @@ from rich.table import Table
 from rich.text import Text
 
 from mesh_dialect.tools.report.figures import kind_rows, paired, remarks, short_names, total_rows
-from mesh_dialect.tools.report.model import Collective, Function, Note, Report, Value
+from mesh_dialect.tools.report.model import Collective, Function, Note, Report, Value, bytes_of
 from mesh_dialect.tools.report.pictures import Picture
 from mesh_dialect.tools.report.units import format_bytes, format_seconds
 
 _WIDTH_IN_A_PIPE = 120
 _LONGEST_SOURCE_LINE = 400
+_MOST_LINES = 8
 _TILE_COLOURS = (153, 223, 157, 218, 183, 230, 159, 181)
 
 
@@ -57,36 +58,44 @@ def _totals(function: Function) -> RenderableType:
     return _section("Per device", table)
 
 
-def _collective(report: Report, collective: Collective) -> RenderableType:
-    details = [collective.group]
-    if collective.runs > 1:
-        details.append(f"{collective.runs:,} times")
-    if collective.seconds is not None:
-        details.append(format_seconds(collective.seconds))
-    if collective.origin:
-        details.append(f"from {collective.origin}")
-    return Group(
-        Text.assemble(_text(collective.kind, "bold magenta"), " ", _text(", ".join(details))),
-        *_source(report, collective.line),
-        _text(collective.resharding),
-        _text(f"why: {collective.reason}"),
-    )
+def _entry(report: Report, alike: Sequence[Collective]) -> RenderableType:
+    first, runs = alike[0], sum(each.runs for each in alike)
+    details = [first.group]
+    if runs > 1:
+        details.append(f"{runs:,} times")
+    if first.seconds is not None:
+        details.append(format_seconds(sum(each.seconds or 0 for each in alike)))
+    if first.origin:
+        details.append(f"from {first.origin}")
+    rows = [
+        Text.assemble(_text(first.kind, "bold magenta"), " ", _text(", ".join(details))),
+        *_source(report, first.line),
+        _text(first.resharding),
+        _text(f"why: {first.reason}"),
+    ]
+    if others := [str(each.line or "?") for each in alike[1:]]:
+        lines = ", ".join(others[:_MOST_LINES]) + ", …" * (len(others) > _MOST_LINES)
+        rows.append(_text(f"and {len(others):,} alike, at line {lines}", "dim"))
+    return Group(*rows)
 
 
 def _collectives(report: Report, function: Function, top: int) -> RenderableType:
-    total = sum(collective.bytes_sent for collective in function.collectives) or 1
+    """If not all fit, those that are alike share an entry, so that the list covers more."""
+    collectives, total = function.collectives, bytes_of(function.collectives) or 1
+    entries = function.alike() if len(collectives) > top else [[each] for each in collectives]
     table = Table.grid(padding=(1, 2, 0, 0), collapse_padding=False, expand=True)
-    table.add_column(justify="right", no_wrap=True)
+    table.add_column(justify="right", no_wrap=True, style="bold")
     table.add_column(justify="right", no_wrap=True, style="dim")
     table.add_column(ratio=1)
-    for collective in function.collectives[:top]:
-        sent = collective.bytes_sent
-        share = f"{float(sent / total):.0%}"
-        table.add_row(_text(format_bytes(sent), "bold"), share, _collective(report, collective))
-    if rest := function.collectives[top:]:
-        sent = sum(collective.bytes_sent for collective in rest)
-        more = f"in {len(rest):,} more; --top 0 lists all"
-        table.add_row(format_bytes(sent), f"{float(sent / total):.0%}", more)
+
+    def add_row(listed: Sequence[Collective], text: RenderableType) -> None:
+        sent = bytes_of(listed)
+        table.add_row(format_bytes(sent), f"{float(sent / total):.0%}", text)
+
+    for alike in entries[:top]:
+        add_row(alike, _entry(report, alike))
+    if rest := [each for alike in entries[top:] for each in alike]:
+        add_row(rest, f"in {len(rest):,} more; --top 0 lists all")
     return _section("Collectives, the dearest first", table)
 
 
