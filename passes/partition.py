@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from xdsl.dialects.func import FuncOp
+
+from mesh_dialect.passes.optimize import optimize_collectives
 from mesh_dialect.passes.spmdization import SpmdizationPass
 
 
@@ -13,3 +16,6 @@ class PartitionPass(SpmdizationPass):
     """
 
     name = "mesh-partition"
+
+    def improve(self, function: FuncOp) -> None:
+        optimize_collectives(function)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import NameLoc, NoneAttr, StringAttr
 from xdsl.ir import Operation
 
-from mesh_dialect.diagnostics import position_of
+from mesh_dialect.diagnostics import Position, position_of
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.interface import GlobalTensor
 from mesh_dialect.sharding.mesh import Shape
@@ -33,9 +33,9 @@ class Cause:
         return NameLoc(StringAttr(text), NoneAttr())
 
 
-def place_of(op: Operation) -> str:
+def place_of(at: Operation | Position | None) -> str:
     """Without the input file's name, so that the output does not depend on it."""
-    position = position_of(op)
+    position = at if isinstance(at, Position) else position_of(at)
     return "unknown line" if position is None else f"line {position.line}"
 
 

@@ -78,6 +78,12 @@ class _BodyWriter:
         self.values = dict(local.captured)
         self.tables = {lookup.op: lookup for lookup in loops.lookups.values()}
         self.offsets = {i: self._offset(i) for i in range(len(loops.extents)) if local.shares[i]}
+        self.first_rows = {
+            d: local.offset(factor, shape_of(local.captured[table])[d] or 0)
+            for table in loops.lookups
+            for d, factor in loops.row_factors.items()
+            if local.shares[factor]
+        }
         self.is_real: SSAValue | None = None
 
     def _offset(self, loop: int) -> Index:
@@ -147,14 +153,13 @@ class _BodyWriter:
 
     def _localize_indices(self, lookup: Lookup, operands: list[SSAValue]) -> list[SSAValue]:
         """Returns the conditions under which this device holds the element."""
-        build, local, found = self.build, self.local, []
+        build, found = self.build, []
         for d, loop in enumerate(lookup.loops):
-            factor = self.loops.row_factors.get(d)
             if loop is not None:
                 operands[d + 1] = build.loop_index(loop)
-            elif factor is not None and local.shares[factor]:
+            elif d in self.first_rows:
                 length = shape_of(operands[0])[d] or 0
-                row = build.index(build.minus(operands[d + 1], local.offset(factor, length)))
+                row = build.index(build.minus(operands[d + 1], self.first_rows[d]))
                 found.append(build.compare("ult", row, length))
                 operands[d + 1] = build.select(found[-1], row, build.index(0))
         return found

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from xdsl.dialects import tensor
-from xdsl.dialects.builtin import DYNAMIC_INDEX
 from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.dialects.dense import splat_value
 from mesh_dialect.dialects.elements import byte_size
 from mesh_dialect.dialects.properties import constant_attr, integer, ints
+from mesh_dialect.dialects.slices import mixed, slice_lists
 from mesh_dialect.ir.types import element_of, from_sentinels, is_tensor, shape_of
 from mesh_dialect.rules import common, windows
 from mesh_dialect.rules.local.context import LocalOp
@@ -16,12 +16,6 @@ from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.rules.local.tensors import dynamic_part, index_list
 from mesh_dialect.rules.registry import register_rule
 from mesh_dialect.rules.rule import MOVES_DATA, Rule, Statistic, plain
-
-
-def _mixed(static: Sequence[int | None], dynamic: Sequence[SSAValue]) -> list[Index]:
-    """A list of indices from its static and its dynamic half."""
-    rest = iter(dynamic)
-    return [next(rest) if entry in (None, DYNAMIC_INDEX) else entry or 0 for entry in static]
 
 
 def _local_sizes(local: LocalOp, sizes: Sequence[Index]) -> list[Index]:
@@ -48,7 +42,7 @@ def fill(op: Operation) -> Rule:
     shape, fixed = shape_of(op.results[0]), int(op.name == "tensor.splat")
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
-        sizes = _local_sizes(local, _mixed(shape, local.operands[fixed:]))
+        sizes = _local_sizes(local, mixed(shape, local.operands[fixed:]))
         local.operands[fixed:] = dynamic_part(sizes)
         return local.clone()
 
@@ -105,18 +99,11 @@ def reshape(op: Operation) -> Rule:
         return Rule((apart,), (joined,), linear=MOVES_DATA, repeats=0)
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
-        sizes = _local_sizes(local, _mixed(ints(op, "static_output_shape"), local.operands[1:]))
+        sizes = _local_sizes(local, mixed(ints(op, "static_output_shape"), local.operands[1:]))
         local.operands[1:] = dynamic_part(sizes)
         return local.clone(static_output_shape=index_list(sizes))
 
     return Rule((joined,), (apart,), linear=MOVES_DATA, localize=localize, repeats=0)
-
-
-def _slice_lists(op: Operation, dynamic: Sequence[SSAValue]) -> list[list[Index]]:
-    """Offsets, sizes and strides."""
-    static = [ints(op, f"static_{name}") for name in ("offsets", "sizes", "strides")]
-    entries, rank = _mixed(sum(static, ()), dynamic), len(static[0])
-    return [entries[i * rank : (i + 1) * rank] for i in range(3)]
 
 
 def _kept_dimensions(sizes: Sequence[int | None], shape: Sequence[int | None]) -> list[int]:
@@ -137,7 +124,7 @@ def extract_slice(op: Operation) -> Rule | None:
         return None
 
     def rebuild(local: LocalOp, changed: dict[int, windows.Range]) -> Sequence[SSAValue]:
-        offsets, sizes, strides = _slice_lists(op, local.operands[1:])
+        offsets, sizes, strides = slice_lists(op, local.operands[1:])
         for d, (start, size, stride) in changed.items():
             offsets[d], sizes[d], strides[d] = start or 0, size or 0, stride or 1
         source, type_ = local.operands[0], local.result_types[0]
@@ -146,7 +133,7 @@ def extract_slice(op: Operation) -> Rule | None:
         ).results
 
     def start_of(local: LocalOp, d: int) -> Index:
-        return _slice_lists(op, local.operands[1:])[0][d]
+        return slice_lists(op, local.operands[1:])[0][d]
 
     ranges = [windows.Range(*entries) for entries in zip(*static, strict=True)]
     return windows.slice_rule(op, ranges, rebuild, start_of, kept)
@@ -160,7 +147,7 @@ def insert_slice(op: Operation) -> Rule | None:
         return None
 
     def start_of(local: LocalOp, d: int) -> Index:
-        return _slice_lists(op, local.operands[2:])[0][d]
+        return slice_lists(op, local.operands[2:])[0][d]
 
     kept = _kept_dimensions(sizes, shape_of(op.operands[0]))
     if len(kept) != len(shape_of(op.operands[0])) or (len(kept) < len(sizes) and None in sizes):

@@ -172,6 +172,9 @@ class Choice:
             ceil_div(NOMINAL_DIMENSION if size is None else size, signature.parts(axes))
             for size, axes in zip(signature.sizes, shares, strict=False)
         )
+        self.tile_bytes = max(
+            prod(self._tile(i)) * p.element_bytes for i, p in enumerate(signature.ports)
+        )
         self.cost = sum(map(self._cost_of, signature.rule.exchanges))
         self._neighbours: dict[object, Choice | None] = {}
         self._changes: dict[Choice, list[tuple[int, int, Axes]]] = {}

@@ -13,6 +13,11 @@ from mesh_dialect.sharding.sharding import REPLICATED, Sharding
 LOCAL_STEP = 1
 COLLECTIVE = 1 << 12
 BYTE = 1 << 28
+HELD_BYTE = BYTE >> 10
+"""For each byte by which an op's tile outgrows the first solution's.
+
+It keeps sequence parallelism from turning into all_reduces that send just as much.
+"""
 _MOST_TARGETS_TO_ORDER = 3
 
 ShardingId = int

@@ -30,8 +30,16 @@ class _Summary:
 
 _PER_DEVICE_OPS = {
     f"stablehlo.{name}"
-    for name in """all_gather all_reduce all_to_all collective_broadcast collective_permute
-    partition_id reduce_scatter replica_id""".split()
+    for name in [
+        "all_gather",
+        "all_reduce",
+        "all_to_all",
+        "collective_broadcast",
+        "collective_permute",
+        "partition_id",
+        "reduce_scatter",
+        "replica_id",
+    ]
 }
 
 

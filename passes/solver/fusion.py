@@ -78,7 +78,7 @@ def _islands(nodes: list[Node]) -> Iterator[list[Node]]:
 
 
 def _cost(nodes: Iterable[Node], values: Iterable[Value]) -> int:
-    return sum(v.cost() for v in values) + sum(node.choice.cost * node.trips for node in nodes)
+    return sum(v.cost() for v in values) + sum(node.cost(node.choice) for node in nodes)
 
 
 def fuse(proposal: Proposal) -> list[Node]:
@@ -87,7 +87,7 @@ def fuse(proposal: Proposal) -> list[Node]:
     index = {node: i for i, node in enumerate(nodes)}
     problem = BinaryProblem(len(nodes))
     for i, node in enumerate(nodes):
-        problem.unary[i] += (proposal[node].cost - node.choice.cost) * node.trips
+        problem.unary[i] += node.cost(proposal[node]) - node.cost(node.choice)
     for value in _values_of(nodes):
         _add_value(problem, value, proposal, index)
     changed: list[Node] = []

@@ -11,7 +11,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.passes.solver.choices import Choice, Signature
-from mesh_dialect.passes.solver.costs import Route, ShardingId, Tensor
+from mesh_dialect.passes.solver.costs import HELD_BYTE, Route, ShardingId, Tensor
 from mesh_dialect.rules.control import Use
 from mesh_dialect.rules.rule import Rule
 
@@ -31,6 +31,7 @@ class Node:
     __slots__ = (
         "accepts",
         "choice",
+        "free_bytes",
         "most_work",
         "op",
         "pinned",
@@ -46,6 +47,8 @@ class Node:
         self.choice = signature.replicated
         self.pinned = False
         self.most_work: int | None = None
+        self.free_bytes: int | None = None
+        """The largest tile that costs nothing to hold."""
         self.accepts: Callable[[Choice], bool] | None = None
 
     def allows(self, choice: Choice | None) -> bool:
@@ -55,6 +58,10 @@ class Node:
             and (self.most_work is None or choice.work <= self.most_work)
             and (self.accepts is None or self.accepts(choice))
         )
+
+    def cost(self, choice: Choice) -> int:
+        grown = 0 if self.free_bytes is None else max(choice.tile_bytes - self.free_bytes, 0)
+        return (choice.cost + grown * HELD_BYTE) * self.trips
 
     def values(self) -> Iterator[tuple[int, Value]]:
         """The ports at which sharding can cost something."""

@@ -138,3 +138,5 @@ def seed(graph: Graph) -> None:
     for node in graph.nodes:
         if node.signature.rule.heavy:
             node.most_work = node.choice.work
+        elif node.role is Role.COMPUTE:
+            node.free_bytes = node.choice.tile_bytes

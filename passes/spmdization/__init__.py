@@ -1,23 +1,27 @@
 """`mesh-spmdization`: annotated functions become per-device functions with collectives."""
 
+import warnings
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
-from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.analysis.memory import peak_bytes
+from mesh_dialect.diagnostics import MeshError, MeshWarning
 from mesh_dialect.ir.interface import write_interface
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.base import AtomicPass, move_contents
 from mesh_dialect.passes.dead_code import erase_dead_ops
 from mesh_dialect.passes.importing import import_annotations, is_annotated, modules_in
 from mesh_dialect.passes.lower_permutes import lower_permutes
 from mesh_dialect.passes.rebuilding import Specializations, install
 from mesh_dialect.passes.solver import solve
 from mesh_dialect.passes.solver.functions import CallGraph
-from mesh_dialect.passes.spmdization.boundary import connect_interface
+from mesh_dialect.passes.spmdization.boundary import connect_interface, costly_fallbacks
 from mesh_dialect.passes.spmdization.reasons import Reasons
+from mesh_dialect.passes.spmdization.regathering import regather
 from mesh_dialect.passes.spmdization.writer import DeviceWriter
+from mesh_dialect.rules.control import LOOPS
 
 
 @dataclass(frozen=True)
@@ -44,27 +48,55 @@ class SpmdizationPass(AtomicPass):
     def applies_to(self, module: ModuleOp) -> bool:
         return is_annotated(module)
 
+    def improve(self, function: FuncOp) -> None:
+        """Runs on each function that the pass has written."""
+
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         import_annotations(ctx, module)
+        found: list[MeshWarning] = []
         for inner in modules_in(module):
-            self._partition(inner)
+            found += self._within_limit(inner)
         if stray := next((op for op in module.walk() if op.name == "mesh.shard"), None):
-            raise MeshError(
-                "only annotations in a func.func that is called or public can be partitioned", stray
-            )
+            raise MeshError("only annotations in a func.func can be partitioned", stray)
+        for warning in found:
+            warnings.warn(warning, stacklevel=2)
 
-    def _partition(self, module: ModuleOp, frugal: bool = False) -> list[FuncOp]:
-        calls, written = CallGraph(module), {}
+    def _within_limit(self, module: ModuleOp) -> list[MeshWarning]:
+        has_loops = self.memory_limit and any(op.name in LOOPS for op in module.walk())
+        spare = module.clone() if has_loops else None
+        found, excess = self._partition(module, frugal=False)
+        if spare is not None and excess:
+            frugal_found, frugal_excess = self._partition(spare, frugal=True)
+            if frugal_excess < excess:
+                move_contents(spare, module)
+                return frugal_found
+        return found
+
+    def _partition(self, module: ModuleOp, frugal: bool) -> tuple[list[MeshWarning], int]:
+        """Returns what to warn of, and the bytes by which the memory limit is missed."""
+        calls, written, found = CallGraph(module), {}, []
         for root in calls.roots():
             solution, callees = solve(calls, root, self.portable, frugal), Specializations()
             frame, reasons = solution.graph.root, Reasons(solution.graph)
             function = DeviceWriter(solution, frame, callees, reasons, self.bound_memory).write()
             write_interface(function, connect_interface(solution, function))
             written[root] = function, callees
+            found += costly_fallbacks(solution)
         install(module, calls, written)
+        total_excess = 0
         for function, callees in written.values():
             for new in (function, *(entry[1] for entry in callees.written.values())):
                 erase_dead_ops(new)
+                self.improve(new)
                 if self.portable:
                     lower_permutes(new)
-        return [function for function, _ in written.values()]
+            if self.memory_limit and peak_bytes(function) > self.memory_limit:
+                regather(function, self.memory_limit)
+                if (excess := peak_bytes(function) - self.memory_limit) > 0:
+                    total_excess += excess
+                    message = (
+                        f"@{function.sym_name.data} needs {self.memory_limit + excess} bytes per "
+                        f"device, {excess} more than the memory limit of {self.memory_limit}"
+                    )
+                    found.append(MeshWarning(message, function))
+        return found, total_excess

@@ -3,7 +3,7 @@
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from mesh_dialect.diagnostics import warn
+from mesh_dialect.diagnostics import MeshWarning
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, place_of
 from mesh_dialect.ir.interface import GlobalTensor, Interface
@@ -19,8 +19,8 @@ from mesh_dialect.rules.registry import name_of
 from mesh_dialect.sharding.mesh import Axis
 
 
-def costly_fallbacks(solution: Solution) -> list[Operation]:
-    """The ops without a rule for which something is gathered or reduced."""
+def costly_fallbacks(solution: Solution) -> list[MeshWarning]:
+    """One for each op without a rule for which something is gathered or reduced."""
     ops = {
         node.op: None
         for node in solution.graph.nodes
@@ -28,15 +28,8 @@ def costly_fallbacks(solution: Solution) -> list[Operation]:
         for port, value in node.values()
         if value.tensor.cost(value.source, node.choice.ids[port]) >= COLLECTIVE
     }
-    return list(ops)
-
-
-def warn_of(op: Operation) -> str:
-    message = (
-        f"{name_of(op)} has no sharding rule here, so it runs replicated, which costs communication"
-    )
-    warn(message, op)
-    return f"{place_of(op)}: {message}"
+    cost = "has no sharding rule here, so it runs replicated, which costs communication"
+    return [MeshWarning(f"{name_of(op)} {cost}", op) for op in ops]
 
 
 def connect_interface(solution: Solution, function: FuncOp) -> Interface:
@@ -62,7 +55,7 @@ def connect_interface(solution: Solution, function: FuncOp) -> Interface:
         ):
             block.insert_op_before(moved, new_return)
             new_return.operands[i] = moved.results[0]
-    fallbacks = tuple(map(warn_of, costly_fallbacks(solution)))
+    fallbacks = tuple(f"{place_of(w.position)}: {w.message}" for w in costly_fallbacks(solution))
     return Interface(solution.meshes, tuple(arguments), tuple(results), fallbacks)
 
 

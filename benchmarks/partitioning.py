@@ -1,0 +1,31 @@
+"""What the benchmarks of whole programs share."""
+
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+
+from mesh_dialect import MeshWarning, PartitionPass
+from mesh_dialect.dialects.context import make_context
+from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.ir.collectives import AllSliceOp, PureCollectiveOp
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def partitioned(text: str, **options: Any) -> ModuleOp:
+    """A fallback or a missed memory limit is an error here."""
+    ctx = make_context()
+    module = read_module(text, ctx=ctx)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", MeshWarning)
+        PartitionPass(**options).apply(ctx, module)
+    return module
+
+
+def collectives_in(module: ModuleOp) -> Counter[str]:
+    """As they stand in the text, whatever the trip counts."""
+    ops = (op for op in module.walk() if isinstance(op, PureCollectiveOp))
+    return Counter(op.name.removeprefix("mesh.") for op in ops if not isinstance(op, AllSliceOp))
