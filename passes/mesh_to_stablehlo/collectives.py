@@ -9,7 +9,9 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.dialects.elements import bit_width
+from mesh_dialect.dialects.stablehlo.attributes import ChannelHandleAttr
 from mesh_dialect.dialects.stablehlo.checks import kind_of
+from mesh_dialect.dialects.stablehlo.dimensions import ChannelHandle
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.dialects.stablehlo.special_syntax import pairs_attr
 from mesh_dialect.ir.collective_base import CollectiveOp
@@ -51,6 +53,7 @@ class _Group:
     def __init__(self, b: Converter, op: OnMeshOp, axes: Sequence[int]) -> None:
         self.b, self.mesh, self.axes = b, _mesh_of(b, op), axes
         self.size = math.prod(self.mesh.static_shape[axis] for axis in axes)
+        self.is_repeated = "regathered" in op.attributes
         self.replica_at: np.ndarray | None = None
         """The replica at each position of the mesh, if that is not the position itself."""
         if self.mesh.size != b.mesh.size or self.mesh.device_ids != b.mesh.device_ids:
@@ -115,6 +118,12 @@ class _Group:
         members = self.members()
         properties: dict[str, Attribute] = {key: number_attr(n) for key, n in numbers.items()}
         properties["replica_groups"] = from_array(members, tensor_type(members.shape, i64))
+        if self.is_repeated and name != "all_to_all":
+            # XLA's CPU back end drops barriers early, but merges no collectives with a channel.
+            # On an all_to_all a channel would turn the replicas into partitions.
+            properties["channel_handle"] = ChannelHandleAttr(
+                ChannelHandle(next(self.b.channels), 1)
+            )
         regions = [self.b.reducer(element_of(value), combiner)] if combiner else []
         return self.b.emit(name, [value], shape, None, regions, **properties)
 
@@ -178,10 +187,11 @@ class _Group:
 
 def _start(b: Converter, op: CollectiveOp, value: SSAValue) -> tuple[_Group, SSAValue]:
     """A collective that is repeated to save memory must not be merged with its first run."""
+    group = _Group(b, op, op.axes)
     is_guarded = isinstance(value.owner, Operation) and "optimization_barrier" in value.owner.name
-    if "regathered" in op.attributes and not is_guarded:
+    if group.is_repeated and not is_guarded:
         (value,) = b.add(make_op("stablehlo.optimization_barrier", [value], [value.type]))
-    return _Group(b, op, op.axes), value
+    return group, value
 
 
 @lowers("mesh.all_gather", "mesh.gather", "mesh.all_to_all", "mesh.all_slice", "mesh.scatter")

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from xdsl.dialects.builtin import i32
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, Region, SSAValue
 
 from mesh_dialect.diagnostics import warn
 from mesh_dialect.dialects.properties import ints
+from mesh_dialect.dialects.stablehlo.checks import data_of
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.passes.mesh_to_stablehlo.builder import known
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values, lowers
@@ -91,7 +92,9 @@ def _while(b: Converter, op: Operation, *initial: SSAValue) -> Values:
 @lowers("cf.assert")
 def _assert(b: Converter, op: Operation, condition: SSAValue) -> Values:
     verdict = known(condition)
-    if verdict is None or not np.all(verdict):
+    if verdict == [0] and isinstance(op.parent_op(), FuncOp):
+        raise ValueError(f"it always fails: {data_of(op, 'msg')}")
+    if verdict != [1]:
         warn("XLA has no assertions, so this one is left out", op)
     return ()
 

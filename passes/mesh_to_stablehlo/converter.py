@@ -35,13 +35,19 @@ class Converter(Builder):
     """A scalar becomes a tensor of rank 0. Shapes follow from the operands, so `?` may vanish."""
 
     def __init__(
-        self, mesh: Mesh, meshes: Mapping[str, Mesh], call: Callable[[Operation, Values], Operation]
+        self,
+        mesh: Mesh,
+        meshes: Mapping[str, Mesh],
+        call: Callable[[Operation, Values], Operation],
+        channels: Iterator[int],
     ) -> None:
         super().__init__()
         self.mesh = mesh
         """Replica r is the device at position r of this mesh."""
         self.meshes = meshes
         self.make_call = call
+        self.channels = channels
+        """Numbers that no other collective of the module has."""
         self.values: dict[SSAValue, SSAValue] = {}
         self.loop_index: Callable[[int], SSAValue] | None = None
         self.is_vectorized = False

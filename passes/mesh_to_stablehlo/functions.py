@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from xdsl.dialects.builtin import (
@@ -77,6 +78,7 @@ class _Exporter:
         self.exported: dict[tuple[FuncOp, tuple[Attribute, ...], Mesh, str], FuncOp] = {}
         self._taken = symbol_names(module) | {"main"}
         self._named: set[str] = set()
+        self._channels = count(1)
         self._open: list[FuncOp] = []
 
     def reserve(self, name: str) -> None:
@@ -97,7 +99,9 @@ class _Exporter:
         if len(source.body.blocks) != 1:
             raise MeshError(f"XLA needs @{own} to have a body of one block", source)
         self._open.append(source)
-        b = Converter(mesh, self.meshes, lambda op, operands: self._call(op, operands, mesh))
+        b = Converter(
+            mesh, self.meshes, lambda op, operands: self._call(op, operands, mesh), self._channels
+        )
         b.block, b.location = Block(arg_types=types), source.location
         results = b.lower_block(source.body.block, b.block.args)
         b.add(ReturnOp(*results))

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jax_support import assert_same_values, jaxlib_form
+from jax_support import assert_same_values, jax, jaxlib_form, lowered_text
 from support import run_tool, shared
 
 from mesh_dialect import MeshError, MeshWarning, simulate
 from mesh_dialect.backends.xla import run_on_xla
+from mesh_dialect.backends.xla.executable import Executable
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.dialects.reader import read_module
@@ -209,3 +210,35 @@ def test_mesh_run_sets_up_its_own_devices(tmp_path):
     done = run_tool("mesh-run", path, "--backend", "xla", "--per-device", "--check", env=bare)
     assert done.returncode == 0, done.stderr
     assert "devices 0..11 with XLA" in done.stdout
+
+
+def test_a_library_call_runs_in_a_process_that_did_not_lower_it(tmp_path):
+    matrix = np.array([[4, 2], [2, 10]], np.float32)
+    (tmp_path / "f.mlir").write_text(lowered_text(jax.numpy.linalg.cholesky, matrix))
+    np.savez(tmp_path / "in.npz", arg0=matrix)
+    flags = "--backend", "xla", "--inputs", "in.npz", "--output", "out.npz"
+    done = run_tool("mesh-run", "f.mlir", *flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_allclose(np.load(tmp_path / "out.npz")["result0"], [[2, 0], [1, 3]])
+
+
+def test_a_function_without_arguments():
+    ops = [("mesh.process_linear_index on @m : index", "index")]
+    assert_xla_agrees(function_of("", ops, meshes=MESHES), per_device=True)
+
+
+def test_what_xla_cannot_compile_is_reported():
+    ops = [("stablehlo.custom_call @nowhere() : () -> tensor<f32>", "tensor<f32>")]
+    with pytest.raises(MeshError, match=r"XLA cannot \w+ @f: .*nowhere"):
+        assert_xla_agrees(function_of("", ops))
+
+
+@pytest.mark.parametrize(("mark", "compiled"), [("", 1), ("{regathered}", 3)])
+def test_xla_keeps_a_gather_that_is_repeated_on_purpose(mark, compiled):
+    gather = "mesh.all_gather %x on @m mesh_axes = [0] gather_axis = 0 {} : tensor<3xf32> -> {}"
+    ops = [(gather.format(m, "tensor<6xf32>"), "tensor<6xf32>") for m in ("", mark, mark)]
+    module = function_of("%x: tensor<3xf32>", ops, meshes=MESHES)
+    assert_xla_agrees(module, per_device=True)
+    mesh = Program(module, "f", per_device=True).mesh
+    (hlo,) = Executable(module, "f", mesh, dict(enumerate(jax.devices()))).loaded.hlo_modules()
+    assert hlo.to_string().count(" all-gather(") == compiled

@@ -1,6 +1,6 @@
 """Programs that we partition and XLA runs, against JAX's own results.
 
-Set ALL_MODELS=1 to run every shared model.
+Set ALL_MODELS=1 to run every shared model and every small program.
 """
 
 import os
@@ -9,6 +9,7 @@ import runpy
 
 import numpy as np
 import pytest
+from jax_programs import PROGRAMS
 from jax_support import MODELS, assert_same_values, jax, model_inputs, model_text, run_reference
 from support import ROOT, peer_module
 
@@ -21,6 +22,7 @@ from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 
 jnp, P = jax.numpy, jax.P
+ALL = bool(os.environ.get("ALL_MODELS"))
 QUICK = [*MODELS[:5], "gpt_scan_fsdp_tp"]
 
 
@@ -33,7 +35,7 @@ def assert_model_agrees(name, text):
     return program.mesh
 
 
-@pytest.mark.parametrize("name", MODELS if os.environ.get("ALL_MODELS") else QUICK)
+@pytest.mark.parametrize("name", MODELS if ALL else QUICK)
 def test_shared_model(name):
     assert assert_model_agrees(name, model_text(name)).size == 8
 
@@ -82,6 +84,21 @@ def test_partial_to_split_is_a_reduce_scatter_on_the_given_devices(ids):
     assert "stablehlo.all_reduce" not in function.stablehlo
     assert result["y"].sharding == wanted
     assert [shard.device.id for shard in result["y"].addressable_shards] == list(ids)
+
+
+@pytest.mark.filterwarnings("ignore::mesh_dialect.MeshWarning")
+@pytest.mark.parametrize("name", PROGRAMS if ALL else ["dynamic", "general_reducers", "movement"])
+def test_small_program_on_uneven_tiles(name):
+    function, *inputs = PROGRAMS[name]
+    mesh = mesh_on(range(6), (2, 3))
+
+    def cut(x):
+        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, P(*"yx"[: x.ndim])))
+
+    with jax.enable_x64(name.endswith("64") or name == "bit_generators"):
+        whole = jax.device_put(inputs, jax.NamedSharding(mesh, P()))
+        ours = partition_jit(jax.jit(lambda *xs: function(*map(cut, xs))), *whole)(*whole)
+        assert_same_values(jax.tree.leaves(ours), jax.tree.leaves(jax.jit(function)(*inputs)))
 
 
 def test_results_that_nobody_placed_become_ordinary_arrays():

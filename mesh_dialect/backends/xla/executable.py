@@ -56,6 +56,11 @@ class Executable:
         exported = export_entry(module, entry, mesh, shapes)
         verify_module(exported)
         self.text = print_module(exported)
+        if "@lapack_" in self.text:
+            from jax._src.lax.linalg import initialize_lapack
+
+            # JAX does this while it lowers. Without it, the call crashes the process.
+            initialize_lapack()
         self.devices = [devices_by_id[id_] for id_ in get_op_sharding(mesh, ()).device_assignment]
         assignment = np.array([[device.id] for device in self.devices])
         options = get_compile_options(len(self.devices), 1, assignment)

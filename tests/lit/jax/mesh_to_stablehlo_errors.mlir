@@ -56,3 +56,14 @@ func.func @f(%holds: i1) {
   cf.assert %holds, "it must"
   return
 }
+
+// -----
+
+func.func @f(%x: tensor<3xf32>) {
+  %c0 = arith.constant 0 : index
+  %size = tensor.dim %x, %c0 : tensor<3xf32>
+  %empty = arith.cmpi eq, %size, %c0 : index
+  // expected-error @+1 {{it always fails: must be empty}}
+  cf.assert %empty, "must be empty"
+  return
+}
