@@ -48,6 +48,8 @@ def run_reference(text, inputs):
     """What XLA computes for `@main` of StableHLO `text` on one device, ignoring its shardings."""
     device = jax.devices()[0]
     options = get_compile_options(1, 1)
+    # It runs once, on small arrays, so compiling is what takes the time.
+    options.executable_build_options.debug_options.xla_backend_optimization_level = 0
     executable = get_backend().compile_and_load(_without_shardings(text), [device], options)
     with jax.enable_x64(True):
         outputs = executable.execute_sharded([jax.device_put(x, device) for x in inputs])

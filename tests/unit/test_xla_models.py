@@ -26,6 +26,13 @@ ALL = bool(os.environ.get("ALL_MODELS"))
 QUICK = [*MODELS[:5], "gpt_scan_fsdp_tp"]
 
 
+@pytest.fixture(autouse=True)
+def quick_compilation():
+    jax.config.update("jax_disable_most_optimizations", not ALL)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def assert_model_agrees(name, text):
     module, inputs = read_module(text), model_inputs(name)
     PartitionPass().apply(make_context(), module)
@@ -46,6 +53,7 @@ def test_shared_model_on_devices_4_to_7():
     assert assert_model_agrees("megatron_block_sp", text).device_ids == (4, 5, 6, 7)
 
 
+@pytest.mark.skipif(not ALL, reason="XLA is slow to compile it; set ALL_MODELS=1")
 def test_flax_step_with_dropout_in_bf16():
     peer_module("flax")
     step = runpy.run_path(str(ROOT / "benchmarks/models.py"))["flax_step"]()
