@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from models import STRATEGIES, Step, expert_layer, gpt_step
-from partitioning import collectives_in, partitioned
+from common import collectives_in, partitioned
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 

@@ -4,6 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mesh_dialect.ir.dialect import MeshDialect as MeshDialect
+    from mesh_dialect.runtime.simulator import Run as Run
+    from mesh_dialect.resharding.plan import Step as Step
     from mesh_dialect.backends.xla.jit import partition_jit as partition_jit
     from mesh_dialect.diagnostics import MeshError as MeshError
     from mesh_dialect.diagnostics import MeshWarning as MeshWarning
@@ -35,31 +38,34 @@ if TYPE_CHECKING:
 # Loaded on first use: every xDSL tool imports this package at start-up.
 _MODULE_OF = {
     "AnnotatePass": "passes.annotate",
-    "LowerSlicesPass": "passes.lower_slices",
-    "OptimizeCollectivesPass": "passes.optimize",
-    "PartitionPass": "passes.partition",
-    "Plan": "resharding.plan",
-    "PropagationPass": "passes.propagation",
-    "Rule": "rules.rule",
-    "SpmdizationPass": "passes.spmdization",
-    "plan_resharding": "resharding.planner",
-    "register_rule": "rules.registry",
     "Axis": "sharding.mesh",
+    "LowerSlicesPass": "passes.lower_slices",
     "Mesh": "sharding.mesh",
+    "MeshDialect": "ir.dialect",
     "MeshError": "diagnostics",
     "MeshWarning": "diagnostics",
     "OpSharding": "sharding.op_sharding",
     "OpShardingProto": "sharding.op_sharding",
+    "OptimizeCollectivesPass": "passes.optimize",
+    "PartitionPass": "passes.partition",
+    "Plan": "resharding.plan",
+    "PropagationPass": "passes.propagation",
     "Reduction": "sharding.reduction",
+    "Rule": "rules.rule",
+    "Run": "runtime.simulator",
     "Sharding": "sharding.sharding",
     "ShardingType": "sharding.op_sharding",
+    "SpmdizationPass": "passes.spmdization",
+    "Step": "resharding.plan",
     "check": "runtime.check",
     "get_op_sharding": "sharding.op_sharding",
     "load_dialects": "dialects.context",
     "partition_jit": "backends.xla.jit",
+    "plan_resharding": "resharding.planner",
     "print_module": "dialects.printer",
     "read_module": "dialects.reader",
     "register_kernel": "runtime.kernels.registry",
+    "register_rule": "rules.registry",
     "simulate": "runtime.simulator",
 }
 

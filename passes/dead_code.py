@@ -4,9 +4,15 @@ from xdsl.ir import Operation
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
 
+def _has_no_effect(op: Operation) -> bool:
+    """xDSL does not say so of linalg, or of arith's divisions."""
+    known = all(inner.name.startswith(("arith.", "math.", "linalg.")) for inner in op.walk())
+    return known or is_trivially_dead(op)
+
+
 def erase_dead_ops(root: Operation) -> None:
     """One walk from the end suffices, since an op stands before its users."""
     for op in list(root.walk(reverse=True)):
         unused = op.results and all(result.first_use is None for result in op.results)
-        if unused and op.parent is not None and is_trivially_dead(op):
+        if unused and op.parent is not None and _has_no_effect(op):
             op.parent.erase_op(op)

@@ -90,6 +90,8 @@ class Rule:
     masks: tuple[Mask, ...] = ()
     in_blocks: frozenset[int] = frozenset()
     """Factors whose position the hook needs, so that they take no unsplit factor."""
+    even: frozenset[int] = frozenset()
+    """Factors that may be split only where that needs no padding."""
     exchanges: tuple[Statistic | Shifted, ...] = ()
     unread: frozenset[int] = frozenset()
     """Operands that only give a shape."""
@@ -109,6 +111,7 @@ class Rule:
         text: str,
         *,
         reduce: Mapping[str, Reduction | str] | None = None,
+        neutral_padding: bool = False,
         whole: str = "",
         accumulator: int | None = None,
         linear: Iterable[Iterable[int]] = (),
@@ -116,9 +119,10 @@ class Rule:
     ) -> Rule:
         """A rule from letters, one for each dimension: `mk, kn, mn -> mn`. `_` stays whole.
 
-        `reduce` maps the letters that the op reduces over to the kind; padding along them becomes
-        its neutral element. The operand `accumulator` is counted once. Each entry of `linear`
-        lists operands in which the op is additive. `heavy` marks the likes of a matmul.
+        `reduce` maps the letters that the op reduces over to the kind. They split only evenly,
+        unless `neutral_padding` says that operands padded with the kind's neutral element add
+        nothing. The operand `accumulator` is counted once. Each entry of `linear` lists operands in
+        which the op is additive. `heavy` marks the likes of a matmul.
         """
         if not re.fullmatch(r"[a-zA-Z_, ]*->[a-zA-Z_, ]*", text):
             raise ValueError(f"expected a rule such as 'mk, kn -> mn', got {text!r}")
@@ -139,6 +143,10 @@ class Rule:
         reduced = frozenset(map(letters.index, reduce or ()))
         if any(f in reduced for result in results for factors in result for f in factors):
             raise ValueError(f"in the rule {text!r}, a result has a letter that is reduced")
+        groups = [tuple(group) for group in linear]
+        for operand in (*sum(groups, ()), accumulator or 0):
+            if operand not in range(len(operands)):
+                raise ValueError(f"the rule {text!r} has no operand {operand}")
         kind = next(iter(kinds), None)
         return Rule(
             operands,
@@ -147,8 +155,9 @@ class Rule:
             reduced=reduced,
             kinds=(kind,) * len(results),
             accumulators=() if accumulator is None else ((accumulator, 0),),
-            linear=tuple(linear_in(Reduction.SUM, *group) for group in linear),
+            linear=tuple(linear_in(Reduction.SUM, *group) for group in groups),
             masks=tuple(Mask(i, kind) for i in range(len(operands))) if kind else (),
+            even=frozenset() if neutral_padding else reduced,
             heavy=heavy,
         )
 

@@ -30,7 +30,7 @@ from mesh_dialect.sharding.reduction import Reduction
 
 SUM = Reduction.SUM
 _UNARY = """abs bitwise_not cast ceil clamp clz cos erf exp floor identity log logical_not negate
-    reciprocal rsqrt sigmoid sin table tanh"""
+    reciprocal rsqrt sigmoid sin tanh"""
 _BINARY = """add arithmetic_right_shift bitwise_and bitwise_or bitwise_xor equal greater
     greater_equal int_div intdiv logical_and logical_left_shift logical_or logical_right_shift
     logical_xor maximum minimum mul pow sub"""
@@ -125,7 +125,7 @@ def matmul(op: Operation) -> Rule:
     """Splits batch, rows and columns; a split of the inner dimension gives a partial sum."""
     if not _is_unquantized(op, 2):
         return Rule.parse("bmk, bkn -> bmn", heavy=True)
-    rule = Rule.parse("bmk, bkn -> bmn", reduce={"k": SUM}, heavy=True)
+    rule = Rule.parse("bmk, bkn -> bmn", reduce={"k": SUM}, neutral_padding=True, heavy=True)
     return replace(rule, linear=common.contraction_linearity(op))
 
 
@@ -137,7 +137,7 @@ def convolution(op: Operation) -> Rule:
     text = f"b{space}c, f{space}c, {bias} -> b{space}f"
     if not _is_unquantized(op, 3) or element_of(op.operands[2]) != element_of(op.results[0]):
         return Rule.parse(text, heavy=True)
-    rule = Rule.parse(text, reduce={"c": SUM}, accumulator=2, heavy=True)
+    rule = Rule.parse(text, reduce={"c": SUM}, neutral_padding=True, accumulator=2, heavy=True)
     return replace(rule, linear=common.contraction_linearity(op, 2))
 
 
@@ -329,7 +329,7 @@ def gather(op: Operation, constants: Constants) -> Rule:
     if known is not None and all(row == list(range(rows or 0)) for row in known.tolist()):
         in_order = Rule.parse("nkc, nk -> nkc")
         return replace(in_order, linear=MOVES_DATA, localize=lambda local: local.operands[:1])
-    rule = Rule.parse("nkc, nw -> nwc", reduce={"k": common.lookup_kind(element)} if rows else {})
+    rule = Rule.parse("nkc, nw -> nwc", reduce={"k": common.lookup_kind(element)} if rows else {}, neutral_padding=True)
     row_factor = rule.operands[0][1][0]
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:

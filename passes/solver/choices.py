@@ -45,7 +45,7 @@ class Signature:
         used = in_operands | in_results
         self.factors = max((*used, *(f for f, _ in rule.sizes), *rule.reduced), default=-1) + 1
         self.sizes: list[int | None] = [None] * self.factors
-        self.must_divide: set[int] = set()
+        self.must_divide = set(rule.even)
         self.whole = set(rule.whole) | (set(range(self.factors)) - in_results - rule.reduced)
         self._read_sizes()
         self.static_only = rule.static_hook or (rule.localize is None and in_results > in_operands)

@@ -78,7 +78,7 @@ def _exactly(home: Mesh, other: Mesh, axis: Axis) -> list[Axis] | None:
             next(p for p, digit in enumerate(digits) if digit),
             other.axis_size(atom) or 1,
         )
-        regular = all(digit == p // stride % size for p, digit in enumerate(digits))
+        regular = stride and all(digit == p // stride % size for p, digit in enumerate(digits))
         if not regular or (found := _parts_at(home, stride, size)) is None:
             return None
         parts += found

@@ -1,5 +1,7 @@
 """Saying why a tensor is resharded: which op needed that, and which annotation it came from."""
 
+from xdsl.ir import BlockArgument, Operation
+
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.passes.solver.graph import Graph, Node, Role
 from mesh_dialect.rules.registry import name_of
@@ -8,30 +10,27 @@ from mesh_dialect.rules.registry import name_of
 class Reasons:
     def __init__(self, graph: Graph) -> None:
         self._origins = {node: node for node in graph.nodes if node.role is Role.ANNOTATION}
-        # The nearest annotation along unchanged splits, or else along anything.
-        for only_alike in (True, False):
+        # The nearest annotation along unchanged splits, along any unchanged sharding, or at all.
+        for least_likeness in (2, 1, 0):
             reached = list(self._origins)
-            for node in reached:
+            for node in reached if len(reached) < len(graph.nodes) else ():
                 for port, value in node.values():
-                    own = node.choice.ids[port]
+                    own, is_split = node.choice.ids[port], bool(node.choice.axes)
                     for other, other_port in value.ends:
-                        alike = (
-                            own != value.tensor.prices.replicated
-                            and other.choice.ids[other_port] == own
-                        )
-                        if other not in self._origins and (alike or not only_alike):
+                        likeness = (other.choice.ids[other_port] == own) * (1 + is_split)
+                        if other not in self._origins and likeness >= least_likeness:
                             self._origins[other] = self._origins[node]
                             reached.append(other)
 
     def _following(self, node: Node) -> str:
         origin = self._origins.get(node)
-        return f", following the annotation at {place_of(origin.op)}" if origin else ""
+        return f", following {_annotation(origin.op)}" if origin else ""
 
     def for_operand(self, node: Node, port: int) -> str:
         name, place = _short_name(node), place_of(node.op)
         match node.role:
             case Role.ANNOTATION:
-                return f"the annotation at {place} asks for it"
+                return f"{_annotation(node.op)} asks for it"
             case Role.RESULT:
                 return f"the result at {place} is returned like that{self._following(node)}"
             case Role.FALLBACK:
@@ -43,6 +42,14 @@ class Reasons:
     def for_exchange(self, node: Node) -> str:
         name, place = _short_name(node), place_of(node.op)
         return f"{name} at {place} works across a split dimension{self._following(node)}"
+
+
+def _annotation(op: Operation) -> str:
+    """JAX has the shardings of all arguments on one line."""
+    value, place = op.operands[0], place_of(op)
+    on_signature = isinstance(value, BlockArgument) and place == place_of(op.parent_op())
+    which = f" of argument {value.index}" if on_signature and isinstance(value, BlockArgument) else ""
+    return f"the annotation{which} at {place}"
 
 
 def _short_name(node: Node) -> str:

@@ -152,7 +152,14 @@ class TensorBuilder(ScalarBuilder):
         if moved == sorted(moved):
             return self.reshape(value, shape)
         output = self.empty(shape, element_of(value))
-        return self.value(linalg.TransposeOp(value, output, index_list(order)))
+        return self.value(  # xDSL's constructor refuses elements of index type.
+            linalg.TransposeOp.create(
+                operands=[value, output],
+                result_types=[output.type],
+                properties={"permutation": index_list(order)},
+                regions=[Region(self._body((value, output), lambda x: x, 1))],
+            )
+        )
 
     def loop_index(self, loop: int) -> SSAValue:
         """Only inside a body."""

@@ -58,7 +58,6 @@ _AS_HELD: dict[str, Function] = {
     "remf": np.fmod,
     "select": np.where,
     "subf": np.subtract,
-    "truncf": _unchanged,
     "xori": np.bitwise_xor,
 }
 _AS_SIGNED: dict[str, Function] = {
@@ -130,6 +129,13 @@ def _compare_floats(op: Operation, left: np.ndarray, right: np.ndarray) -> np.nd
     relations = (np.equal, np.greater, np.greater_equal, np.less, np.less_equal, np.not_equal)
     holds = relations[(predicate - 1) % 7](left, right)
     return holds & ~unordered if predicate < 7 else holds | unordered
+
+
+@register_kernel("arith.truncf")
+def _narrow(op: Operation, value: np.ndarray) -> np.ndarray:
+    if integer(op, "roundingmode", 0):
+        raise ValueError("only rounding to nearest even can be simulated")
+    return value
 
 
 @register_kernel("arith.fptosi")

@@ -1,0 +1,88 @@
+"""Writes the reference pages from the definitions: python docs/generate.py"""
+
+import ast
+import dataclasses
+import inspect
+import textwrap
+from itertools import groupby, pairwise
+from pathlib import Path
+
+from mesh_dialect import MeshDialect
+from mesh_dialect.passes.registry import PASSES
+from mesh_dialect.rules.control import CONTROL_FLOW
+from mesh_dialect.rules.registry import all_rules
+from mesh_dialect.runtime.kernels.registry import has_kernel
+
+NOTICE = "<!-- Written by docs/generate.py. Change the definitions, and run that. -->"
+
+
+def dialect_page() -> list[str]:
+    blocks = [
+        "# The mesh dialect",
+        "LLVM 19's `mesh` dialect, in custom and generic form, plus `collective_permute`. The\n"
+        "examples are on `mesh.mesh @m(shape = 2x3)`, with `%x: tensor<6x12xf32>` and `%i: index`.",
+        "A collective runs in each *group*: the devices that agree on every axis outside\n"
+        "`mesh_axes`. A device's *position* in its group counts row-major over `mesh_axes` as\n"
+        "written. Types are local. `reduction` is `sum` unless it is given; the kinds are `sum`,\n"
+        "`max`, `min`, `product`, `average`, `bitwise_and`, `bitwise_or`, `bitwise_xor` and\n"
+        "`generic`. `canonicalize` drops a collective whose devices are alone, and folds the\n"
+        "queries on known axes.",
+    ]
+    for prefix, definitions in (("#", MeshDialect.attributes), ("", MeshDialect.operations)):
+        for definition in definitions:
+            blocks += [f"## `{prefix}{definition.name}`", inspect.cleandoc(definition.__doc__ or "")]
+    return blocks
+
+
+def option_docs(definition: type) -> dict[str, str]:
+    """The string that follows each field in the source."""
+    docs = {}
+    for base in definition.__mro__:
+        if base.__module__.startswith("mesh_dialect"):
+            (parsed,) = ast.parse(textwrap.dedent(inspect.getsource(base))).body
+            for field, after in pairwise(getattr(parsed, "body", ())):
+                if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                    docs[ast.unparse(field.target)] = " ".join(ast.literal_eval(after.value).split())
+    return docs
+
+
+def passes_page() -> list[str]:
+    blocks = ["# Passes", "Each runs alone, in `mesh-opt` and in plain `xdsl-opt`."]
+    for name, load in PASSES.items():
+        definition = load()
+        blocks += [f"## `{name}`", inspect.cleandoc(definition.__doc__)]
+        docs, rows = option_docs(definition), []
+        for field in dataclasses.fields(definition):
+            default = "required" if field.default is dataclasses.MISSING else str(field.default).lower()
+            rows.append(f"| `{field.name.replace('_', '-')}` | {default} | {docs[field.name]} |")
+        if rows:
+            blocks.append("\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows]))
+    return blocks
+
+
+def ops_page() -> list[str]:
+    blocks = [
+        "# Supported ops",
+        "These ops have a sharding rule. Any other runs replicated, with a warning if that costs\n"
+        "communication; [Embedding](embedding.md) shows how to add a rule. An op marked * has no\n"
+        "NumPy kernel, so `mesh-run` cannot simulate it.",
+        f"Shardings pass through `func.call`, {', '.join(f'`{name}`' for name in CONTROL_FLOW)}.",
+    ]
+    for dialect, entries in groupby(all_rules().items(), lambda item: item[0].partition(".")[0]):
+        by_text: dict[str, list[str]] = {}
+        for name, make in entries:
+            cell = f"`{name.partition('.')[2]}`{'' if has_kernel(name) else '*'}"
+            by_text.setdefault(" ".join(make.__doc__.split()), []).append(cell)
+        rows = [f"| {', '.join(names)} | {text} |" for text, names in by_text.items()]
+        blocks += [f"## {dialect}", "\n".join(["| Ops | How they split |", "|---|---|", *rows])]
+    return blocks
+
+
+def pages() -> dict[str, str]:
+    made = {"dialect.md": dialect_page(), "passes.md": passes_page(), "ops.md": ops_page()}
+    return {name: "\n\n".join([NOTICE, *blocks]) + "\n" for name, blocks in made.items()}
+
+
+if __name__ == "__main__":
+    for name, text in pages().items():
+        Path(__file__).with_name(name).write_text(text)

@@ -1,0 +1,120 @@
+// RUN: mesh-opt %s --mesh-partition | FileCheck %s
+// RUN: mesh-opt %s --sharding-propagation | mesh-opt --mesh-spmdization | FileCheck %s
+// RUN: mesh-run %s --check
+mesh.mesh @m(shape = 4)
+mesh.mesh @any(shape = ?)
+
+// CHECK-LABEL: @the_accumulator_counts_once
+// CHECK:       %[[ONCE:.*]] = arith.select %{{.*}}, %c, %{{.*}} : tensor<4x6xf32>
+// CHECK:       linalg.matmul {{.*}} outs(%[[ONCE]]
+// CHECK-NEXT:  mesh.reduce_scatter
+func.func @the_accumulator_counts_once(%a: tensor<4x64xf32>, %b: tensor<64x6xf32>, %c: tensor<4x6xf32>) -> tensor<4x6xf32> {
+  %0 = mesh.shard %a to <@m, [[], [0]]> : tensor<4x64xf32>
+  %1 = mesh.shard %b to <@m, [[0]]> : tensor<64x6xf32>
+  %2 = mesh.shard %c to <@m, [[]]> : tensor<4x6xf32>
+  %3 = linalg.matmul ins(%0, %1 : tensor<4x64xf32>, tensor<64x6xf32>) outs(%2 : tensor<4x6xf32>) -> tensor<4x6xf32>
+  %4 = mesh.shard %3 to <@m, [[0]]> annotate_for_users : tensor<4x6xf32>
+  return %4 : tensor<4x6xf32>
+}
+
+// Gathering the small operands would send less.
+// CHECK-LABEL: @a_matmul_is_not_repeated
+// CHECK:       tosa.matmul {{.*}} -> tensor<1x8x32xf32>
+// CHECK-NEXT:  mesh.all_gather
+func.func @a_matmul_is_not_repeated(%a: tensor<1x32x1xf32>, %b: tensor<1x1x32xf32>) -> tensor<1x32x32xf32> {
+  %0 = mesh.shard %a to <@m, [[], [0]]> : tensor<1x32x1xf32>
+  %1 = tosa.matmul %0, %b : (tensor<1x32x1xf32>, tensor<1x1x32xf32>) -> tensor<1x32x32xf32>
+  %2 = mesh.shard %1 to <@m, [[]]> annotate_for_users : tensor<1x32x32xf32>
+  return %2 : tensor<1x32x32xf32>
+}
+
+// CHECK-LABEL: @softmax_exchanges_row_statistics
+// CHECK:       mesh.all_reduce {{.*}} reduction = <max> : tensor<3x1xf32>
+// CHECK:       mesh.all_reduce {{.*}} mesh_axes = [0] : tensor<3x1xf32>
+// CHECK-NOT:   mesh.all_
+func.func @softmax_exchanges_row_statistics(%x: tensor<3x50xf32>) -> tensor<3x50xf32> {
+  %0 = mesh.shard %x to <@m, [[], [0]]> : tensor<3x50xf32>
+  %empty = tensor.empty() : tensor<3x50xf32>
+  %1 = linalg.softmax dimension(1) ins(%0 : tensor<3x50xf32>) outs(%empty : tensor<3x50xf32>) -> tensor<3x50xf32>
+  return %1 : tensor<3x50xf32>
+}
+
+// CHECK-LABEL: @a_lookup_in_split_rows_is_a_partial_sum
+// CHECK-NOT:   mesh.all_gather
+// CHECK:       tosa.gather {{.*}} (tensor<1x25x6xf32>, tensor<1x4xi32>)
+// CHECK:       mesh.all_reduce {{.*}} tensor<1x4x6xf32>
+func.func @a_lookup_in_split_rows_is_a_partial_sum(%table: tensor<1x99x6xf32>) -> tensor<1x4x6xf32> {
+  %rows = arith.constant dense<[[98, 0, 25, 24]]> : tensor<1x4xi32>
+  %0 = mesh.shard %table to <@m, [[], [0]]> : tensor<1x99x6xf32>
+  %1 = tosa.gather %0, %rows : (tensor<1x99x6xf32>, tensor<1x4xi32>) -> tensor<1x4x6xf32>
+  %2 = mesh.shard %1 to <@m, [[]]> annotate_for_users : tensor<1x4x6xf32>
+  return %2 : tensor<1x4x6xf32>
+}
+
+// CHECK-LABEL: @heads_stay_split_behind_the_batch
+// CHECK-NEXT:  tensor.collapse_shape {{.*}} into tensor<6x5xf32>
+// CHECK-NEXT:  math.exp
+// CHECK-NEXT:  tensor.expand_shape {{.*}} output_shape [3, 2, 5]
+// CHECK-NEXT:  return
+func.func @heads_stay_split_behind_the_batch(%x: tensor<3x8x5xf32>) -> tensor<3x8x5xf32> {
+  %0 = mesh.shard %x to <@m, [[], [0]]> : tensor<3x8x5xf32>
+  %1 = tensor.collapse_shape %0 [[0, 1], [2]] : tensor<3x8x5xf32> into tensor<24x5xf32>
+  %2 = math.exp %1 : tensor<24x5xf32>
+  %3 = tensor.expand_shape %2 [[0, 1], [2]] output_shape [3, 8, 5] : tensor<24x5xf32> into tensor<3x8x5xf32>
+  return %3 : tensor<3x8x5xf32>
+}
+
+// CHECK-LABEL: @constants
+// CHECK-DAG:   arith.constant dense<7> : tensor<2xi32>
+// CHECK-DAG:   mesh.all_slice {{.*}} : tensor<8xi32> -> tensor<2xi32>
+func.func @constants(%x: tensor<8xi32>) -> tensor<8xi32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<8xi32>
+  %splat = arith.constant dense<7> : tensor<8xi32>
+  %dense = arith.constant dense<[1, 2, 3, 4, 5, 6, 7, 8]> : tensor<8xi32>
+  %1 = arith.addi %0, %splat : tensor<8xi32>
+  %2 = arith.divsi %1, %dense : tensor<8xi32>
+  return %2 : tensor<8xi32>
+}
+
+// CHECK-LABEL: @an_unknown_combiner_is_never_split
+// CHECK:       mesh.all_gather
+// CHECK:       linalg.reduce ins({{.*}} : tensor<8xf32>)
+func.func @an_unknown_combiner_is_never_split(%x: tensor<8xf32>, %start: tensor<f32>) -> tensor<f32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<8xf32>
+  %1 = linalg.reduce ins(%0 : tensor<8xf32>) outs(%start : tensor<f32>) dimensions = [0] (%in: f32, %sum: f32) {
+    %next = arith.subf %in, %sum : f32
+    linalg.yield %next : f32
+  }
+  return %1 : tensor<f32>
+}
+
+// CHECK-LABEL: @convolutions_split_channels
+// CHECK:       linalg.conv_2d_nhwc_hwcf {{.*}} tensor<1x5x5x16xf32>, tensor<3x3x16x4xf32>
+// CHECK:       mesh.reduce_scatter
+// CHECK:       tosa.conv2d {{.*}} (tensor<1x3x3x1xf32>, tensor<2x3x3x1xf32>, tensor<2xf32>)
+// CHECK-NEXT:  mesh.all_reduce
+func.func @convolutions_split_channels(%x: tensor<1x5x5x62xf32>, %w: tensor<3x3x62x4xf32>, %v: tensor<2x3x3x4xf32>, %bias: tensor<2xf32>) -> tensor<1x1x1x2xf32> {
+  %0 = mesh.shard %x to <@m, [[], [], [], [0]]> : tensor<1x5x5x62xf32>
+  %ones = arith.constant dense<1.0> : tensor<1x3x3x4xf32>
+  %1 = linalg.conv_2d_nhwc_hwcf {dilations = dense<1> : tensor<2xi64>, strides = dense<1> : tensor<2xi64>}
+      ins(%0, %w : tensor<1x5x5x62xf32>, tensor<3x3x62x4xf32>) outs(%ones : tensor<1x3x3x4xf32>) -> tensor<1x3x3x4xf32>
+  %active = math.tanh %1 : tensor<1x3x3x4xf32>
+  %2 = tosa.conv2d %active, %v, %bias {pad = array<i64: 0, 0, 0, 0>, stride = array<i64: 1, 1>, dilation = array<i64: 1, 1>}
+      : (tensor<1x3x3x4xf32>, tensor<2x3x3x4xf32>, tensor<2xf32>) -> tensor<1x1x1x2xf32>
+  %3 = mesh.shard %2 to <@m, [[]]> annotate_for_users : tensor<1x1x1x2xf32>
+  return %3 : tensor<1x1x1x2xf32>
+}
+
+// CHECK-LABEL: @dynamic_sizes_are_global
+// CHECK:       mesh.mesh_shape @any
+// CHECK:       tensor.splat {{.*}} : tensor<?x3xindex>
+// CHECK-NOT:   mesh.all_
+// CHECK:       return
+func.func @dynamic_sizes_are_global(%x: tensor<?x3xindex>) -> tensor<?x3xindex> {
+  %0 = mesh.shard %x to <@any, [[0]]> : tensor<?x3xindex>
+  %first = arith.constant 0 : index
+  %rows = tensor.dim %0, %first : tensor<?x3xindex>
+  %filled = tensor.splat %rows[%rows] : tensor<?x3xindex>
+  %1 = arith.addi %0, %filled : tensor<?x3xindex>
+  return %1 : tensor<?x3xindex>
+}
