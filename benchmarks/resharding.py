@@ -23,7 +23,9 @@ def planning_seconds(*request: Any, **options: bool) -> float:
     return time.process_time() - start
 
 
-def simulated(mesh: Mesh, source: Sharding, target: Sharding, shape: list[int], **options: bool) -> Run:
+def simulated(
+    mesh: Mesh, source: Sharding, target: Sharding, shape: list[int], **options: bool
+) -> Run:
     """Raises if a value is wrong."""
     type_ = f"tensor<{'x'.join(map(str, shape))}xf32>"
     text = f"""mesh.mesh @m(shape = {"x".join(map(str, mesh.shape))})
@@ -44,12 +46,19 @@ def shared_cases() -> None:
         mesh, shape = Mesh(case["mesh"]), case["shape"]
         ends = Sharding(**case["source"]), Sharding(**case["target"])
         seconds.append(planning_seconds(mesh, *ends, shape))
-        runs = {"ours": simulated(mesh, *ends, shape), "bounded": simulated(mesh, *ends, shape, bound_memory=True)}
+        runs = {
+            "ours": simulated(mesh, *ends, shape),
+            "bounded": simulated(mesh, *ends, shape, bound_memory=True),
+        }
         row = {name: float(run.bytes_sent) for name, run in runs.items()}
         row |= {name: case[name] for name in ("lower_bound", "best_sub_axes")}
         row |= {name: peer["bytes"] for name, peer in case["peers"].items() if peer}
         rows.append(row)
-        print(case["id"], "", *(f"{row[name]:13.0f}" if name in row else f"{'fails':>13}" for name in columns))
+        print(
+            case["id"],
+            "",
+            *(f"{row[name]:13.0f}" if name in row else f"{'fails':>13}" for name in columns),
+        )
         cuts = ((shape[d], axes) for end in ends for d, axes in enumerate(end.split))
         if all(size % (mesh.group_size(axes) or 1) == 0 for size, axes in cuts):
             even.append(row)
@@ -57,20 +66,32 @@ def shared_cases() -> None:
             larger = 4 * max(math.prod(size or 0 for size in tile) for tile in tiles)
             for name, run in runs.items():
                 overflows[name] += run.largest_buffer > larger
-    print(f"\nAll {len(rows)} cases give the right values. Geometric mean of bytes over the lower bound:")
+    print(
+        f"\nAll {len(rows)} cases give the right values. Geometric mean of bytes over the lower bound:"
+    )
     for name in columns:
-        ratios = [row[name] / row["lower_bound"] for row in rows if row["lower_bound"] and name in row]
+        ratios = [
+            row[name] / row["lower_bound"] for row in rows if row["lower_bound"] and name in row
+        ]
         solved = sum(name in row for row in rows)
-        print(f"  {name:14} {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.2f}, right on {solved}")
-    above, below = (sum(sign * (r["ours"] - r["best_sub_axes"]) > 0 for r in rows) for sign in (1, -1))
+        print(
+            f"  {name:14} {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.2f}, right on {solved}"
+        )
+    above, below = (
+        sum(sign * (r["ours"] - r["best_sub_axes"]) > 0 for r in rows) for sign in (1, -1)
+    )
     at_bound = sum(math.ceil(row["ours"]) <= row["lower_bound"] for row in rows)
-    print(f"We are above best_sub_axes on {above} cases, below it on {below}, and at the bound on {at_bound}.")
+    print(
+        f"We are above best_sub_axes on {above} cases, below it on {below}, and at the bound on {at_bound}."
+    )
     dearer = [row["bounded"] / row["ours"] for row in even if row["bounded"] > row["ours"]]
     print(
         f"Of {len(even)} even cases, a buffer outgrows both tiles in {overflows['ours']}, and with bound-memory in "
         f"{overflows['bounded']}. That option costs bytes in {len(dearer)}, at worst {max(dearer, default=1):.2f} times."
     )
-    print(f"Planning with a cold cache: median {1e3 * statistics.median(seconds):.1f} ms, worst {1e3 * max(seconds):.0f} ms")
+    print(
+        f"Planning with a cold cache: median {1e3 * statistics.median(seconds):.1f} ms, worst {1e3 * max(seconds):.0f} ms"
+    )
 
 
 def large_mesh(count: int = 100) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from models import STRATEGIES, Step, expert_layer, gpt_step
 from common import collectives_in, partitioned
+from models import STRATEGIES, Step, expert_layer, gpt_step
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 

@@ -33,9 +33,22 @@ def xla_peak_bytes(text: str) -> int | None:
 
 def main() -> None:
     peers = json.loads((SHARED / "models/peers.json").read_text())
-    titles = ("bytes", "XLA", "ratio", "collectives", "XLA", "matmul FLOPs", "XLA", "peak bytes", "XLA")
+    titles = (
+        "bytes",
+        "XLA",
+        "ratio",
+        "collectives",
+        "XLA",
+        "matmul FLOPs",
+        "XLA",
+        "peak bytes",
+        "XLA",
+    )
     widths = [max(len(title), 9) for title in titles]
-    print(f"{'program':18}", *(f"{title:>{width}}" for title, width in zip(titles, widths, strict=True)))
+    print(
+        f"{'program':18}",
+        *(f"{title:>{width}}" for title, width in zip(titles, widths, strict=True)),
+    )
     ratios = []
     for name, xla in peers.items():
         if "xla_fused_merged" not in xla:
@@ -49,7 +62,11 @@ def main() -> None:
             *(ours.dot_flops, xla["dot_flops_per_device"]),
             *(ours.peak_bytes, xla_peak_bytes(text) or "-"),
         )
-        print(f"{name:18}", *(f"{cell!s:>{width}}" for cell, width in zip(cells, widths, strict=True)), flush=True)
+        print(
+            f"{name:18}",
+            *(f"{cell!s:>{width}}" for cell, width in zip(cells, widths, strict=True)),
+            flush=True,
+        )
     print(f"Geometric mean of our bytes over XLA's: {statistics.geometric_mean(ratios):.3f}")
 
 

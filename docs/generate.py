@@ -30,7 +30,10 @@ def dialect_page() -> list[str]:
     ]
     for prefix, definitions in (("#", MeshDialect.attributes), ("", MeshDialect.operations)):
         for definition in definitions:
-            blocks += [f"## `{prefix}{definition.name}`", inspect.cleandoc(definition.__doc__ or "")]
+            blocks += [
+                f"## `{prefix}{definition.name}`",
+                inspect.cleandoc(definition.__doc__ or ""),
+            ]
     return blocks
 
 
@@ -42,7 +45,9 @@ def option_docs(definition: type) -> dict[str, str]:
             (parsed,) = ast.parse(textwrap.dedent(inspect.getsource(base))).body
             for field, after in pairwise(getattr(parsed, "body", ())):
                 if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
-                    docs[ast.unparse(field.target)] = " ".join(ast.literal_eval(after.value).split())
+                    docs[ast.unparse(field.target)] = " ".join(
+                        ast.literal_eval(after.value).split()
+                    )
     return docs
 
 
@@ -53,7 +58,9 @@ def passes_page() -> list[str]:
         blocks += [f"## `{name}`", inspect.cleandoc(definition.__doc__)]
         docs, rows = option_docs(definition), []
         for field in dataclasses.fields(definition):
-            default = "required" if field.default is dataclasses.MISSING else str(field.default).lower()
+            default = (
+                "required" if field.default is dataclasses.MISSING else str(field.default).lower()
+            )
             rows.append(f"| `{field.name.replace('_', '-')}` | {default} | {docs[field.name]} |")
         if rows:
             blocks.append("\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows]))

@@ -4,15 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mesh_dialect.ir.dialect import MeshDialect as MeshDialect
-    from mesh_dialect.runtime.simulator import Run as Run
-    from mesh_dialect.resharding.plan import Step as Step
     from mesh_dialect.backends.xla.jit import partition_jit as partition_jit
     from mesh_dialect.diagnostics import MeshError as MeshError
     from mesh_dialect.diagnostics import MeshWarning as MeshWarning
     from mesh_dialect.dialects.context import load_dialects as load_dialects
     from mesh_dialect.dialects.printer import print_module as print_module
     from mesh_dialect.dialects.reader import read_module as read_module
+    from mesh_dialect.ir.dialect import MeshDialect as MeshDialect
     from mesh_dialect.passes.annotate import AnnotatePass as AnnotatePass
     from mesh_dialect.passes.lower_slices import LowerSlicesPass as LowerSlicesPass
     from mesh_dialect.passes.optimize import OptimizeCollectivesPass as OptimizeCollectivesPass
@@ -20,11 +18,13 @@ if TYPE_CHECKING:
     from mesh_dialect.passes.propagation import PropagationPass as PropagationPass
     from mesh_dialect.passes.spmdization import SpmdizationPass as SpmdizationPass
     from mesh_dialect.resharding.plan import Plan as Plan
+    from mesh_dialect.resharding.plan import Step as Step
     from mesh_dialect.resharding.planner import plan_resharding as plan_resharding
     from mesh_dialect.rules.registry import register_rule as register_rule
     from mesh_dialect.rules.rule import Rule as Rule
     from mesh_dialect.runtime.check import check as check
     from mesh_dialect.runtime.kernels.registry import register_kernel as register_kernel
+    from mesh_dialect.runtime.simulator import Run as Run
     from mesh_dialect.runtime.simulator import simulate as simulate
     from mesh_dialect.sharding.mesh import Axis as Axis
     from mesh_dialect.sharding.mesh import Mesh as Mesh

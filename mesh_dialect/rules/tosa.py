@@ -329,7 +329,11 @@ def gather(op: Operation, constants: Constants) -> Rule:
     if known is not None and all(row == list(range(rows or 0)) for row in known.tolist()):
         in_order = Rule.parse("nkc, nk -> nkc")
         return replace(in_order, linear=MOVES_DATA, localize=lambda local: local.operands[:1])
-    rule = Rule.parse("nkc, nw -> nwc", reduce={"k": common.lookup_kind(element)} if rows else {}, neutral_padding=True)
+    rule = Rule.parse(
+        "nkc, nw -> nwc",
+        reduce={"k": common.lookup_kind(element)} if rows else {},
+        neutral_padding=True,
+    )
     row_factor = rule.operands[0][1][0]
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:

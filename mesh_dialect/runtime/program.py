@@ -149,7 +149,7 @@ class Program:
         self.interface = read_interface(self.function)
         self._mesh_ops = [op for op in self.ops if isinstance(op, OnMeshOp)]
         self.meshes = self._bind_meshes(match_mesh_shape(module, mesh_shape), original or self)
-        self.mesh = self._choose_mesh()
+        self.mesh = self._choose_mesh(original)
 
     def like(self, other: "Program") -> "Program":
         """This function with the mesh sizes of `other`, and taking the same arrays."""
@@ -199,7 +199,7 @@ class Program:
                     raise MeshError(f"@{name}: {error}", self.function) from None
         return meshes
 
-    def _choose_mesh(self) -> Mesh:
+    def _choose_mesh(self, original: "Program | None") -> Mesh:
         users: dict[str, Operation] = {}
         if self.interface:
             users = dict.fromkeys(self.interface.meshes, self.function)
@@ -207,6 +207,8 @@ class Program:
         for op in self._mesh_ops:
             if not isinstance(op, MeshShapeOp):
                 users.setdefault(op.mesh_name, op)
+        if not users and self.per_device and original:
+            return original.mesh  # All of its collectives were optimized away.
         if not users:
             is_meant = self.per_device and len(self.meshes) == 1
             return next(iter(self.meshes.values())) if is_meant else Mesh([1])

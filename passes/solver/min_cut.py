@@ -55,32 +55,58 @@ class _Network:
             self.room += (forward, backward)
 
     def source_side(self) -> list[int]:
-        """Pushes surplus toward the nearest deficits, in waves, until none can reach one."""
-        surplus, arcs, head, room = self.surplus, self.arcs, self.head, self.room
+        """Moves surplus to deficits until none can reach one, and returns what it still reaches.
+
+        Each kind of wave is quick where the other would take a round for every node of a chain.
+        """
         while True:
-            order = [node for node, amount in enumerate(surplus) if amount < 0]
-            distance = dict.fromkeys(order, 0)
-            for node in order:
-                for arc in arcs[node]:
-                    if room[arc ^ 1] and head[arc] not in distance:
-                        distance[head[arc]] = distance[node] + 1
-                        order.append(head[arc])
-            if not any(surplus[node] > 0 for node in order):
-                break
-            for node in reversed(order):
-                nearer = distance[node] - 1
-                for arc in arcs[node] if surplus[node] > 0 else ():
-                    if room[arc] and distance.get(head[arc]) == nearer:
-                        amount = min(surplus[node], room[arc])
-                        surplus[node] -= amount
-                        surplus[head[arc]] += amount
-                        room[arc] -= amount
-                        room[arc ^ 1] += amount
-        reached = [node for node, amount in enumerate(surplus) if amount > 0]
-        seen = set(reached)
+            reached, arrivals = self._reach()
+            if all(self.surplus[node] >= 0 for node in reached):
+                return reached
+            self._share_out(reached, arrivals)
+            self._gather_in()
+
+    def _reach(self) -> tuple[list[int], dict[int, int]]:
+        """The nodes that surplus can flow to, nearest first, and the arc by which it arrives."""
+        reached = [node for node, amount in enumerate(self.surplus) if amount > 0]
+        arrivals = dict.fromkeys(reached, -1)
+        head, room = self.head, self.room
         for node in reached:
-            for arc in arcs[node]:
-                if room[arc] and head[arc] not in seen:
-                    seen.add(head[arc])
+            for arc in self.arcs[node]:
+                if room[arc] and head[arc] not in arrivals:
+                    arrivals[head[arc]] = arc
                     reached.append(head[arc])
-        return reached
+        return reached, arrivals
+
+    def _push(self, arc: int, amount: int) -> None:
+        self.surplus[self.head[arc ^ 1]] -= amount
+        self.surplus[self.head[arc]] += amount
+        self.room[arc] -= amount
+        self.room[arc ^ 1] += amount
+
+    def _share_out(self, reached: list[int], arrivals: dict[int, int]) -> None:
+        """One large surplus serves the many small deficits below it."""
+        surplus, head = self.surplus, self.head
+        wanted = {node: max(-surplus[node], 0) for node in reached}
+        for node in reversed(reached):
+            if (arc := arrivals[node]) >= 0 and wanted[node]:
+                wanted[node] = min(wanted[node], self.room[arc])
+                wanted[head[arc ^ 1]] += wanted[node]
+        for node in reached:
+            if (arc := arrivals[node]) >= 0 and wanted[node] and surplus[head[arc ^ 1]] > 0:
+                self._push(arc, min(wanted[node], surplus[head[arc ^ 1]]))
+
+    def _gather_in(self) -> None:
+        """Many small surpluses flow together toward the nearest deficit."""
+        surplus, arcs, head, room = self.surplus, self.arcs, self.head, self.room
+        order = [node for node, amount in enumerate(surplus) if amount < 0]
+        distance = dict.fromkeys(order, 0)
+        for node in order:
+            for arc in arcs[node]:
+                if room[arc ^ 1] and head[arc] not in distance:
+                    distance[head[arc]] = distance[node] + 1
+                    order.append(head[arc])
+        for node in reversed(order):
+            for arc in arcs[node] if surplus[node] > 0 else ():
+                if room[arc] and distance.get(head[arc]) == distance[node] - 1:
+                    self._push(arc, min(surplus[node], room[arc]))

@@ -22,10 +22,16 @@ def annotations(plan, tmp_path):
 @pytest.mark.parametrize(
     ("entries", "expected"),
     [
-        ('[[argument]]\nname = "w_2"\nsharding = ["y"]\n[[argument]]\nname = "*"\nsharding = []', ["[[]]", "[[1]]"]),
+        (
+            '[[argument]]\nname = "w_1"\nsharding = ["y"]\n[[argument]]\nname = "*"\nsharding = []',
+            ["[[1]]", "[[]]"],
+        ),
         ("[[argument]]\nname = \"params['b']\"\nsharding = [[], [1, 0]]", ["[[], [1, 0]]"]),
         ('[[argument]]\nposition = 0\nsharding = "[[*2, 0]]"', ["[[*2, 0]]"]),
-        ('[[result]]\nname = "loss"\nsharding = []\npartial = "x"\nkind = "max"', ["[[]], partial = max[0]"]),
+        (
+            '[[result]]\nname = "loss"\nsharding = []\npartial = "x"\nkind = "max"',
+            ["[[]], partial = max[0]"],
+        ),
     ],
 )
 def test_choosing_by_name_and_position(entries, expected, tmp_path):
@@ -35,7 +41,10 @@ def test_choosing_by_name_and_position(entries, expected, tmp_path):
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ('[[argument]]\nname = "bias*"\nsharding = []', r"4:1: error: the pattern 'bias\*' matches no argument"),
+        (
+            '[[argument]]\nname = "bias*"\nsharding = []',
+            r"4:1: error: the pattern 'bias\*' matches no argument",
+        ),
         ("[[argument]]\nposition = 7\nsharding = []", "4:1: error: there is no argument 7"),
         ("[[argument]]\nposition = 2\nsharding = []", "argument 2 is index, not a tensor"),
         ('[[argument]]\nposition = 0\nsharding = ["z"]', "unknown axis 'z'"),

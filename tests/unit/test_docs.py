@@ -46,7 +46,9 @@ def test_console_examples(page, tmp_path):
         assert result.returncode == any("error:" in line for line in expected), result.stdout
         rest = " ".join(result.stdout.split())
         for piece in (piece for line in expected for piece in line.split("...")):
-            _, found, rest = rest.partition(" ".join(piece.split())) if piece.strip() else ("", "-", rest)
+            _, found, rest = (
+                rest.partition(" ".join(piece.split())) if piece.strip() else ("", "-", rest)
+            )
             assert found, f"{command} does not print {piece!r}:\n{result.stdout}"
 
 

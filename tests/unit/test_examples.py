@@ -20,8 +20,14 @@ def test_plain_xdsl_opt_partitions_the_mlp():
 
 def test_the_package_list_is_complete():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = (path.parent.relative_to(ROOT) for name in ("mesh_dialect", "passes", "tools") for path in (ROOT / name).rglob("__init__.py"))
-    assert set(listed) == {".".join(dict.fromkeys(("mesh_dialect", *folder.parts))) for folder in folders}
+    folders = (
+        path.parent.relative_to(ROOT)
+        for name in ("mesh_dialect", "passes", "tools")
+        for path in (ROOT / name).rglob("__init__.py")
+    )
+    assert set(listed) == {
+        ".".join(dict.fromkeys(("mesh_dialect", *folder.parts))) for folder in folders
+    }
 
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="it downloads the build tools")
@@ -42,5 +48,7 @@ def test_installed_outside_the_checkout(source, tmp_path):
     assert not (site / "passes").exists() and not (site / "tools").exists()
     script = "import mesh_dialect.tools.mesh_opt as tool; print(tool.__file__); tool.main()"
     command = [sys.executable, "-c", script, "--mesh-partition", MLP]
-    output = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, text=True)
+    output = subprocess.check_output(
+        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, text=True
+    )
     assert str(site) in output and "mesh.reduce_scatter" in output

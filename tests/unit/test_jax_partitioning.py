@@ -18,10 +18,30 @@ sys.path.append(str(ROOT / "benchmarks"))
 import jax.numpy as jnp
 import models
 from jax import lax
-from jax_support import assert_same_values, lowered_text, model_inputs, model_text, run_reference, seeded_inputs
+from jax_support import (
+    assert_same_values,
+    lowered_text,
+    model_inputs,
+    model_text,
+    run_reference,
+    seeded_inputs,
+)
 
-MODELS = """megatron_mlp megatron_block_sp gpt_dp gpt_fsdp gpt_fsdp_tp gpt_zero1 gpt_scan_dp gpt_scan_fsdp
-    gpt_scan_fsdp_tp gpt_scan_zero1 moe_ep convnet_dp decode_kv""".split()
+MODELS = [
+    "megatron_mlp",
+    "megatron_block_sp",
+    "gpt_dp",
+    "gpt_fsdp",
+    "gpt_fsdp_tp",
+    "gpt_zero1",
+    "gpt_scan_dp",
+    "gpt_scan_fsdp",
+    "gpt_scan_fsdp_tp",
+    "gpt_scan_zero1",
+    "moe_ep",
+    "convnet_dp",
+    "decode_kv",
+]
 
 
 def agrees_with_xla(text, inputs, tolerance=None, **options):
@@ -131,13 +151,17 @@ def test_a_memory_limit_gathers_again(scan):
     text = step.text()
     free = summarize(after(text, PartitionPass()), "main")
     limit = free.peak_bytes - 4 * 12 * 64 * 64
-    partitioned, run = agrees_with_xla(text, jax.tree.leaves(step.inputs()), 2e-4, memory_limit=limit)
+    partitioned, run = agrees_with_xla(
+        text, jax.tree.leaves(step.inputs()), 2e-4, memory_limit=limit
+    )
     assert summarize(partitioned, "main").peak_bytes <= limit
     assert run.bytes_sent > free.bytes_sent
 
 
 def test_a_missed_memory_limit_says_by_how_much():
-    with pytest.raises(MeshWarning, match=r"needs \d+ bytes per device, \d+ more than the memory limit of 1000"):
+    with pytest.raises(
+        MeshWarning, match=r"needs \d+ bytes per device, \d+ more than the memory limit of 1000"
+    ):
         after(models.gpt_step("fsdp", 1).text(), PartitionPass(memory_limit=1000))
 
 
@@ -152,6 +176,9 @@ def test_sequence_parallelism_has_no_all_reduce():
     def array(shape, *spec):
         return jax.ShapeDtypeStruct(shape, "f4", sharding=jax.NamedSharding(mesh, jax.P(*spec)))
 
-    x, layer = array((2, 2048, 4096), None, "model"), [array((4096, 16384), None, "model"), array((16384, 4096), "model")]
+    x, layer = (
+        array((2, 2048, 4096), None, "model"),
+        [array((4096, 16384), None, "model"), array((16384, 4096), "model")],
+    )
     text = lowered_text(blocks, x, *layer * 3, out_shardings=x.sharding)
     assert collectives_in(after(text, PartitionPass())) == {"all_gather": 3, "reduce_scatter": 3}

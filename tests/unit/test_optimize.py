@@ -12,7 +12,11 @@ from xdsl.dialects.func import FuncOp
 
 from mesh_dialect import LowerSlicesPass, OptimizeCollectivesPass, check, read_module, simulate
 
-PIPELINES = [[OptimizeCollectivesPass()], [LowerSlicesPass()], [LowerSlicesPass(), OptimizeCollectivesPass()]]
+PIPELINES = [
+    [OptimizeCollectivesPass()],
+    [LowerSlicesPass()],
+    [LowerSlicesPass(), OptimizeCollectivesPass()],
+]
 
 
 @pytest.mark.parametrize("passes", PIPELINES)
@@ -29,8 +33,14 @@ def chain_of_collectives(rng, mesh):
     shape, lines, values = [36, 12], [], ["%a", "%b"]
     for step in range(rng.randint(2, 5)):
         axes = rng.choice([[0], [1], [0], [1], [0, 1], [1, 0], [2], [2, 1]])
-        count, d, old = math.prod(mesh[axis] for axis in axes), rng.choice([0, 0, 1]), tensor(shape, "i32")
-        name = rng.choice(["all_gather", "all_reduce", *["all_slice", "reduce_scatter"] * (shape[d] % count == 0)])
+        count, d, old = (
+            math.prod(mesh[axis] for axis in axes),
+            rng.choice([0, 0, 1]),
+            tensor(shape, "i32"),
+        )
+        name = rng.choice(
+            ["all_gather", "all_reduce", *["all_slice", "reduce_scatter"] * (shape[d] % count == 0)]
+        )
         fields = f"reduction = <{rng.choice(['sum', 'sum', 'max'])}> " * ("reduce" in name)
         if name != "all_reduce":
             fields += f"{name.partition('_')[2]}_axis = {d}"
@@ -38,9 +48,13 @@ def chain_of_collectives(rng, mesh):
         new = tensor(shape, "i32")
         for i, value in enumerate(values):
             values[i] = f"%v{step}_{i}"
-            lines.append(f"{values[i]} = mesh.{name} {value} on @m mesh_axes = {axes} {fields} : {old} -> {new}")
+            lines.append(
+                f"{values[i]} = mesh.{name} {value} on @m mesh_axes = {axes} {fields} : {old} -> {new}"
+            )
         if len(values) == 2 and rng.random() < 0.4:
-            lines.append(f"%joined = arith.{rng.choice(['addi', 'maxsi', 'muli'])} {', '.join(values)} : {new}")
+            lines.append(
+                f"%joined = arith.{rng.choice(['addi', 'maxsi', 'muli'])} {', '.join(values)} : {new}"
+            )
             values = ["%joined"]
     types = ", ".join([tensor(shape, "i32")] * len(values))
     return f"""mesh.mesh @m(shape = {"x".join(map(str, mesh))})

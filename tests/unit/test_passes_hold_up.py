@@ -30,11 +30,14 @@ def mutated(rng):
     text = rng.choice(SOURCES) if rng.random() < 0.8 else generate(rng.randrange(1000))[0]
     text = re.sub(r"//.*", "", text)
     for _ in range(rng.randint(1, 3)):
-        tokens = list(TOKEN.finditer(text))
+        if not (tokens := list(TOKEN.finditer(text))):
+            break
         chosen = rng.choice(tokens)
         old = chosen[0]
         alike = [t[0] for t in tokens if t[0][0] == old[0] or (t[0].isdigit() and old.isdigit())]
-        new = rng.choice(alike + ["0", "1", "3", "?", "-1", "7"] * old.isdigit() * (len(alike) // 6))
+        new = rng.choice(
+            alike + ["0", "1", "3", "?", "-1", "7"] * old.isdigit() * (len(alike) // 6)
+        )
         if (draw := rng.random()) < 0.45:
             text = re.sub(rf"(?<![\d%@a-wyz]){re.escape(old)}(?!\d)", new, text)
         elif draw < 0.9:
@@ -81,7 +84,10 @@ def test_mutated_lit_inputs(first):
 def test_the_hash_seed_does_not_change_the_output():
     text = "\n// -----\n".join(generate(seed)[0] for seed in range(12))
     flags = "--split-input-file", "--mesh-partition=memory-limit=500"
-    runs = [run_tool("mesh-opt", *flags, stdin=text, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "012"]
+    runs = [
+        run_tool("mesh-opt", *flags, stdin=text, env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "012"
+    ]
     assert runs[0].returncode == 0 and len({(run.stdout, run.stderr) for run in runs}) == 1
 
 

@@ -14,12 +14,22 @@ from partitioning import after, checked, collectives_in, resharding
 from random_programs import random_sharding
 from support import shared
 
-from mesh_dialect import Axis, Mesh, SpmdizationPass, Sharding, plan_resharding
+from mesh_dialect import Axis, Mesh, Sharding, SpmdizationPass, plan_resharding
 from mesh_dialect.sharding.tiles import local_shape
 
 FLOAT_KINDS = ["sum", "max", "min", "product", "average"]
 INTEGER_KINDS = ["sum", "max", "min", "product", "bitwise_and", "bitwise_or", "bitwise_xor"]
-ELEMENTS = {"f64": 8, "f32": 4, "bf16": 2, "f16": 2, "i64": 8, "i8": 1, "ui16": 2, "i1": 1, "index": 8}
+ELEMENTS = {
+    "f64": 8,
+    "f32": 4,
+    "bf16": 2,
+    "f16": 2,
+    "i64": 8,
+    "i8": 1,
+    "ui16": 2,
+    "i1": 1,
+    "index": 8,
+}
 
 meshes = st.lists(st.sampled_from([1, 2, 2, 3, 4, 6]), min_size=1, max_size=3).filter(
     lambda sizes: math.prod(sizes) <= 36
@@ -41,7 +51,9 @@ def test_any_pair_keeps_the_values_and_costs_what_was_planned(mesh, shape, eleme
     plan = plan_resharding(Mesh(mesh), source, target, shape, ELEMENTS[element], portable=portable)
     assert run.bytes_sent <= plan.bytes_sent
     if portable:
-        assert "collective_permute" not in collectives_in(after(text, SpmdizationPass(portable=True)))
+        assert "collective_permute" not in collectives_in(
+            after(text, SpmdizationPass(portable=True))
+        )
 
 
 @given(st.sampled_from([(2,), (3,), (2, 2), (2, 3)]), st.integers(1, 3), st.integers(0, 2**32))
@@ -74,7 +86,10 @@ def cheapest_by_brute_force(mesh, source, target, shape):
         return (*split[:d], axes, *split[d + 1 :])
 
     layouts = {
-        (tuple(tuple(a for a in order if roles[a] == d) for d in range(rank)), frozenset(a for a in order if roles[a] == rank))
+        (
+            tuple(tuple(a for a in order if roles[a] == d) for d in range(rank)),
+            frozenset(a for a in order if roles[a] == rank),
+        )
         for roles in product(range(rank + 2), repeat=len(mesh))
         for order in permutations(range(len(mesh)))
     }
@@ -86,13 +101,19 @@ def cheapest_by_brute_force(mesh, source, target, shape):
             for axes in orders(idle):
                 yield 0, (changed(split, d, split[d] + axes), partial)
             for axes in orders(partial):
-                yield tile - tile / size(axes), (changed(split, d, split[d] + axes), partial - set(axes))
+                yield (
+                    tile - tile / size(axes),
+                    (changed(split, d, split[d] + axes), partial - set(axes)),
+                )
                 yield 2 * (tile - tile / size(axes)), (split, partial - set(axes))
             for cut in range(len(split[d])):
                 axes, rest = split[d][cut:], changed(split, d, split[d][:cut])
                 yield (size(axes) - 1) * tile, (rest, partial)
                 for other in set(range(rank)) - {d}:
-                    yield tile - tile / size(axes), (changed(rest, other, rest[other] + axes), partial)
+                    yield (
+                        tile - tile / size(axes),
+                        (changed(rest, other, rest[other] + axes), partial),
+                    )
         for other in layouts:
             if [*map(size, other[0]), size(other[1])] == [*map(size, split), size(partial)]:
                 yield tile, other
@@ -112,21 +133,39 @@ def cheapest_by_brute_force(mesh, source, target, shape):
 
 
 @settings(max_examples=100)
-@given(st.sampled_from([(2,), (3,), (2, 2), (2, 3), (3, 3), (2, 2, 3)]), st.integers(1, 2), st.integers(0, 2**32))
+@given(
+    st.sampled_from([(2,), (3,), (2, 2), (2, 3), (3, 3), (2, 2, 3)]),
+    st.integers(1, 2),
+    st.integers(0, 2**32),
+)
 def test_brute_force_finds_nothing_cheaper(mesh, rank, seed):
     rng, shape = random.Random(seed), (36, 72)[:rank]
     source, target = random_sharding(rng, mesh, rank, ["sum"]), random_sharding(rng, mesh, rank, [])
-    plan, best = plan_resharding(Mesh(mesh), source, target, shape), cheapest_by_brute_force(mesh, source, target, shape)
+    plan, best = (
+        plan_resharding(Mesh(mesh), source, target, shape),
+        cheapest_by_brute_force(mesh, source, target, shape),
+    )
     # The one move that brute force lacks is an all_to_all that rearranges axes as it goes.
-    rearranges = any(step.name == "all_to_all" and any(a != step.axes for _, a in step.cuts + step.joins) for step in plan.steps)
+    rearranges = any(
+        step.name == "all_to_all" and any(a != step.axes for _, a in step.cuts + step.joins)
+        for step in plan.steps
+    )
     assert plan.bytes_sent <= best if rearranges else plan.bytes_sent == best
 
 
-@given(st.sampled_from([(4,), (2, 4), (6, 2), (4, 4), (2, 3, 2), (8, 8, 6), (4, 4, 4, 8, 8)]), st.integers(1, 4), st.integers(0, 2**32))
+@given(
+    st.sampled_from([(4,), (2, 4), (6, 2), (4, 4), (2, 3, 2), (8, 8, 6), (4, 4, 4, 8, 8)]),
+    st.integers(1, 4),
+    st.integers(0, 2**32),
+)
 def test_bounded_plans_stay_within_the_larger_tile(mesh, rank, seed):
     rng, mesh = random.Random(seed), Mesh(mesh)
     source, target = (random_sharding(rng, mesh.shape, rank, ["sum"]) for _ in range(2))
-    if any(a.clashes_with(b) and 6 in mesh.shape and a.size and b.size and a != b for a in source.axes for b in target.axes):
+    if any(
+        a.clashes_with(b) and 6 in mesh.shape and a.size and b.size and a != b
+        for a in source.axes
+        for b in target.axes
+    ):
         target = Sharding()  # 6 cut as 2x3 and as 3x2 has no atoms in common.
     shape = [mesh.size] * rank
     plan = plan_resharding(mesh, source, target, shape, bound_memory=True)
@@ -164,14 +203,18 @@ def test_a_search_that_is_cut_short_is_still_right():
 
 def test_the_slow_axis_carries_the_smaller_tensor():
     for bandwidths, first in (((1e9, 1e11), 0), ((1e11, 1e9), 1)):
-        plan = plan_resharding(Mesh((4, 4), bandwidths=bandwidths), Sharding([[0], [1]]), Sharding(), (64, 64))
+        plan = plan_resharding(
+            Mesh((4, 4), bandwidths=bandwidths), Sharding([[0], [1]]), Sharding(), (64, 64)
+        )
         assert [step.axes for step in plan.steps] == [(Axis(first),), (Axis(1 - first),)]
         assert plan.seconds == pytest.approx(3 * 1024 / 1e9 + 3 * 4096 / 1e11)
 
 
 def test_a_tiny_tensor_takes_few_steps():
     mesh = Mesh((4, 4), bandwidths=(1e9, 1e9), latencies=(1e-5, 1e-5))
-    small, large = (plan_resharding(mesh, Sharding([], [0]), Sharding(), (n, n)) for n in (16, 4096))
+    small, large = (
+        plan_resharding(mesh, Sharding([], [0]), Sharding(), (n, n)) for n in (16, 4096)
+    )
     assert (small.collectives, large.collectives) == (1, 2)
 
 

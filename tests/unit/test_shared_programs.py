@@ -36,7 +36,9 @@ def functions(module):
 
 @pytest.mark.parametrize("name", SPMDIZATION)
 def test_upstream_files_send_no_more_than_upstream(name):
-    for text, their_text in zip(chunks(f"upstream/{name}.mlir"), chunks(f"upstream/{name}.out.mlir"), strict=True):
+    for text, their_text in zip(
+        chunks(f"upstream/{name}.mlir"), chunks(f"upstream/{name}.out.mlir"), strict=True
+    ):
         ours, theirs = after(text, SpmdizationPass()), read_module(their_text)
         devices = int(re.search(r"shape = (\d+)", text)[1])
         for entry, function in functions(theirs).items():
@@ -44,7 +46,9 @@ def test_upstream_files_send_no_more_than_upstream(name):
             if not collectives_in(function):
                 assert not collectives_in(functions(ours)[entry]), entry
                 continue
-            tiles = [np.zeros([devices, *(n or 5 for n in shape_of(a))]) for a in function.args]
+            tiles = [
+                np.zeros([devices, *(n or 5 for n in shape_of(a))], "i1") for a in function.args
+            ]
             options = {"per_device": True, "mesh_shape": (2,) if "dynamic_mesh" in entry else None}
             sent = [simulate(m, entry, tiles, **options).bytes_sent for m in (ours, theirs)]
             assert sent[0] <= sent[1], entry
@@ -54,10 +58,16 @@ def test_upstream_files_send_no_more_than_upstream(name):
 @pytest.mark.parametrize("name", SPMDIZATION)
 def test_mlir_19_reads_our_output_and_we_read_its(name, generic):
     flags = ["--split-input-file", *generic]
-    ours = run_tool("mesh-opt", shared(f"upstream/{name}.mlir"), "--mesh-spmdization=portable=true", *flags)
-    theirs = subprocess.run([peer_tool("mlir-opt-19"), *flags], input=ours.stdout, capture_output=True, text=True)
+    ours = run_tool(
+        "mesh-opt", shared(f"upstream/{name}.mlir"), "--mesh-spmdization=portable=true", *flags
+    )
+    theirs = subprocess.run(
+        [peer_tool("mlir-opt-19"), *flags], input=ours.stdout, capture_output=True, text=True
+    )
     assert ours.returncode == theirs.returncode == 0, ours.stderr + theirs.stderr
-    for text, printed in zip(chunks(f"upstream/{name}.mlir"), theirs.stdout.split("// -----"), strict=True):
+    for text, printed in zip(
+        chunks(f"upstream/{name}.mlir"), theirs.stdout.split("// -----"), strict=True
+    ):
         original, returned = read_module(text), read_module(printed)
         for entry in functions(original):
             check(original, returned, entry)
@@ -89,16 +99,25 @@ def test_optimizing_keeps_every_devices_values(path):
 
 @pytest.mark.parametrize(
     ("name", "counts"),
-    [("partial-traps", [1, 1, 1, 1]), ("control-flow", [0, 1]), ("uneven-and-position", [1, 1, 2, 0, 2])],
+    [
+        ("partial-traps", [1, 1, 1, 1]),
+        ("control-flow", [0, 1]),
+        ("uneven-and-position", [1, 1, 2, 0, 2]),
+    ],
 )
 def test_cases_communicate_as_their_comments_say(name, counts):
     (text,) = chunks(f"cases/{name}.mlir")
-    public = [entry for entry, f in functions(read_module(text)).items() if f.sym_visibility is None]
+    public = [
+        entry for entry, f in functions(read_module(text)).items() if f.sym_visibility is None
+    ]
     assert [checked(text, entry).collectives for entry in public] == counts
 
 
 MEGATRON = {
-    "bert": {("*.self.*", "*.intermediate.*"): ["model"], ("*.output.dense.weight",): [[], "model"]},
+    "bert": {
+        ("*.self.*", "*.intermediate.*"): ["model"],
+        ("*.output.dense.weight",): [[], "model"],
+    },
     "gpt2": {
         ("*.c_attn.weight", "*.c_fc.weight"): [[], "model"],
         ("*.c_attn.bias", "*.c_fc.bias", "*.c_proj.weight"): ["model"],
@@ -116,14 +135,21 @@ def test_pytorch_exports(model, dialect, mesh, tmp_path):
         f'argument_names = {{file = {json.dumps(str(arguments))}, key = "torch_{model}.names"}}\n'
         f'mesh = {{shape = {list(mesh)}, axis_names = ["data", "model"]}}\n'
         '[[result]]\nposition = 0\nsharding = ["data"]\n'
-        + "".join(f"[[argument]]\nname = {list(names)}\nsharding = {spec}\n" for names, spec in entries.items())
+        + "".join(
+            f"[[argument]]\nname = {list(names)}\nsharding = {spec}\n"
+            for names, spec in entries.items()
+        )
     )
-    text = print_module(after(shared(f"models/torch_{model}_{dialect}.mlir").read_text(), AnnotatePass(str(plan))))
+    text = print_module(
+        after(shared(f"models/torch_{model}_{dialect}.mlir").read_text(), AnnotatePass(str(plan)))
+    )
     original, partitioned = read_module(text), after(text, PartitionPass())
     rng, values = np.random.default_rng(0), functions(original)["main"].args
     ranges = json.loads(arguments.read_text())[f"torch_{model}"]["integer_ranges"]
     inputs = [
-        rng.uniform(-0.25, 0.25, shape_of(value)) if element_of(value).name == "f32" else rng.integers(*ranges[str(i)], shape_of(value), endpoint=True)
+        rng.uniform(-0.25, 0.25, shape_of(value))
+        if element_of(value).name == "f32"
+        else rng.integers(*ranges[str(i)], shape_of(value), endpoint=True)
         for i, value in enumerate(values)
     ]
     assert not check(original, partitioned, "main", inputs).notes

@@ -12,6 +12,8 @@ from xdsl.dialects.builtin import (
     IntAttr,
     LocationAttr,
     ModuleOp,
+    NameLoc,
+    NoneAttr,
     StringAttr,
 )
 from xdsl.ir import Attribute, Operation, Region, SSAValue
@@ -206,9 +208,18 @@ class OpParser(ConstantParser):
     ) -> Region | None:
         outer_names = len(self.ssa_values)
         region = self.nested(super().parse_optional_region, arguments)
+        if region is not None and self.state.dialect_stack[-1] == "func":
+            self._keep_argument_names(region, list(arguments or ()))
         while len(self.ssa_values) > outer_names:
             self.ssa_values.popitem()
         return region
+
+    def _keep_argument_names(self, body: Region, arguments: list[Parser.Argument]) -> None:
+        """xDSL shortens `%w_2` to `w`, but a sharding plan finds an argument by its whole name."""
+        for value, written in zip(body.blocks[0].args if arguments else (), arguments, strict=True):
+            name = written.name.text[1:]
+            if written.location is None and value.name_hint not in (None, name):
+                value.location = NameLoc(StringAttr(name), NoneAttr())
 
     def resolve_operand(self, operand: UnresolvedOperand, type: Any) -> Any:
         name = operand.operand_name
