@@ -59,7 +59,7 @@ def main() -> None:
         flags = "--allow-unregistered-dialect", "--print-op-generic"
         plain, _ = measure(BIN / "xdsl-opt", *flags, generic)
         print(
-            f"xdsl-opt, reading and printing: {plain:.1f} s; we take {seconds / plain:.2f} times that",
+            f"xdsl-opt, read and print: {plain:.1f} s; we take {seconds / plain:.2f} times it",
             flush=True,
         )
         wide, _ = ours(LAYERS, 4096)

@@ -1,4 +1,4 @@
-"""Every shared resharding case, planned and simulated beside the peers: python benchmarks/resharding.py"""
+"""Every shared case, planned and simulated beside the peers: python benchmarks/resharding.py"""
 
 import json
 import math
@@ -66,32 +66,27 @@ def shared_cases() -> None:
             larger = 4 * max(math.prod(size or 0 for size in tile) for tile in tiles)
             for name, run in runs.items():
                 overflows[name] += run.largest_buffer > larger
-    print(
-        f"\nAll {len(rows)} cases give the right values. Geometric mean of bytes over the lower bound:"
-    )
+    print(f"\nAll {len(rows)} cases give the right values. Geometric mean over the lower bound:")
     for name in columns:
         ratios = [
             row[name] / row["lower_bound"] for row in rows if row["lower_bound"] and name in row
         ]
         solved = sum(name in row for row in rows)
-        print(
-            f"  {name:14} {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.2f}, right on {solved}"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"  {name:14} {mean:.3f}, worst {max(ratios):.2f}, right on {solved}")
     above, below = (
         sum(sign * (r["ours"] - r["best_sub_axes"]) > 0 for r in rows) for sign in (1, -1)
     )
     at_bound = sum(math.ceil(row["ours"]) <= row["lower_bound"] for row in rows)
-    print(
-        f"We are above best_sub_axes on {above} cases, below it on {below}, and at the bound on {at_bound}."
-    )
+    print(f"Above best_sub_axes on {above} cases, below it on {below}, at the bound on {at_bound}.")
     dearer = [row["bounded"] / row["ours"] for row in even if row["bounded"] > row["ours"]]
     print(
-        f"Of {len(even)} even cases, a buffer outgrows both tiles in {overflows['ours']}, and with bound-memory in "
-        f"{overflows['bounded']}. That option costs bytes in {len(dearer)}, at worst {max(dearer, default=1):.2f} times."
+        f"Of {len(even)} even cases, a buffer outgrows both tiles in {overflows['ours']}, "
+        f"and with bound-memory in {overflows['bounded']}. That option costs bytes in "
+        f"{len(dearer)}, at worst {max(dearer, default=1):.2f} times."
     )
-    print(
-        f"Planning with a cold cache: median {1e3 * statistics.median(seconds):.1f} ms, worst {1e3 * max(seconds):.0f} ms"
-    )
+    median, worst = 1e3 * statistics.median(seconds), 1e3 * max(seconds)
+    print(f"Planning with a cold cache: median {median:.1f} ms, worst {worst:.0f} ms")
 
 
 def large_mesh(count: int = 100) -> None:

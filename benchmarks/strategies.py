@@ -80,8 +80,8 @@ def fsdp_under_a_limit(layers: int = 24) -> None:
     ):
         summary, held = summarize(module, "main"), most_gathered_bytes(module) / layer
         print(
-            f"{layers}-layer FSDP, {title}: {summary.bytes_sent} bytes sent, peak {summary.peak_bytes}, "
-            f"gathered weights of {held:.1f} layers at once"
+            f"{layers}-layer FSDP, {title}: {summary.bytes_sent} bytes sent, "
+            f"peak {summary.peak_bytes}, gathered weights of {held:.1f} layers at once"
         )
 
 

@@ -36,11 +36,12 @@ class _FoldIntegers(RewritePattern):
             return
         type_ = op.results[0].type
         known = all(isinstance(constant_attr(operand), IntegerAttr) for operand in op.operands)
-        if known and isinstance(type_, IntegerType | IndexType):
-            if (result := Evaluator().of(op.results[0])) is not None:
-                constant = arith.ConstantOp(scalar_attr(result.item(), type_))
-                constant.location = op.location
-                rewriter.replace(op, constant)
+        if not known or not isinstance(type_, IntegerType | IndexType):
+            return
+        if (result := Evaluator().of(op.results[0])) is not None:
+            constant = arith.ConstantOp(scalar_attr(result.item(), type_))
+            constant.location = op.location
+            rewriter.replace(op, constant)
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class FunctionWriter(ABC):
         )
 
     def _write_control(self, op: Operation) -> None:
-        """Control flow, a call or a terminator. It is added last, after whatever its regions hoist."""
+        """Control flow, a call or a terminator. It is added after whatever its regions hoist."""
         operands = [self.operand((op, i)) for i in range(len(op.operands))]
         new = type(op).create(
             operands=operands,

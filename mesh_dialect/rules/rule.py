@@ -82,7 +82,7 @@ class Rule:
     whole: frozenset[int] = frozenset()
     reduced: frozenset[int] = frozenset()
     kinds: tuple[Reduction | None, ...] = ()
-    """For each result, how it is partial once a reduced factor is split. None: the hook sees to it."""
+    """How each result is partial once a reduced factor is split. None: the hook sees to it."""
     accumulators: tuple[tuple[int, int], ...] = ()
     """(operand, result) where the operand is an initial value, which must count once."""
     linear: tuple[Linear, ...] = ()

@@ -137,7 +137,7 @@ def annotate(module: ModuleOp, plan: Plan) -> None:
 
 
 def _is_claim(user: object, own: ShardOp) -> bool:
-    """A plain annotation stays on the argument, so that one that disagrees with the plan is an error."""
+    """A plain annotation stays on the argument, so that disagreeing with the plan is an error."""
     return user is own or (isinstance(user, ShardOp) and not user.for_users)
 
 

@@ -12,7 +12,7 @@ from mesh_dialect.passes.optimize.indices import Indices, Polynomial, constant, 
 
 
 def own_slice_dimension(user: Operation, producer: CollectiveOp) -> int | None:
-    """The dimension along which `user` takes piece k of n of the result, k and n as in `producer`."""
+    """The dimension along which `user` takes this device's piece in the group of `producer`."""
     if isinstance(user, AllSliceOp):
         same_group = (user.mesh_name, user.axes) == (producer.mesh_name, producer.axes)
         return user.cut_dimension if same_group else None

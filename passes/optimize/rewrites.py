@@ -96,7 +96,7 @@ def scatter_the_sum(op: CollectiveOp) -> Revisit:
 
 
 def keep_own_piece(op: CollectiveOp) -> Revisit:
-    """all_gather, then the same slice -> nothing. With a slice of another dimension -> all_to_all."""
+    """all_gather, then the same slice -> nothing. Along another dimension -> all_to_all."""
     if not isinstance(op, ops.AllGatherOp):
         return None
     users, joined = _users(op), op.gather_axis.value.data

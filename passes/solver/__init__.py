@@ -1,4 +1,4 @@
-"""The solver, which decides how each op is split: the axes of each factor, and what stays partial."""
+"""The solver decides how each op is split: the axes of each factor, and what stays partial."""
 
 from dataclasses import dataclass
 

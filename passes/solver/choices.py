@@ -248,7 +248,7 @@ class Choice:
         return self
 
     def forced(self, port: int, dimension: int, axes: Axes) -> Choice | None:
-        """With `axes` on that dimension, taken from wherever else they were. None if nothing changes."""
+        """With `axes` on that dimension, taken from wherever they were. None if nothing changes."""
         key = "forced", port, dimension, axes
         if key not in self._neighbours:
             offered = self._distributed(port, dimension, axes)

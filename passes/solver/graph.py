@@ -100,6 +100,10 @@ class Value:
         targets = frozenset([node.choice.ids[port] for node, port, _ in self.readers])
         return self.tensor.route(self.source, targets)
 
+    def surely_wanted(self) -> set[ShardingId]:
+        """The shardings that are read whichever branches are taken."""
+        return {node.choice.ids[port] for node, port, in_branch in self.readers if not in_branch}
+
     def cost(self) -> int:
         if len(self.readers) == 1:
             node, port, _ = self.readers[0]

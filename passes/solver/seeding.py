@@ -54,7 +54,7 @@ def _follow_annotations(node: Node) -> None:
 
 
 class _Classes:
-    """Dimensions that rules tie together, each class weighed by the arithmetic that it can split."""
+    """Dimensions that rules tie together, each class weighed by the arithmetic that it splits."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self._parent: dict[_Dimension, _Dimension] = {}

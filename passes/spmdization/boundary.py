@@ -1,4 +1,4 @@
-"""A partitioned function's edge: its recorded interface, and arguments and results on other meshes."""
+"""A partitioned function's edge: its interface, and arguments and results on other meshes."""
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue

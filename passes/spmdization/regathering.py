@@ -99,7 +99,7 @@ def _choose(gaps: list[_Gap], live: list[int], limit: int) -> list[_Gap]:
 
 
 def _behind_barrier(root: SSAValue, user: Operation, wanted: SSAValue) -> SSAValue:
-    """XLA would merge the gathers, or run this one early, unless it waits for the user's other input."""
+    """XLA would merge the gathers, or run this one early, unless it waits for another input."""
     from mesh_dialect.dialects.stablehlo.ops import make_op
 
     others = [

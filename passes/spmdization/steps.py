@@ -58,8 +58,9 @@ def _collective(build: DeviceBuilder, value: SSAValue, step: Step, kind: Reducti
     fields: dict[str, FieldValue] = {"reduction": kind} if "reduction" in op.FIELDS else {}
     if any(axes != step.axes for _, axes in (*step.cuts, *step.joins)):
         return _on_several_dimensions(build, value, step, fields)
-    fields.update({op.CUT_FIELD: d for d, _ in step.cuts})
-    fields.update({op.JOIN_FIELD: d for d, _ in step.joins})
+    for name, changes in ((op.CUT_FIELD, step.cuts), (op.JOIN_FIELD, step.joins)):
+        if changes:
+            fields[name] = changes[0][0]
     return build.collective(op, value, step.axes, **fields)
 
 

@@ -72,14 +72,14 @@ class DeviceWriter(FunctionWriter):
 
     def use(self, value: SSAValue, node: Node, port: int, user: Operation) -> SSAValue:
         wanted, home = node.choice.ids[port], _block_defining(value)
-        readers = self.frame.values[value].readers
-        if user.parent is not home and readers and (value, home, wanted) not in self.copies:
-            if all(r.in_branch for r in readers if r.node.choice.ids[r.port] == wanted):
-                home = self._branch_around(user, home)
+        tensor = self.frame.values[value]
+        is_new = user.parent is not home and (value, home, wanted) not in self.copies
+        if is_new and tensor.readers and wanted not in tensor.surely_wanted():
+            home = self._branch_around(user, home)
         return self._copy(value, wanted, home)
 
     def _branch_around(self, user: Operation, outermost: Block) -> Block:
-        """The innermost block around `user` that no loop lies between `outermost` and."""
+        """The innermost block around `user` that is in no loop inside `outermost`."""
         block = chosen = user.parent
         while block is not None and block is not outermost:
             parent = block.parent_op()
@@ -98,17 +98,12 @@ class DeviceWriter(FunctionWriter):
         else:
             route = {target: source for source, target in value.route()[1]}
             source = route.get(wanted, value.source)
-            sure = {
-                node.choice.ids[port] for node, port, in_branch in value.readers if not in_branch
-            }
-            if (
-                (ssa, defining, source) not in self.copies
-                and source not in sure
-                and home is defining
-            ):
-                source = value.source  # That copy is only made in some branch.
-            shared = (ssa, defining, source) in self.copies or source in sure
-            local = self._copy(ssa, source, defining if shared else home)
+            if (ssa, defining, source) in self.copies or source in value.surely_wanted():
+                local = self._copy(ssa, source, defining)
+            elif home is defining:  # The nearest copy is made only in some branch.
+                local, source = self.copies[ssa, home, value.source], value.source
+            else:
+                local = self._copy(ssa, source, home)
         if source != wanted:
             local = self._reshard(ssa, local, source, wanted, home)
         self.copies[ssa, home, wanted] = local

@@ -8,9 +8,9 @@ from support import peer_module, shared
 
 jax = peer_module("jax")
 
-from jax._src.interpreters.mlir import make_ir_context  # noqa: E402
-from jax.extend.backend import get_backend, get_compile_options  # noqa: E402
-from jaxlib.mlir import ir  # noqa: E402
+from jax._src.interpreters.mlir import make_ir_context
+from jax.extend.backend import get_backend, get_compile_options
+from jaxlib.mlir import ir
 
 MODELS = [
     "megatron_mlp",

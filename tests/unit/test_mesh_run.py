@@ -1,5 +1,4 @@
 """mesh-run as a user starts it."""
-# ruff: noqa: E501 (lines of MLIR)
 
 import os
 import pty

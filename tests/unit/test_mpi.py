@@ -1,5 +1,4 @@
 """The MPI back end against the simulator. Each launch takes seconds, so each holds many cases."""
-# ruff: noqa: E501 (lines of MLIR)
 
 import os
 import signal

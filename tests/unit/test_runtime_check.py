@@ -1,5 +1,4 @@
 """`check` must pass right programs and fail wrong ones. All are partitioned by hand."""
-# ruff: noqa: E501 (lines of MLIR)
 
 from itertools import permutations
 
