@@ -3,7 +3,7 @@
 import warnings
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import CallSiteLoc, FileLineColLoc, FusedLoc, NameLoc
+from xdsl.dialects.builtin import ArrayAttr, CallSiteLoc, FileLineColLoc, FusedLoc, NameLoc
 from xdsl.ir import Attribute, Operation
 from xdsl.utils.exceptions import DiagnosticException
 
@@ -25,7 +25,7 @@ def position_in(location: Attribute) -> Position | None:
         return position_in(location.location)
     if isinstance(location, CallSiteLoc):
         return position_in(location.callee) or position_in(location.caller)
-    if isinstance(location, FusedLoc):
+    if isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr):
         return next(filter(None, map(position_in, location.locations)), None)
     return None
 

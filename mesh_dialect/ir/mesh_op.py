@@ -69,10 +69,10 @@ class MeshOp(IRDLOperation):
         parent = self._parent_mesh()
         key = (parent, self.shape, *map(self.attributes.get, _KNOWN_ATTRIBUTES))
         # Every collective asks, and checking the ids takes a step per device.
-        cached = self.__dict__.get("_cached")
+        cached = getattr(self, "_cached", None)
         if cached is None or cached[0] != key:
             try:
-                cached = self.__dict__["_cached"] = (key, self._build(parent))
+                cached = self._cached = (key, self._build(parent))
             except ValueError as error:
                 raise VerifyException(str(error)) from None
         return cached[1]

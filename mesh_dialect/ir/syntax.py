@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from xdsl.dialects.builtin import DenseArrayBase, SymbolRefAttr, i16
+from xdsl.dialects.builtin import I16, DenseArrayBase, SymbolRefAttr, i16
 from xdsl.irdl import IRDLOperation, prop_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
@@ -12,7 +12,7 @@ from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.sharding.mesh import Mesh, format_shape
 
 
-def axes_attr(axes: Iterable[int]) -> DenseArrayBase:
+def axes_attr(axes: Iterable[int]) -> DenseArrayBase[I16]:
     return DenseArrayBase.from_list(i16, list(axes))
 
 

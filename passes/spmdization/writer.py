@@ -117,10 +117,12 @@ class DeviceWriter(FunctionWriter):
         reader = next((r for r in value.readers if r.node.choice.ids[r.port] == target), None)
         saved = build.location, build.cause
         if reader is not None:
-            ends = (Placement(build.mesh_name, sharding) for sharding in request[1:3])
+            old, new = (Placement(build.mesh_name, s) for s in (request.source, request.target))
             reason = self.reasons.for_operand(reader.node, reader.port)
             build.location = reader.node.op.location
-            build.cause = Cause(place_of(reader.node.op), request.shape, *ends, reason).location()
+            build.cause = Cause(
+                place_of(reader.node.op), request.shape, old, new, reason
+            ).location()
         splat = None if request.source.partial else value.splat
         with build.inside(self.blocks[home]):
             local = emit_plan(build, local, plan(request), request.source.kind, splat)

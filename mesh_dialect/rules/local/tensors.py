@@ -42,7 +42,9 @@ def projection(loops: int, kept: Sequence[int]) -> AffineMap:
     return AffineMap(loops, 0, tuple(map(AffineExpr.dimension, kept)))
 
 
-def _reassociation(fewer: Sequence[int], more: Sequence[int]) -> ArrayAttr | None:
+def _reassociation(
+    fewer: Sequence[int], more: Sequence[int]
+) -> ArrayAttr[ArrayAttr[IntegerAttr]] | None:
     """The runs of `more` that multiply to the sizes in `fewer`."""
     groups: list[list[int]] = []
     position = 0

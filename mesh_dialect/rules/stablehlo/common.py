@@ -65,7 +65,7 @@ def emit(
     """A StableHLO op whose result has, by default, the type of its last operand."""
     shape = shape_of(operands[-1]) if shape is None else shape
     type_ = tensor_type(shape, element or element_of(operands[-1]))
-    return build.value(make_op(f"stablehlo.{name}", operands, [type_], **properties))
+    return build.value(make_op(f"stablehlo.{name}", operands, [type_], (), **properties))
 
 
 def filled(build: DeviceBuilder, number: object, shape: Shape, element: Attribute) -> SSAValue:

@@ -84,7 +84,8 @@ def convolution(op: Operation) -> Rule:
     def grouped(factor: int, count: int) -> Factors:
         return (factor,) if count == 1 else (group,) if sizes[factor] == 1 else (group, factor)
 
-    lhs, rhs, result = tensors = [[()] * rank for _ in range(3)]  # type: list[list[Factors]]
+    tensors: list[list[Factors]] = [[()] * rank for _ in range(3)]
+    lhs, rhs, result = tensors
     lhs[numbers.input_batch_dimension] = grouped(batch, batches)
     lhs[numbers.input_feature_dimension] = grouped(inner, features)
     rhs[numbers.kernel_input_feature_dimension] = (inner,) if sizes[inner] != 1 else ()
