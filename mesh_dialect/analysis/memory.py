@@ -12,9 +12,11 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mesh_dialect.analysis.calls import Functions
 from mesh_dialect.analysis.sizes import tensor_bytes
-from mesh_dialect.analysis.trips import LOOPS, unchanged_carry
+from mesh_dialect.analysis.trips import unchanged_carry
+from mesh_dialect.rules import control
+from mesh_dialect.rules.control import LOOPS
 
-BRANCHES = ("scf.if", "scf.index_switch", "stablehlo.case", "stablehlo.if", "tosa.cond_if")
+BRANCHES = (*control.BRANCHES, "tosa.cond_if")
 
 
 def is_control_flow(op: Operation) -> bool:

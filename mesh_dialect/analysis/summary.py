@@ -197,7 +197,7 @@ class Costs:
                 totals[name] = (
                     max(totals[name], amount) if op.name in BRANCHES else totals[name] + amount
                 )
-        if trips is None and op.name not in BRANCHES and op.name != "scf.execute_region":
+        if trips is None and op.name not in BRANCHES:
             body.doubt(
                 op, f"the trip count of this {op.name} is not known, so it counts as 1", totals
             )

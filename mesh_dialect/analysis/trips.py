@@ -10,9 +10,8 @@ from mesh_dialect.dialects.elements import bit_width
 from mesh_dialect.dialects.properties import constant_of, integer
 from mesh_dialect.ir.queries import MeshShapeOp
 from mesh_dialect.ir.types import element_of, shape_of
+from mesh_dialect.rules.control import LOOPS
 from mesh_dialect.sharding.tiles import ceil_div
-
-LOOPS = ("scf.for", "scf.while", "stablehlo.while")
 
 _MAX_STEPS = 8
 """How far back a bound's definition is followed."""

@@ -17,6 +17,7 @@ from xdsl.traits import IsolatedFromAbove
 
 from mesh_dialect.dialects.context import corrected_class
 from mesh_dialect.dialects.elements import float_to_bits
+from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.dialects.resources import blob_text
 from mesh_dialect.dialects.text import literals
 from mesh_dialect.dialects.text.locations import position_and_written
@@ -128,7 +129,7 @@ class _ExactPrinter(Printer):
         attributes = op.attributes
         if isinstance(op, UnregisteredOp):
             attributes = {key: value for key, value in attributes.items() if key != "op_name__"}
-        self.print_string_literal(op.op_name.data if isinstance(op, UnregisteredOp) else op.name)
+        self.print_string_literal(name_of(op))
         self.parts.append("(")
         self.print_list(op._operands, self.print_ssa_value)
         self.parts.append(")")

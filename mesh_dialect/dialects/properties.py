@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import (
     DenseIntOrFPElementsAttr,
     IntAttr,
     IntegerAttr,
+    UnregisteredOp,
 )
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 # A splat that stands for more integers than this is data, and not a list of sizes.
 _LONGEST_LIST = 2**24
 _CONSTANT_OPS = {"arith.constant", "stablehlo.constant", "tosa.const", "tosa.const_shape"}
+
+
+def name_of(op: Operation) -> str:
+    """Also of an op that is not registered."""
+    return op.op_name.data if isinstance(op, UnregisteredOp) else op.name
 
 
 def _number(attr: Attribute) -> int | None:

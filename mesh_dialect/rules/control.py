@@ -62,10 +62,10 @@ LOOPS: dict[str, Callable[[Operation], list[Link]]] = {
     "scf.while": _scf_while,
     "stablehlo.while": _stablehlo_while,
 }
-_BRANCHES = ("scf.if", "scf.index_switch", "scf.execute_region", "stablehlo.case", "stablehlo.if")
+BRANCHES = ("scf.if", "scf.index_switch", "scf.execute_region", "stablehlo.case", "stablehlo.if")
 CONTROL_FLOW = {
     **LOOPS,
-    **dict.fromkeys(_BRANCHES, _branches),
+    **dict.fromkeys(BRANCHES, _branches),
     "stablehlo.optimization_barrier": _barrier,
 }
 

@@ -1,6 +1,7 @@
 """linalg. Every structured op is read as the `linalg.generic` that it stands for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from xdsl.dialects import arith as arith_ops
 from xdsl.dialects import math as math_ops
@@ -50,100 +51,124 @@ def _is_contraction(nest: Structured) -> bool:
     return "reduction" in nest.iterators and multiplies and len(set(nest.maps)) > 2
 
 
+def _overwrites(nest: Structured, output: int) -> bool:
+    """Whether the loops write every element of that output exactly once."""
+    expressions, shape = (
+        nest.maps[len(nest.inputs) + output].results,
+        shape_of(nest.outputs[output]),
+    )
+    loops = [e.position for e in expressions if isinstance(e, AffineDimExpr)]
+    others = (
+        n for e, n in zip(expressions, shape, strict=True) if not isinstance(e, AffineDimExpr)
+    )
+    return sorted(loops) == list(range(len(nest.iterators))) and all(n == 1 for n in others)
+
+
+def _with_reductions(rule: Rule, op: Operation, nest: Structured) -> tuple[Rule, Operation | None]:
+    """Also returns the combiner, if devices must gather their candidates for it."""
+    reduced = frozenset(loop for loop, kind in enumerate(nest.iterators) if kind == "reduction")
+    if not reduced:
+        return rule, None
+    # A result that nobody reads, like the index beside PyTorch's row maximum, may be garbage.
+    wanted = [i for i, result in enumerate(op.results) if result.first_use] or [0]
+    combiners = {i: linalg_body.combiner(nest, i, wanted) for i in wanted}
+    kinds = tuple(linalg_body.combiner_kind(combiners.get(i)) for i in range(len(op.results)))
+    first, only = len(nest.inputs), combiners.get(0) if len(op.results) == 1 else None
+    if (
+        only
+        and only.name in arith.OTHER_IDEMPOTENT_COMBINERS
+        and None not in shape_of(op.results[0])
+    ):
+        gathered = Statistic(
+            "all_gather", tuple(sorted(reduced)), first, byte_size(only.results[0].type)
+        )
+        return replace(rule, reduced=reduced, exchanges=(gathered,), static_hook=True), only
+    if not all(kinds[i] for i in wanted):
+        return replace(rule, whole=rule.whole | reduced), None
+    is_product = rule.heavy and op.name not in OPS_WITH_WRITTEN_BODY and first == 2
+    return replace(
+        rule,
+        reduced=reduced,
+        kinds=kinds,
+        accumulators=tuple((first + i, i) for i, kind in enumerate(kinds) if kind),
+        masks=common.CONTRACTION_MASKS if is_product and kinds == (Reduction.SUM,) else (),
+    ), None
+
+
+def _row_factors(
+    nest: Structured, lookups: Mapping[SSAValue, linalg_body.Lookup]
+) -> dict[int, int]:
+    """If the result is one table's element: a factor for each dimension that is looked up."""
+    if len(lookups) != 1 or len(nest.outputs) != 1 or not _overwrites(nest, 0):
+        return {}
+    if "reduction" in nest.iterators:
+        return {}
+    ((table, lookup),) = lookups.items()
+    element = lookup.op.results[0]
+    if linalg_body.yielded(nest.body)[0] is not element or not element.has_one_use():
+        return {}
+    rows = (d for d, loop in enumerate(lookup.loops) if loop is None and shape_of(table)[d])
+    return {d: factor for factor, d in enumerate(rows, len(nest.iterators))}
+
+
+def _with_copying(rule: Rule, op: Operation, nest: Structured) -> Rule:
+    """Notes that a fill, a broadcast or a transpose only repeats the elements of an input."""
+    source = linalg_body.yielded(nest.body)[0]
+    inputs = list(nest.body.args[: len(nest.inputs)])
+    if len(op.results) != 1 or source not in inputs or not _overwrites(nest, 0):
+        return rule
+    number = constant_attr(op.operands[repeats := inputs.index(source)])
+    return replace(rule, repeats=repeats, splat=None if number is None else splat_value(number))
+
+
 @register_rule(*STRUCTURED_OPS, takes_constants=True)
 def loop_nest(op: Operation, constants: Constants) -> Rule | None:
     """Splits any loop that indexes dimensions alone. A split reduction gives a partial value."""
     nest = structured(op)
-    if not op.results or not all(map(is_tensor, nest.outputs)):
+    on_tensors = op.results and all(map(is_tensor, nest.outputs))
+    if not on_tensors or not all(map(is_understood, nest.body.walk())):
         return None
-    if not all(map(is_understood, nest.body.walk())):
-        return None
-    body, first_output = nest.body, len(nest.inputs)
     operands, extents, whole = _loops(nest)
-    results = tuple(operands[first_output:])
-    reduced = {loop for loop, kind in enumerate(nest.iterators) if kind == "reduction"}
-    linear = linalg_body.linearity(body, op.operands)
+    first, results = len(nest.inputs), tuple(operands[len(nest.inputs) :])
 
-    # A result that nobody reads, like the index beside PyTorch's row maximum, may be garbage.
-    wanted = [i for i, result in enumerate(op.results) if result.first_use] or [0]
-    combiners = {i: linalg_body.combiner(nest, i, wanted) for i in wanted if reduced}
-    kinds = [linalg_body.combiner_kind(combiners.get(i)) for i in range(len(op.results))]
-    candidates = combiners.get(0) if len(op.results) == 1 else None
-    if (
-        candidates is None
-        or candidates.name not in arith.OTHER_IDEMPOTENT_COMBINERS
-        or None in extents
-    ):
-        candidates = None
-    if reduced:
-        linear = tuple(
-            way for way in linear if kinds[0] in way.kinds and first_output in way.operands
+    tables = list(
+        filter(is_tensor, captured_values(op) if op.name in OPS_WITH_WRITTEN_BODY else ())
+    )
+    found = ((table, linalg_body.lookup_of(nest, table, extents, constants)) for table in tables)
+    lookups = {table: lookup for table, lookup in found if lookup}
+    row_factors = _row_factors(nest, lookups)
+    for table in tables:
+        loops = lookups[table].loops if table in lookups else [None] * len(shape_of(table))
+        operands.append(
+            plain(row_factors.get(d, f) if table in lookups else f for d, f in enumerate(loops))
         )
-        if candidates is None and not all(kinds[i] for i in wanted):
-            whole |= reduced
-    accumulators = tuple((first_output + i, i) for i, kind in enumerate(kinds) if kind)
 
-    lookups, row_factors = {}, {}
-    written = op.name in OPS_WITH_WRITTEN_BODY
-    for table in filter(is_tensor, captured_values(op) if written else ()):
-        lookup = linalg_body.lookup_of(nest, table, extents, constants)
-        factors = list(lookup.loops) if lookup else [None] * len(shape_of(table))
-        if lookup:
-            lookups[table] = lookup
-        operands.append(plain(factors))
-    if len(lookups) == 1 and not reduced:
-        ((table, lookup),) = lookups.items()
-        element = lookup.op.results[0]
-        if list(linalg_body.yielded(body)) == [element] and element.has_one_use():
-            sizes = shape_of(table)
-            rows = [d for d, loop in enumerate(lookup.loops) if loop is None and sizes[d]]
-            row_factors = {d: len(extents) + i for i, d in enumerate(rows)}
-            place = len(op.operands) + [v for v in captured_values(op) if is_tensor(v)].index(table)
-            operands[place] = plain(row_factors.get(d, f) for d, f in enumerate(lookup.loops))
-            reduced, kinds = set(row_factors.values()), [common.lookup_kind(element.type)]
-
-    positional = any(inner.name == "linalg.index" for inner in body.walk()) or bool(lookups)
-    heavy = _is_contraction(nest)
-    product_of_inputs = heavy and not written and len(nest.inputs) == 2 and kinds == [Reduction.SUM]
-    source = linalg_body.yielded(body)[0]
-    repeats = next((i for i in range(first_output) if source is body.args[i]), None)
-    number = constant_attr(op.operands[repeats]) if repeats is not None else None
-    statistics = ()
-    if candidates is not None:
-        size = byte_size(element_of(op.results[0]))
-        statistics = (Statistic("all_gather", tuple(sorted(reduced)), first_output, size),)
-    return Rule(
+    # What stays of the output, or accumulates in it, must be partial like the result.
+    ways = linalg_body.linearity(nest.body, op.operands)
+    positional = lookups or any(inner.name == "linalg.index" for inner in nest.body.walk())
+    rule = Rule(
         tuple(operands),
         results,
         sizes=tuple(enumerate(extents)),
         whole=frozenset(whole),
-        reduced=frozenset(reduced),
-        kinds=tuple(kinds),
-        accumulators=accumulators,
-        linear=linear,
-        masks=common.CONTRACTION_MASKS if product_of_inputs else (),
+        linear=tuple(way for way in ways if first in way.operands or _overwrites(nest, 0)),
         in_blocks=frozenset(range(len(extents) + len(row_factors)) if positional else ()),
-        exchanges=statistics,
-        unread=frozenset(_unread_outputs(nest, whole)),
-        heavy=heavy,
-        static_hook=candidates is not None or bool(row_factors),
-        localize=LoopNest(nest, extents, lookups, row_factors, candidates).localize,
-        splat=None if number is None else splat_value(number),
-        repeats=repeats if not whole and not reduced else None,
+        unread=frozenset(
+            first + i
+            for i, output in enumerate(nest.outputs)
+            if not nest.body.args[first + i].first_use
+            and None not in shape_of(output)
+            and _overwrites(nest, i)
+        ),
+        heavy=_is_contraction(nest),
     )
-
-
-def _unread_outputs(nest: Structured, whole: set[int]) -> list[int]:
-    """The outputs of which every element is overwritten."""
-    if whole or "reduction" in nest.iterators:
-        return []
-    return [
-        i
-        for i, output in enumerate(nest.outputs, len(nest.inputs))
-        if not nest.body.args[i].first_use
-        and None not in shape_of(output)
-        and len(nest.maps[i].used_dims()) == len(shape_of(output))
-    ]
+    rule, candidates = _with_reductions(_with_copying(rule, op, nest), op, nest)
+    if row_factors:
+        kinds = (common.lookup_kind(element_of(op.results[0])),)
+        rule = replace(rule, reduced=frozenset(row_factors.values()), kinds=kinds, static_hook=True)
+    return replace(
+        rule, localize=LoopNest(nest, extents, lookups, row_factors, candidates).localize
+    )
 
 
 @register_rule("linalg.softmax")

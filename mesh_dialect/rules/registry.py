@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from xdsl.dialects.builtin import UnregisteredOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.traits import is_side_effect_free
 
+from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.rules.rule import Rule
 
 if TYPE_CHECKING:
@@ -42,10 +42,6 @@ _MODULES = {
     "tensor": "tensor",
     "tosa": "tosa",
 }
-
-
-def name_of(op: Operation) -> str:
-    return op.op_name.data if isinstance(op, UnregisteredOp) else op.name
 
 
 def is_repeatable(op: Operation) -> bool:

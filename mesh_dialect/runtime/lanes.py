@@ -6,9 +6,10 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.dialects.elements import dtype_of
+from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.runtime.interpreter import run_op_alone
-from mesh_dialect.runtime.kernels.registry import Values, evaluate_block, name_of
+from mesh_dialect.runtime.kernels.registry import Values, evaluate_block
 
 
 def run_per_lane(op: Operation, operands: Sequence[np.ndarray], scope: Values) -> list[np.ndarray]:

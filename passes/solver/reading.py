@@ -10,6 +10,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
@@ -27,7 +28,7 @@ from mesh_dialect.passes.solver.graph import Frame, Graph, Node, Reader, Recipe,
 from mesh_dialect.passes.solver.meshes import bring_home
 from mesh_dialect.rules.control import LOOPS, Link, links_of
 from mesh_dialect.rules.regions import captured_values
-from mesh_dialect.rules.registry import is_repeatable, name_of, rule_for
+from mesh_dialect.rules.registry import is_repeatable, rule_for
 from mesh_dialect.rules.rule import ALL_KINDS, Linear, Rule, plain
 from mesh_dialect.sharding.sharding import Sharding
 

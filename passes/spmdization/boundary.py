@@ -4,6 +4,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.diagnostics import MeshWarning
+from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, place_of
 from mesh_dialect.ir.interface import GlobalTensor, Interface
@@ -15,7 +16,6 @@ from mesh_dialect.passes.solver.costs import COLLECTIVE
 from mesh_dialect.passes.solver.graph import Node, Role
 from mesh_dialect.passes.solver.meshes import bring_home
 from mesh_dialect.rules.local.devices import DeviceBuilder
-from mesh_dialect.rules.registry import name_of
 from mesh_dialect.sharding.mesh import Axis
 
 

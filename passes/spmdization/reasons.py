@@ -2,9 +2,9 @@
 
 from xdsl.ir import BlockArgument, Operation
 
+from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.passes.solver.graph import Graph, Node, Role
-from mesh_dialect.rules.registry import name_of
 
 
 class Reasons:

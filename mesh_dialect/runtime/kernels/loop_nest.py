@@ -12,14 +12,13 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineMap
 
-from mesh_dialect.dialects.properties import integer
+from mesh_dialect.dialects.properties import integer, name_of
 from mesh_dialect.dialects.structured import structured
 from mesh_dialect.runtime.kernels.affine import evaluate_affine
 from mesh_dialect.runtime.kernels.registry import (
     bound_kernel,
     evaluate_block,
     evaluate_ops,
-    name_of,
     once_per_session,
     visible_value,
 )

@@ -17,7 +17,7 @@ import numpy as np
 from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.rules.registry import name_of as name_of
+from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.runtime.numbers import converter_to
 
 Kernel = Callable[..., Any]

@@ -9,11 +9,11 @@ from xdsl.ir import Operation
 
 from mesh_dialect.dialects.dense import to_array
 from mesh_dialect.dialects.elements import dtype_of
-from mesh_dialect.dialects.properties import integer, ints
+from mesh_dialect.dialects.properties import integer, ints, name_of
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.kernels.arith import constant
 from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS, count_leading_zeros, in_f64
-from mesh_dialect.runtime.kernels.registry import name_of, register_kernel
+from mesh_dialect.runtime.kernels.registry import register_kernel
 from mesh_dialect.runtime.numbers import (
     as_unsigned,
     check_indices,

@@ -118,3 +118,36 @@ func.func @dynamic_sizes_are_global(%x: tensor<?x3xindex>) -> tensor<?x3xindex> 
   %1 = arith.addi %0, %filled : tensor<?x3xindex>
   return %1 : tensor<?x3xindex>
 }
+
+// The loop writes only the diagonal, so the rest must not become a summand on every device.
+// CHECK-LABEL: @elements_that_stay_count_once
+// CHECK:       mesh.all_reduce
+func.func @elements_that_stay_count_once(%x: tensor<4xi32>, %y: tensor<4x4xi32>) -> tensor<4x4xi32> {
+  %0 = mesh.shard %x to <@m, [[]], partial = sum[0]> : tensor<4xi32>
+  %1 = mesh.shard %y to <@m, [[]], partial = sum[0]> : tensor<4x4xi32>
+  %sevens = arith.constant dense<7> : tensor<4x4xi32>
+  %2 = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i, i)>], iterator_types = ["parallel"]}
+      ins(%0 : tensor<4xi32>) outs(%sevens : tensor<4x4xi32>) {
+  ^bb0(%in: i32, %out: i32):
+    linalg.yield %in : i32
+  } -> tensor<4x4xi32>
+  %3 = arith.addi %2, %1 : tensor<4x4xi32>
+  %4 = mesh.shard %3 to <@m, [[]]> annotate_for_users : tensor<4x4xi32>
+  return %4 : tensor<4x4xi32>
+}
+
+// Only the first result is all zeros, so the second must still count once.
+// CHECK-LABEL: @two_results_of_which_one_is_a_copy
+// CHECK:       arith.select
+func.func @two_results_of_which_one_is_a_copy() -> tensor<4xi32> {
+  %zeros = arith.constant dense<0> : tensor<4xi32>
+  %0:2 = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
+      ins(%zeros : tensor<4xi32>) outs(%zeros, %zeros : tensor<4xi32>, tensor<4xi32>) {
+  ^bb0(%in: i32, %a: i32, %b: i32):
+    %five = arith.constant 5 : i32
+    linalg.yield %in, %five : i32, i32
+  } -> (tensor<4xi32>, tensor<4xi32>)
+  %1 = mesh.shard %0#1 to <@m, [[]]> : tensor<4xi32>
+  %2 = mesh.shard %1 to <@m, [[]], partial = sum[0]> annotate_for_users : tensor<4xi32>
+  return %2 : tensor<4xi32>
+}
