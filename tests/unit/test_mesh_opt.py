@@ -175,7 +175,7 @@ def test_a_closed_pipe_ends_quietly():
 
 
 def test_ctrl_c_ends_quietly():
-    process = start(stdout=subprocess.PIPE, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
+    process = start(stdout=subprocess.PIPE)
     process.stdin.write(b" " * 2**18)  # more than a pipe holds, so the tool is reading by now
     process.stdin.flush()
     process.send_signal(signal.SIGINT)
