@@ -12,6 +12,8 @@ class Halo(NamedTuple):
     old: int
     new: int
     shift: int
+    length: int
+    """The rows that a device gets. Sliding windows make it differ from `new`."""
     before: int
     """The most rows that a device lacks ahead of its own."""
     after: int
@@ -30,14 +32,22 @@ class Halo(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def halo(old_size: int, old: int, new_size: int, new: int, shift: int = 0) -> Halo:
-    """For a tensor of `new_size` rows whose row i is row `i + shift` of one with `old_size`."""
-    start, stop = max(shift, 0), min(old_size, new_size + shift)
+def halo(old_size: int, old: int, new_size: int, new: int, shift: int = 0, extra: int = 0) -> Halo:
+    """For a tensor of `new_size` rows whose row i is row `i + shift` of one with `old_size`.
+
+    Each new tile, and so the tensor, goes on for `extra` rows more.
+    """
+    start, stop, length = max(shift, 0), min(old_size, new_size + extra + shift), new + extra
+    nothing = Halo(old, new, shift, length, 0, 0, 0, 0)
     if start >= stop:
-        return Halo(old, new, shift, 0, 0, 0, 0)
-    first, last = (start - shift) // new, (stop - 1 - shift) // new
-    # Between the ends, what a device lacks is linear in k.
-    ends = {first, min(first + 1, last), max(last - 1, first), last}
+        return nothing
+    first = max((start - shift - length) // new + 1, 0)
+    last = min(stop - shift - 1, new_size - 1) // new
+    if first > last:
+        return nothing
+    # Between the devices that reach past an end, what a device lacks is linear in k.
+    turns = first, last, (start - shift) // new, (stop - shift - length) // new
+    ends = {min(max(k + step, first), last) for k in turns for step in (0, 1)}
     before = max(k * old - max(k * new + shift, start) for k in ends)
-    after = max(min((k + 1) * new + shift, stop) - (k + 1) * old for k in ends)
-    return Halo(old, new, shift, max(before, 0), max(after, 0), first, last)
+    after = max(min(k * new + shift + length, stop) - (k + 1) * old for k in ends)
+    return Halo(old, new, shift, length, max(before, 0), max(after, 0), first, last)

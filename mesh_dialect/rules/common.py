@@ -150,8 +150,8 @@ CONTRACTION_MASKS = (Mask(0, SUM), Mask(1, SUM))
 """Both, since zero times a NaN in the other's padding would still be NaN."""
 
 
-def along_whole(op: Operation, whole: Sequence[int], linear: tuple[Linear, ...] = ()) -> Rule:
+def along_whole(op: Operation, whole: Sequence[int]) -> Rule:
     """For tensors of one rank whose other dimensions match."""
     rank = len(shape_of(op.operands[0]))
     dimensions = plain(None if d in whole else d for d in range(rank))
-    return Rule((dimensions,) * len(op.operands), (dimensions,) * len(op.results), linear=linear)
+    return Rule((dimensions,) * len(op.operands), (dimensions,) * len(op.results))

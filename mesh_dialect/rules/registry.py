@@ -32,6 +32,7 @@ class _Entry(NamedTuple):
     takes_constants: bool
 
 
+_MAY_DIFFER = ("stablehlo.custom_call", "stablehlo.rng")
 _RULES: dict[str, _Entry] = {}
 _MODULES = {
     "arith": "arith",
@@ -46,7 +47,8 @@ _MODULES = {
 
 def is_repeatable(op: Operation) -> bool:
     """Whether running an op that has a rule twice, or never, changes nothing."""
-    return op.name.partition(".")[0] in _MODULES or is_side_effect_free(op)
+    is_ours = op.name.partition(".")[0] in _MODULES and op.name not in _MAY_DIFFER
+    return is_ours or is_side_effect_free(op)
 
 
 def _load_rules_of(name: str) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mesh_dialect.resharding.halo import Halo, halo
+from mesh_dialect.sharding.mesh import Shape
 from mesh_dialect.sharding.reduction import Reduction
 
 if TYPE_CHECKING:
@@ -60,11 +62,33 @@ class Statistic(NamedTuple):
 
 
 class Shifted(NamedTuple):
-    """Row i of the result along `dimension` is the operand's row i + `shift`: a halo if split."""
+    """Row i of the result needs `span` rows of the operand from `i * stride + shift` on.
+
+    With that dimension split, the hook gets them from the neighbours.
+    """
 
     operand: int
     dimension: int
     shift: int
+    stride: int = 1
+    span: int = 1
+    result_dimension: int | None = None
+    """If it is another than the operand's."""
+
+    def halo(self, operand: Shape, tile: Shape, result: Shape, result_tile: Shape) -> Halo:
+        d = self.dimension
+        place = d if self.result_dimension is None else self.result_dimension
+        size, length = ((shape[place] or 0) * self.stride for shape in (result, result_tile))
+        return halo(
+            operand[d] or 0, tile[d] or 0, size, length, self.shift, self.span - self.stride
+        )
+
+
+class Permuted(NamedTuple):
+    """With `factors` split, the hook sends the operand's whole tile to another device."""
+
+    factors: Factors
+    operand: int
 
 
 @dataclass(frozen=True)
@@ -92,7 +116,7 @@ class Rule:
     """Factors whose position the hook needs, so that they take no unsplit factor."""
     even: frozenset[int] = frozenset()
     """Factors that may be split only where that needs no padding."""
-    exchanges: tuple[Statistic | Shifted, ...] = ()
+    exchanges: tuple[Statistic | Shifted | Permuted, ...] = ()
     unread: frozenset[int] = frozenset()
     """Operands that only give a shape."""
     heavy: bool = False

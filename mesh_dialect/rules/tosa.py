@@ -246,8 +246,8 @@ def transpose(op: Operation) -> Rule | None:
 
 @register_rule("tosa.reverse")
 def reverse(op: Operation) -> Rule:
-    """Splits the dimensions that it does not reverse."""
-    return common.along_whole(op, [integer(op, "axis")], MOVES_DATA)
+    """Splits on any dimension; along a reversed one, evenly and with one permute."""
+    return windows.reverse_rule(op, [integer(op, "axis")])
 
 
 @register_rule("tosa.concat")

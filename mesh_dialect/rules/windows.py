@@ -10,11 +10,21 @@ from typing import NamedTuple
 from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.resharding.halo import halo
+from mesh_dialect.resharding.halo import Halo
 from mesh_dialect.rules.common import lookup_kind
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import Index
-from mesh_dialect.rules.rule import ALL_KINDS, MOVES_DATA, Factors, Linear, Rule, Shifted, plain
+from mesh_dialect.rules.rule import (
+    ALL_KINDS,
+    MOVES_DATA,
+    Factors,
+    Linear,
+    Permuted,
+    Rule,
+    Shifted,
+    plain,
+)
+from mesh_dialect.sharding.mesh import Axes
 
 _MOST_EQUAL_PIECES = 4
 """Beyond this a piece is small, and cheaper to send whole than to lay out piece by piece."""
@@ -32,11 +42,50 @@ StartOf = Callable[[LocalOp, int], Index]
 """Gives a dynamic start along a dimension, in range and in global coordinates."""
 
 
+def _halo(local: LocalOp, shifted: Shifted, value: SSAValue) -> Halo:
+    old, new = shape_of(local.op.operands[shifted.operand]), shape_of(local.op.results[0])
+    return shifted.halo(old, shape_of(value), new, local.result_shape)
+
+
 def _shifted(local: LocalOp, operand: int, value: SSAValue, d: int, shift: int) -> SSAValue:
-    old_size, new_size = shape_of(local.op.operands[operand])[d], shape_of(local.op.results[0])[d]
-    old, new = shape_of(value)[d], local.result_shape[d]
-    edges = halo(old_size or 0, old or 0, new_size or 0, new or 0, shift)
+    edges = _halo(local, Shifted(operand, d, shift), value)
     return local.build.retile(value, d, local.shares[d], edges)
+
+
+def rows_under_windows(
+    local: LocalOp, shifted: Shifted, axes: Axes, fill: Callable[[], SSAValue]
+) -> None:
+    """The operand becomes the rows that this device's windows cover, the op's own padding too."""
+    build, d, value = local.build, shifted.dimension, local.operands[shifted.operand]
+    size, edges = shape_of(local.op.operands[shifted.operand])[d] or 0, _halo(local, shifted, value)
+    value = build.retile(value, d, axes, edges)
+    place = d if shifted.result_dimension is None else shifted.result_dimension
+    last_start = ((shape_of(local.op.results[0])[place] or 0) - 1) * shifted.stride + shifted.shift
+    if shifted.shift < 0 or last_start + shifted.span > size:
+        value = build.keep_rows(value, {d: (axes, -shifted.shift, size)}, fill(), edges.new)
+    local.operands[shifted.operand] = value
+
+
+def reverse_rule(op: Operation, dimensions: Sequence[int]) -> Rule:
+    """Along a reversed dimension that splits evenly, devices swap their reversed tiles."""
+
+    def localize(local: LocalOp) -> Sequence[SSAValue]:
+        (value,), axes = local.clone(), local.axes_of(dimensions)
+        count = local.build.mesh.group_size(axes) or 1
+        return [local.build.send_pairs(value, axes, range(count)[::-1]) if axes else value]
+
+    own = plain(range(len(shape_of(op.results[0]))))
+    return Rule(
+        (own,),
+        (own,),
+        linear=MOVES_DATA,
+        in_blocks=frozenset(dimensions),
+        even=frozenset(dimensions),
+        exchanges=(Permuted(tuple(dimensions), 0),),
+        static_hook=True,
+        localize=localize,
+        repeats=0,
+    )
 
 
 def _with_margins(

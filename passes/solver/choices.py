@@ -9,9 +9,8 @@ from math import prod
 
 from mesh_dialect.passes.solver.costs import Prices, ShardingId, Tensor
 from mesh_dialect.resharding.cost import bytes_sent
-from mesh_dialect.resharding.halo import halo
 from mesh_dialect.resharding.space import NOMINAL_AXIS, NOMINAL_DIMENSION
-from mesh_dialect.rules.rule import Dimensions, Rule, Shifted, Statistic
+from mesh_dialect.rules.rule import Dimensions, Permuted, Rule, Shifted, Statistic
 from mesh_dialect.sharding.factors import combine, distribute
 from mesh_dialect.sharding.mesh import Axes, Axis
 from mesh_dialect.sharding.reduction import Reduction
@@ -189,29 +188,26 @@ class Choice:
             for d, size in enumerate(signature.ports[port].shape)
         ]
 
-    def _cost_of(self, exchange: Statistic | Shifted) -> int:
+    def _cost_of(self, exchange: Statistic | Shifted | Permuted) -> int:
         signature, tile = self.signature, self._tile(exchange.operand)
-        if isinstance(exchange, Statistic):
-            axes = tuple(a for f in exchange.factors for a in self.shares[f] if not a.is_unsplit)
+        source, prices = signature.ports[exchange.operand], signature.prices
+        if isinstance(exchange, Shifted):
+            axes = self.shardings[exchange.operand].split_of(exchange.dimension)
+            edges = exchange.halo(
+                source.shape, (*tile,), signature.ports[-1].shape, (*self._tile(-1),)
+            )
+            if not edges.hops:
+                return 0
+            row = prod(tile) // tile[exchange.dimension] * source.element_bytes
+            return edges.hops * prices.of_collective(Fraction(edges.rows * row, edges.hops), axes)
+        axes = tuple(a for f in exchange.factors for a in self.shares[f] if not a.is_unsplit)
+        if isinstance(exchange, Permuted):
+            name, size = "collective_permute", prod(tile) * source.element_bytes
+        else:
             own = zip(tile, signature.dimensions[exchange.operand], strict=True)
             rows = prod(n for n, factors in own if not set(factors) & set(exchange.factors))
-            sent = bytes_sent(
-                exchange.collective, rows * exchange.element_bytes, signature.parts(axes)
-            )
-            return signature.prices.of_collective(sent, axes)
-        d, source, result = (
-            exchange.dimension,
-            signature.ports[exchange.operand],
-            signature.ports[-1],
-        )
-        axes = self.shardings[exchange.operand].split_of(d)
-        edges = halo(
-            source.shape[d] or 0, tile[d], result.shape[d] or 0, self._tile(-1)[d], exchange.shift
-        )
-        if not edges.hops:
-            return 0
-        sent = Fraction(edges.rows * prod(tile) // tile[d] * source.element_bytes, edges.hops)
-        return edges.hops * signature.prices.of_collective(sent, axes)
+            name, size = exchange.collective, rows * exchange.element_bytes
+        return prices.of_collective(bytes_sent(name, size, signature.parts(axes)), axes)
 
     def _distributed(self, port: int, dimension: int, axes: Axes) -> list[tuple[int, Axes]]:
         signature = self.signature

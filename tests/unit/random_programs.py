@@ -597,6 +597,36 @@ class StableHlo(Program):
             x.shape,
         )
 
+    def op_window(self, x):
+        draws = [
+            [self.rng.choice(options) for _ in x.shape]
+            for options in ([1, 1, 2, 3], [1, 1, 2, 3], [0, 0, 1, 4, -1], [0, 0, 2])
+        ]
+        shape = [
+            (low + n + high - size) // step + 1
+            for n, size, step, low, high in zip(x.shape, *draws, strict=True)
+        ]
+        if min(shape, default=0) < 1:
+            return None
+        sizes, steps = (f"array<i64: {', '.join(map(str, entries))}>" for entries in draws[:2])
+        padding = [list(pair) for pair in zip(*draws[2:], strict=True)]
+        if x.rank == 3 and self.rng.random() < 0.7:
+            kernel = self.like((draws[0][1], x.shape[2], self.rng.choice(SIZES)))
+            window = f"window = {{stride = [{draws[1][1]}], pad = [{padding[1]}]}} {{batch_group_count = 1 : i64, feature_group_count = 1 : i64}}"
+            shape = (shape[1], x.shape[0], kernel.shape[2])
+            types = f"({self.type(x)}, {self.type(kernel)}) -> {self.type(shape)}"
+            return self.emit(
+                f"stablehlo.convolution({x.name}, {kernel.name}) dim_numbers = [b, 0, f]x[0, i, o]->[0, b, f], {window} : {types}",
+                shape,
+            )
+        properties = f"window_dimensions = {sizes}, window_strides = {steps}, padding = dense<{padding}> : tensor<{x.rank}x2xi64>"
+        types = f"({self.type(x)}, {self.type(())}) -> {self.type(shape)}"
+        body = self.combiner_body(self.rng.choice(["add", "maximum"]))
+        return self.emit(
+            f'"stablehlo.reduce_window"({x.name}, {self.scalar(0).name}) <{{{properties}}}> {body} : {types}',
+            shape,
+        )
+
     def op_while(self, x):
         if self.depth < 2:
             zero, one, two = (self.scalar(n) for n in range(3))

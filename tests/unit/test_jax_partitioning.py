@@ -8,7 +8,7 @@ import pytest
 from partitioning import after, collectives_in
 from support import ROOT, peer_module, shared
 
-from mesh_dialect import MeshWarning, PartitionPass
+from mesh_dialect import MeshWarning, PartitionPass, partition_jit
 from mesh_dialect.analysis.summary import summarize
 from mesh_dialect.runtime.simulator import simulate
 
@@ -82,6 +82,10 @@ def image(x):
     return jnp.broadcast_to(x[:, None, None, :], (x.shape[0], 5, 5, 6)) * jnp.arange(5.0)[:, None]
 
 
+def pool(x, size, stride):
+    return lax.reduce_window(x, -jnp.inf, lax.max, (size, size), (stride, stride), "SAME")
+
+
 def convolve(x, groups):
     filters = jnp.arange(9.0 * 36 / groups).reshape(3, 3, 6 // groups, 6) % 7
     numbers = ("NHWC", "HWIO", "NHWC")
@@ -112,6 +116,8 @@ TRAPS = {
     "branches": lambda x, i: lax.switch(i[0] % 3, [jnp.sin, lambda v: v - v.sum(0), jnp.abs], x),
     "while": lambda x, i: lax.while_loop(lambda v: jnp.abs(v).sum() < 99, lambda v: 2 * v, x),
     "scan": lambda x, i: lax.scan(lambda c, row: (c + row, c * row), x[0], x),
+    "pooling": lambda x, i: (pool(x, 3, 2), pool(x, 7, 1), jax.grad(lambda v: pool(v, 2, 2).sum())(x)),
+    "blur": lambda x, i: jax.scipy.signal.convolve(x, jnp.arange(6.0).reshape(3, 2), "full"),
     "barrier": lambda x, i: lax.optimization_barrier((x.T @ x, x)),
     "convolution": lambda x, i: [convolve(x, groups) for groups in (1, 2, 6)],
     "convolution gradient": lambda x, i: jax.grad(lambda v: jnp.square(convolve(v, 2)).sum())(x),
@@ -137,12 +143,27 @@ def test_faults_of_other_partitioners(trap, rows):
         (lambda x: lax.dynamic_update_slice(x, jnp.ones((3, 64)), (jnp.int32(9), 0)), 0),
         (lambda x: split(jax.nn.softmax(x, 0), "a"), 2 * 1.5 * 256),
         (lambda x: jnp.argmax(x, 0), 2 * 3 * 256),
+        (lambda x: split(x[::-1], "a"), 64 * 256),
+        (lambda x: jax.value_and_grad(lambda v: pool(v, 2, 2).max(1)[0])(x)[1], 2 * 256),
+        (lambda x: split(pool(x, 3, 1), "a"), 2 * 256),
+        (lambda x: split(jax.scipy.signal.convolve(x, jnp.ones((3, 3)), "same"), "a"), 2 * 256),
         (lambda x: split(jnp.roll(x, 1, 0), "a"), 2.5 * 256),
     ],
 )
 def test_rows_stay_where_they_are(program, most_bytes):
     text = lowered_text(lambda x: program(split(x, "a")), np.zeros((256, 64), "f4"))
     assert agrees_with_xla(text, seeded_inputs(text))[1].bytes_sent <= most_bytes
+
+
+@pytest.mark.parametrize(
+    "program", [jnp.linalg.inv, jnp.linalg.cholesky, lambda x: lax.approx_max_k(x, 2)]
+)
+def test_library_calls_split_their_batch(program):
+    x = (np.eye(4) * np.arange(2, 10)[:, None, None] + np.arange(4) / 16).astype("f4")
+    jitted = jax.jit(lambda x: program(split(x, ("a", "b"))))
+    ours = partition_jit(jitted, x)
+    assert not collectives_in(ours.module)
+    assert_same_values(jax.tree.leaves(ours(x)), jax.tree.leaves(jitted(x)))
 
 
 @pytest.mark.parametrize("scan", [False, True])

@@ -152,7 +152,7 @@ class DeviceBuilder(TensorBuilder):
         growth = halo.new - halo.old
         starts = [halo.before + halo.shift + k * growth for k in (halo.first, halo.last)]
         low = max(-min(starts), 0)
-        high = max(max(starts) + halo.new - halo.rows - halo.old, 0)
+        high = max(max(starts) + halo.length - halo.rows - halo.old, 0)
         rows = self.concat(pieces, dimension)
         if low or high:
             rows = self.pad(rows, dimension, low, high, self.scalar(0, element_of(value)))
@@ -160,17 +160,22 @@ class DeviceBuilder(TensorBuilder):
         if starts[0] != starts[1]:
             device = self.clamp(self.position(axes), halo.first, halo.last)
             start = self.plus(self.times(device, growth), low + halo.before + halo.shift)
-        return self.slice(rows, {dimension: (start, halo.new)})
+        return self.slice(rows, {dimension: (start, halo.length)})
 
     def keep_rows(
-        self, value: SSAValue, ranges: Mapping[int, tuple[Axes, int, int]], other: SSAValue
+        self,
+        value: SSAValue,
+        ranges: Mapping[int, tuple[Axes, int, int]],
+        other: SSAValue,
+        step: int | None = None,
     ) -> SSAValue:
         """`value` where its global indices lie in `ranges`, else the scalar or tensor `other`.
 
         For some dimensions, `ranges` has the axes that split it, a first index and a count.
+        Tiles that overlap start `step` rows apart.
         """
         starts = {
-            d: self.minus(first, self.times(self.position(axes), self.size(value, d)))
+            d: self.minus(first, self.times(self.position(axes), step or self.size(value, d)))
             for d, (axes, first, _) in ranges.items()
         }
 

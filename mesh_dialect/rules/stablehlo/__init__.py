@@ -1,5 +1,12 @@
 """StableHLO and chlo. Importing this registers the rules."""
 
-from mesh_dialect.rules.stablehlo import elementwise, indexing, movement, reductions
+from mesh_dialect.rules.stablehlo import (
+    custom_calls,
+    elementwise,
+    indexing,
+    movement,
+    reductions,
+    sliding,
+)
 
-__all__ = ["elementwise", "indexing", "movement", "reductions"]
+__all__ = ["custom_calls", "elementwise", "indexing", "movement", "reductions", "sliding"]

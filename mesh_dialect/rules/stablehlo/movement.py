@@ -48,8 +48,8 @@ def transpose(op: Operation) -> Rule:
 
 @register_rule("stablehlo.reverse")
 def reverse(op: Operation) -> Rule:
-    """Splits the dimensions that it does not reverse."""
-    return common.along_whole(op, ints(op, "dimensions"), MOVES_DATA)
+    """Splits on any dimension; along a reversed one, evenly and with one permute."""
+    return windows.reverse_rule(op, ints(op, "dimensions"))
 
 
 @register_rule("stablehlo.sort", "chlo.top_k")

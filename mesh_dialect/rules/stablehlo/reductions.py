@@ -1,33 +1,27 @@
-"""Contractions, reductions and sliding windows."""
+"""Contractions and reductions."""
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import IntegerAttr, i64
 from xdsl.ir import BlockArgument, Operation, Region, SSAValue
 
 from mesh_dialect.dialects.elements import byte_size
-from mesh_dialect.dialects.properties import integer, ints
+from mesh_dialect.dialects.properties import ints
 from mesh_dialect.dialects.stablehlo.checks import data_of
-from mesh_dialect.dialects.stablehlo.windows import Window, convolution_windows, reduction_windows
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules import common
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import is_boolean
 from mesh_dialect.rules.local.tensors import index_list, static_shape
 from mesh_dialect.rules.registry import register_rule
-from mesh_dialect.rules.rule import Factors, Hook, Mask, Rule, Statistic, linear_in, plain
+from mesh_dialect.rules.rule import Factors, Mask, Rule, Statistic, linear_in, plain
 from mesh_dialect.rules.stablehlo.common import body_kinds
 from mesh_dialect.sharding.reduction import Reduction
 
-_ONE_BY_ONE = Window(1, 1, 0, 0, 1, 1)
 
-
-def _contraction(
+def contraction(
     op: Operation,
     tensors: Sequence[Sequence[Factors]],
     reduced: Sequence[int],
-    sizes: tuple[tuple[int, int | None], ...] = (),
-    localize: Hook | None = None,
 ) -> Rule:
     lhs, rhs, result = map(tuple, tensors)
     if is_boolean(element_of(op.results[0])):
@@ -35,14 +29,11 @@ def _contraction(
     return Rule(
         (lhs, rhs),
         (result,),
-        sizes,
         reduced=frozenset(reduced),
         kinds=(Reduction.SUM,),
         linear=common.contraction_linearity(op),
         masks=common.CONTRACTION_MASKS,
         heavy=True,
-        static_hook=localize is not None,
-        localize=localize,
     )
 
 
@@ -63,48 +54,7 @@ def dot(op: Operation) -> Rule:
     rhs = [shared.get(d, left + d) for d in range(right)]
     free = [f for f in (*range(left), *rhs) if f not in shared.values()]
     tensors = plain(range(left)), plain(rhs), plain([*batch.values(), *free])
-    return _contraction(op, tensors, list(contracted.values()))
-
-
-@register_rule("stablehlo.convolution")
-def convolution(op: Operation) -> Rule:
-    """Splits batch, groups and output channels; a split of input channels gives a partial sum."""
-    numbers, rank = data_of(op, "dimension_numbers"), len(shape_of(op.results[0]))
-    counts = {name: integer(op, name) for name in ("feature_group_count", "batch_group_count")}
-    features, batches = counts.values()
-    batch, inner, outer, group = range(4)
-    filters = shape_of(op.operands[1])[numbers.kernel_output_feature_dimension]
-    sizes = {
-        batch: shape_of(op.results[0])[numbers.output_batch_dimension],
-        inner: shape_of(op.operands[1])[numbers.kernel_input_feature_dimension],
-        outer: filters and filters // (features * batches),
-        group: features * batches,
-    }
-
-    def grouped(factor: int, count: int) -> Factors:
-        return (factor,) if count == 1 else (group,) if sizes[factor] == 1 else (group, factor)
-
-    tensors: list[list[Factors]] = [[()] * rank for _ in range(3)]
-    lhs, rhs, result = tensors
-    lhs[numbers.input_batch_dimension] = grouped(batch, batches)
-    lhs[numbers.input_feature_dimension] = grouped(inner, features)
-    rhs[numbers.kernel_input_feature_dimension] = (inner,) if sizes[inner] != 1 else ()
-    result[numbers.output_batch_dimension] = (batch,) if sizes[batch] != 1 or batches == 1 else ()
-    channels = grouped(outer, features * batches)
-    rhs[numbers.kernel_output_feature_dimension] = channels
-    result[numbers.output_feature_dimension] = channels
-    spatial = numbers.input_spatial_dimensions, numbers.output_spatial_dimensions
-    for i, (window, a, b) in enumerate(zip(convolution_windows(op), *spatial, strict=True)):
-        if window == _ONE_BY_ONE:
-            lhs[a] = result[b] = (group + 1 + i,)
-
-    def localize(local: LocalOp) -> Sequence[SSAValue]:
-        parts = local.build.mesh.group_size(local.shares[group]) or 1
-        return local.clone(
-            **{n: IntegerAttr(-(-count // parts), i64) for n, count in counts.items()}
-        )
-
-    return _contraction(op, tensors, [inner] * (sizes[inner] != 1), tuple(sizes.items()), localize)
+    return contraction(op, tensors, list(contracted.values()))
 
 
 def _expression(value: SSAValue, depth: int = 8) -> str:
@@ -178,12 +128,3 @@ def reduce(op: Operation) -> Rule:
         static_hook=True,
         localize=localize,
     )
-
-
-@register_rule("stablehlo.reduce_window", "stablehlo.select_and_scatter")
-def sliding_window(op: Operation) -> Rule:
-    """Splits the dimensions along which the window does not reach, such as batch and channels."""
-    windows = reduction_windows(op)
-    dimensions = plain(d if window == _ONE_BY_ONE else None for d, window in enumerate(windows))
-    operands = tuple(dimensions if shape_of(value) else () for value in op.operands)
-    return Rule(operands, (dimensions,) * len(op.results))

@@ -151,3 +151,23 @@ func.func @two_results_of_which_one_is_a_copy() -> tensor<4xi32> {
   %2 = mesh.shard %1 to <@m, [[]], partial = sum[0]> annotate_for_users : tensor<4xi32>
   return %2 : tensor<4xi32>
 }
+
+// CHECK-LABEL: @a_reversal_swaps_tiles
+// CHECK-NEXT:  tosa.reverse
+// CHECK-NEXT:  mesh.collective_permute
+func.func @a_reversal_swaps_tiles(%x: tensor<8xf32>) -> tensor<8xf32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<8xf32>
+  %1 = tosa.reverse %0 {axis = 0 : i32} : (tensor<8xf32>) -> tensor<8xf32>
+  return %1 : tensor<8xf32>
+}
+
+// CHECK-LABEL: @windows_exchange_their_overlap
+// CHECK-NOT:   mesh.all_
+// CHECK-COUNT-2: mesh.shift {{.*}} : tensor<1x1x1xf32>
+// CHECK:       stablehlo.convolution{{.*}} (tensor<1x12x1xf32>, tensor<3x1x1xf32>) -> tensor<1x10x1xf32>
+func.func @windows_exchange_their_overlap(%x: tensor<1x40x1xf32>, %w: tensor<3x1x1xf32>) -> tensor<1x40x1xf32> {
+  %0 = mesh.shard %x to <@m, [[], [0]]> : tensor<1x40x1xf32>
+  %1 = stablehlo.convolution(%0, %w) dim_numbers = [b, 0, f]x[0, i, o]->[b, 0, f], window = {pad = [[1, 1]]}
+      {batch_group_count = 1 : i64, feature_group_count = 1 : i64} : (tensor<1x40x1xf32>, tensor<3x1x1xf32>) -> tensor<1x40x1xf32>
+  return %1 : tensor<1x40x1xf32>
+}
