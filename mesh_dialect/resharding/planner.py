@@ -1,5 +1,6 @@
 """The planner's entry: the cheapest way from one sharding to another."""
 
+import operator
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise, takewhile
@@ -43,7 +44,7 @@ def plan_resharding(
     `bound_memory` keeps every buffer within the larger of the two tiles, wherever a plan can.
     Raises a ValueError if a sharding does not fit the mesh or the shape.
     """
-    shape = tuple(shape)
+    shape = tuple(None if size is None else operator.index(size) for size in shape)
     if any(size is not None and size < 0 for size in shape) or element_bytes < 1:
         raise ValueError("sizes cannot be negative, and an element has at least one byte")
     for sharding in (source, target):

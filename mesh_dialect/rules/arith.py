@@ -30,7 +30,8 @@ OTHER_IDEMPOTENT_COMBINERS = ("arith.maxui", "arith.minui", "arith.maxnumf", "ar
 
 _LINEAR = {
     **dict.fromkeys(("arith.subf", "arith.subi"), common.ADDS),
-    **dict.fromkeys(("arith.negf", "arith.divf", "arith.extf"), common.SCALES),
+    **dict.fromkeys(("arith.negf", "arith.extf"), common.SCALES),
+    "arith.divf": common.DIVIDES,
     "arith.select": (Linear(ALL_KINDS, (1, 2)),),
 }
 _DIVISIONS = ("divsi", "divui", "ceildivsi", "ceildivui", "floordivsi", "remsi", "remui")

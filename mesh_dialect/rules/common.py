@@ -20,6 +20,7 @@ SUM, PRODUCT = Reduction.SUM, Reduction.PRODUCT
 
 ADDS = (linear_in(SUM, 0, 1),)
 SCALES = (linear_in(SUM, 0),)
+DIVIDES = (linear_in(SUM, 0)._replace(divides=True),)
 MULTIPLIES = (linear_in(SUM, 0), linear_in(SUM, 1), linear_in(PRODUCT, 0, 1))
 
 
@@ -102,11 +103,14 @@ def reshape(op: Operation, localize: Hook | None = None) -> Rule:
         sizes.append(size)
 
     # A `?` is written as 0 here. Like an empty tensor, it leaves nothing to share,
-    # unless it is the same leading dimension on both sides.
+    # unless it is the leading dimension on both sides.
     pending = [[(d, size or 0) for d, size in enumerate(s) if size != 1][::-1] for s in shapes]
     leading = all(shape[:1] == (None,) and None not in shape[1:] for shape in shapes)
-    if leading and _count(shapes[0]) == _count(shapes[1]):
+    fewer, more = sorted(map(_count, shapes))
+    if leading and fewer and more % fewer == 0:
         add(None, (0, pending[0].pop()[0]), (1, pending[1].pop()[0]))
+        if more > fewer:  # The side with less behind its `?` has the rest in it.
+            pending[_count(shapes[1]) == fewer].append((0, more // fewer))
     if any(size == 0 for side in pending for _, size in side):
         pending = [[], []]
     taken = [1, 1]

@@ -19,6 +19,7 @@ from mesh_dialect.dialects.structured import (
 )
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.rules import arith, common, linalg_body
+from mesh_dialect.rules.linalg_argmax import with_argmax
 from mesh_dialect.rules.linalg_local import LoopNest, is_understood
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.regions import captured_values
@@ -46,6 +47,7 @@ def _loops(nest: Structured) -> tuple[list[Dimensions], list[int | None], set[in
 
 
 def _is_contraction(nest: Structured) -> bool:
+    """Its inputs are indexed differently, so that the work can far exceed the data."""
     names = {op.name for op in nest.body.ops}
     multiplies = bool(names & {"arith.mulf", "arith.muli"}) and len(nest.inputs) > 1
     return "reduction" in nest.iterators and multiplies and len(set(nest.maps)) > 2
@@ -85,6 +87,7 @@ def _with_reductions(rule: Rule, op: Operation, nest: Structured) -> tuple[Rule,
         return replace(rule, reduced=reduced, exchanges=(gathered,), static_hook=True), only
     if not all(kinds[i] for i in wanted):
         return replace(rule, whole=rule.whole | reduced), None
+    # A named product keeps its name, with zeros for padding. Other bodies skip the padding.
     is_product = rule.heavy and op.name not in OPS_WITH_WRITTEN_BODY and first == 2
     return replace(
         rule,
@@ -114,7 +117,7 @@ def _row_factors(
 def _with_copying(rule: Rule, op: Operation, nest: Structured) -> Rule:
     """Notes that a fill, a broadcast or a transpose only repeats the elements of an input."""
     source = linalg_body.yielded(nest.body)[0]
-    inputs = list(nest.body.args[: len(nest.inputs)])
+    inputs: list[SSAValue] = list(nest.body.args[: len(nest.inputs)])
     if len(op.results) != 1 or source not in inputs or not _overwrites(nest, 0):
         return rule
     number = constant_attr(op.operands[repeats := inputs.index(source)])
@@ -162,6 +165,8 @@ def loop_nest(op: Operation, constants: Constants) -> Rule | None:
         ),
         heavy=_is_contraction(nest),
     )
+    if op.results[-1].first_use and (argmax := with_argmax(rule, nest)):
+        return argmax
     rule, candidates = _with_reductions(_with_copying(rule, op, nest), op, nest)
     if row_factors:
         kinds = (common.lookup_kind(element_of(op.results[0])),)

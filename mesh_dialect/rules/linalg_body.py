@@ -80,8 +80,12 @@ def linearity(body: Block, operands: Sequence[SSAValue]) -> tuple[Linear, ...]:
     }
     for op in body.ops:
         found = [
-            Linear(kinds.intersection(*(p.kinds for p in parts)), _union(parts))
-            for kinds, group in (arith.linearity(op) if op.results else ())
+            Linear(
+                kinds.intersection(*(p.kinds for p in parts)),
+                _union(parts),
+                divides or any(p.divides for p in parts),
+            )
+            for kinds, group, divides in (arith.linearity(op) if op.results else ())
             for parts in product(*(candidates.get(op.operands[i], ()) for i in group))
         ]
         if found:

@@ -29,7 +29,9 @@ def can_fail(op: Operation) -> bool:
 def is_understood(op: Operation) -> bool:
     """Whether we know that `op` does no harm on padding, or can guard it."""
     harmless = op.name.partition(".")[0] in _HARMLESS_DIALECTS
-    return harmless or can_fail(op) or op.name in ("scf.if", "scf.yield", "affine.apply")
+    return (
+        harmless or can_fail(op) or op.name in ("scf.if", "scf.yield", "affine.apply", "tensor.dim")
+    )
 
 
 @dataclass

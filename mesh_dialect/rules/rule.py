@@ -35,6 +35,8 @@ class Linear(NamedTuple):
 
     kinds: frozenset[Reduction]
     operands: tuple[int, ...]
+    divides: bool = False
+    """They are divided by something, so that 0 would do to them what infinity does."""
 
 
 def linear_in(kind: Reduction, *operands: int) -> Linear:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from xdsl.dialects import tensor
+from xdsl.dialects.builtin import DYNAMIC_INDEX
 from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.dialects.dense import splat_value
 from mesh_dialect.dialects.elements import byte_size
 from mesh_dialect.dialects.properties import constant_attr, integer, ints
 from mesh_dialect.dialects.slices import mixed, slice_lists
+from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import element_of, from_sentinels, is_tensor, shape_of
 from mesh_dialect.rules import common, windows
 from mesh_dialect.rules.local.context import LocalOp
@@ -115,6 +117,27 @@ def _kept_dimensions(sizes: Sequence[int | None], shape: Sequence[int | None]) -
     return kept
 
 
+def _unannotated(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, ShardOp):
+        value = value.owner.src
+    return value
+
+
+def _taken_whole(op: Operation) -> list[int]:
+    """The dynamic dimensions of which a slice takes `tensor.dim` rows from 0 on."""
+    source, found = _unannotated(op.operands[0]), []
+    for d, (offset, size, stride) in enumerate(zip(*slice_lists(op, op.operands[1:]), strict=True)):
+        query = None if isinstance(size, int) or shape_of(source)[d] else size.owner
+        if (
+            isinstance(query, Operation)
+            and query.name == "tensor.dim"
+            and (offset, stride) == (0, 1)
+        ):
+            measured, asked = query.operands
+            found += [d] * (_unannotated(measured) is source and _constant_number(asked) == d)
+    return found
+
+
 @register_rule("tensor.extract_slice")
 def extract_slice(op: Operation) -> Rule | None:
     """Along a split dimension, a small slice gives a partial sum and a large one shifts."""
@@ -127,6 +150,8 @@ def extract_slice(op: Operation) -> Rule | None:
         offsets, sizes, strides = slice_lists(op, local.operands[1:])
         for d, (start, size, stride) in changed.items():
             offsets[d], sizes[d], strides[d] = start or 0, size or 0, stride or 1
+            if size is None:
+                sizes[d] = local.build.size(local.operands[0], d)
         source, type_ = local.operands[0], local.result_types[0]
         return local.build.add(
             tensor.ExtractSliceOp(source, offsets, sizes, strides, type_)
@@ -136,7 +161,30 @@ def extract_slice(op: Operation) -> Rule | None:
         return slice_lists(op, local.operands[1:])[0][d]
 
     ranges = [windows.Range(*entries) for entries in zip(*static, strict=True)]
-    return windows.slice_rule(op, ranges, rebuild, start_of, kept)
+    return windows.slice_rule(op, ranges, rebuild, start_of, kept, _taken_whole(op))
+
+
+@register_rule("tensor.insert")
+def insert(op: Operation) -> Rule:
+    """The device that holds the element writes it."""
+    shape = shape_of(op.results[0])
+    dimensions = plain(d if size else None for d, size in enumerate(shape))
+
+    def localize(local: LocalOp) -> Sequence[SSAValue]:
+        element, tile, *indices = local.operands
+        piece = local.build.full([1] * len(shape), element)
+        return [windows.write_rows(local, piece, tile, dict(enumerate(indices)))]
+
+    factors = frozenset(range(len(shape)))
+    sizes = tuple(enumerate(shape))
+    return Rule(
+        ((), dimensions),
+        (dimensions,),
+        sizes,
+        in_blocks=factors,
+        static_hook=True,
+        localize=localize,
+    )
 
 
 @register_rule("tensor.insert_slice")
@@ -165,7 +213,7 @@ def concat(op: Operation) -> Rule:
 def pad(op: Operation) -> Rule | None:
     """Splits on any dimension; along a padded one, neighbours exchange edges."""
     body = op.regions[0].block
-    if any(argument.first_use for argument in body.args) or len(op.operands) > 1:
+    if any(argument.first_use for argument in body.args):
         return None
     if any(is_tensor(value) for inner in body.walk() for value in inner.operands):
         return None
@@ -184,7 +232,7 @@ def pad(op: Operation) -> Rule | None:
 
     shape = shape_of(op.operands[0])
     lows = [
-        None if size is None and (low or high) else low
+        None if DYNAMIC_INDEX in (low, high) or (size is None and (low or high)) else low
         for size, low, high in zip(shape, *margins.values(), strict=True)
     ]
     return windows.pad_rule(op, lows, fill_of, rebuild)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
@@ -231,6 +232,13 @@ def reshape(op: Operation) -> Rule | None:
         return None
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
+        if shape_of(op.operands[0])[:1] == (None,) == local.result_shape[:1] and local.shares[0]:
+            rows = prod(
+                size
+                for factor, size in local.rule.sizes
+                if size and factor in local.rule.operands[0][0]
+            )
+            local.build.require_multiple(local.build.size(local.operands[0], 0), rows)
         sizes = zip(written, local.result_shape, strict=True)
         return _with_lists(local, new_shape=[old if new is None else new for old, new in sizes])
 

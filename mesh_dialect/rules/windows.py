@@ -126,8 +126,12 @@ def slice_rule(
     rebuild: Callable[[LocalOp, dict[int, Range]], Sequence[SSAValue]],
     start_of: StartOf | None = None,
     kept: Sequence[int] | None = None,
+    taken_whole: Sequence[int] = (),
 ) -> Rule:
-    """`rebuild` gets the local range of each split dimension. The result has the `kept` ones."""
+    """`rebuild` gets the local range of each split dimension. The result has the `kept` ones.
+
+    `taken_whole` lists dynamic dimensions of which the slice is known to take everything.
+    """
     shape = shape_of(op.operands[0])
     rank = len(shape)
     kept = range(rank) if kept is None else kept
@@ -136,7 +140,8 @@ def slice_rule(
     looked_up, shifted = [], []
     for d, (extent, (start, size, stride)) in enumerate(zip(shape, ranges, strict=True)):
         other = rank + d
-        if size == extent and size is not None and (stride == 1 or size == 1) and d in kept:
+        is_all = size == extent and size is not None and (stride == 1 or size == 1)
+        if (is_all or d in taken_whole) and d in kept:
             operand.append((d,))
         elif not extent or not size or stride is None or stride < 1:
             operand.append(())

@@ -13,7 +13,13 @@ from mesh_dialect.sharding.reduction import Reduction
 
 
 def _axes(entries: Iterable[Axis | int]) -> Axes:
-    return tuple(a if isinstance(a, Axis) else Axis(operator.index(a)) for a in entries)
+    try:
+        return tuple(a if isinstance(a, Axis) else Axis(operator.index(a)) for a in entries)
+    except TypeError:
+        raise TypeError(
+            f"expected a list of axis numbers, as in Sharding([[0, 1], []]), got {entries!r}; "
+            "`Mesh.axis_number` turns a name into a number"
+        ) from None
 
 
 def format_axes(axes: Axes) -> str:

@@ -12,7 +12,9 @@ def ceil_div(size: int, parts: int) -> int:
 
 def local_size(mesh: Mesh, axes: Axes, size: int | None) -> int | None:
     parts = mesh.group_size(axes)
-    return None if size is None or parts is None else ceil_div(size, parts)
+    if not size:
+        return size
+    return None if parts is None else ceil_div(size, parts)
 
 
 def local_shape(mesh: Mesh, sharding: Sharding, shape: Shape) -> Shape:

@@ -111,6 +111,8 @@ def _entry(table: Any, side: str, mesh: Mesh, place: Position) -> Entry:
         raise ValueError(f"an [[{side}]] needs a `position` or a `name`")
     sharding = _sharding(table, mesh)
     sharding.check(mesh)
+    if sharding.kind == Reduction.GENERIC:
+        raise ValueError("`generic` names no operation, so a value cannot be partial in it")
     return Entry(place, positions or [], patterns or [], sharding)
 
 

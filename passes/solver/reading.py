@@ -1,7 +1,7 @@
 """Building the solver's graph from a function and, call by call, its callees."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from xdsl.dialects.func import CallOp, FuncOp
@@ -15,18 +15,20 @@ from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.limits import MAX_CALL_DEPTH, MAX_OPS_THROUGH_CALLS
+from mesh_dialect.passes.constants import Evaluator
 from mesh_dialect.passes.solver.annotations import (
     check_annotation,
     check_producer_claims,
     producer_claim,
 )
 from mesh_dialect.passes.solver.choices import Choice, Signature
-from mesh_dialect.passes.solver.constants import Evaluator
 from mesh_dialect.passes.solver.costs import Prices, Tensor
 from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.graph import Frame, Graph, Node, Reader, Recipe, Role, Value
 from mesh_dialect.passes.solver.meshes import bring_home
+from mesh_dialect.passes.solver.summands import keeps_summands_finite
 from mesh_dialect.rules.control import LOOPS, Link, links_of
+from mesh_dialect.rules.local.scalars import is_float
 from mesh_dialect.rules.regions import captured_values
 from mesh_dialect.rules.registry import is_repeatable, rule_for
 from mesh_dialect.rules.rule import ALL_KINDS, Linear, Rule, plain
@@ -333,6 +335,8 @@ class GraphReader:
             return
         role = Role.COMPUTE if recipe.has_rule else Role.FALLBACK
         node = frame.nodes[op] = self._node(role, op, signature, place)
+        if rule.linear and is_float(element_of(op.results[0])):
+            node.accepts = partial(keeps_summands_finite, self.constants, op, recipe)
         for port, value in values.items():
             self._use(value, node, port, place, reads=port not in rule.unread)
         for port, result in enumerate(op.results, len(inputs)):

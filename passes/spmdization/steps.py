@@ -14,9 +14,10 @@ from mesh_dialect.resharding.atoms import atoms_in, coarsest_atoms
 from mesh_dialect.resharding.halo import halo
 from mesh_dialect.resharding.plan import Plan, Step
 from mesh_dialect.rules.local.devices import DeviceBuilder
-from mesh_dialect.rules.local.scalars import neutral_element
+from mesh_dialect.rules.local.scalars import Index, neutral_element
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.sharding.reduction import Reduction
+from mesh_dialect.sharding.sharding import Sharding
 
 _COLLECTIVES = {
     "all_gather": collectives.AllGatherOp,
@@ -28,14 +29,13 @@ _COLLECTIVES = {
 
 
 def emit_plan(
-    build: DeviceBuilder, value: SSAValue, plan: Plan, kind: Reduction, splat: Any
+    build: DeviceBuilder, value: SSAValue, plan: Plan, source: Sharding, splat: Any
 ) -> SSAValue:
-    """`kind` is that of the source. `splat` is the number that fills the tensor, if it is known."""
-    original = value.type
+    """`splat` is the number that fills the tensor, if it is known."""
+    original, kind = value.type, source.kind
     for step in plan.steps:
-        if step.name == "reshape" and None in step.tile:  # Only an empty tensor gets here.
-            value = build.empty([size or 0 for size in step.tile], element_of(value))
-            value = build.cast(value, with_shape(value.type, step.tile))
+        if step.name == "reshape" and 0 in step.shape:
+            value = _empty_tile(build, value, source, step)
         elif step.name == "reshape":
             value = build.reshape(value, [size or 0 for size in step.tile])
         elif step.name == "realign":
@@ -51,6 +51,17 @@ def emit_plan(
         value = build.cast(value, with_shape(original, step.tile))
         kind = step.sharding.kind
     return value
+
+
+def _empty_tile(build: DeviceBuilder, value: SSAValue, source: Sharding, step: Step) -> SSAValue:
+    def size(d: int) -> Index:
+        whole = step.shape[d] or build.times(
+            build.size(value, d), build.group_size(source.split_of(d))
+        )
+        return build.divide_evenly(whole, build.group_size(step.sharding.split_of(d)))
+
+    sizes = [size(d) if known is None else known for d, known in enumerate(step.tile)]
+    return build.empty(sizes, element_of(value))
 
 
 def _collective(build: DeviceBuilder, value: SSAValue, step: Step, kind: Reduction) -> SSAValue:

@@ -125,7 +125,7 @@ class DeviceWriter(FunctionWriter):
             ).location()
         splat = None if request.source.partial else value.splat
         with build.inside(self.blocks[home]):
-            local = emit_plan(build, local, plan(request), request.source.kind, splat)
+            local = emit_plan(build, local, plan(request), request.source, splat)
         build.location, build.cause = saved
         return local
 

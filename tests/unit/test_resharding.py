@@ -61,7 +61,10 @@ def test_any_pair_keeps_the_values_and_costs_what_was_planned(mesh, shape, eleme
 def test_dynamic_sizes_and_meshes(mesh, rank, seed):
     rng = random.Random(seed)
     source, target = (random_sharding(rng, mesh, rank, ["sum", "max", "average"]) for _ in range(2))
-    shape, written = ([rng.choice([size, "?"]) for size in sizes] for sizes in ([12] * rank, mesh))
+    shape, written = (
+        [rng.choice([size, "?"]) for size in sizes]
+        for sizes in (rng.choices([12, 12, 0], k=rank), mesh)
+    )
     checked(resharding(written, source, target, shape), mesh_shape=mesh if "?" in written else None)
 
 

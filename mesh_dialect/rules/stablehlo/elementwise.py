@@ -29,7 +29,7 @@ def _linearity(op: Operation) -> tuple[Linear, ...]:
         case "negate":
             return common.SCALES
         case "divide" if is_float(result):
-            return common.SCALES
+            return common.DIVIDES
         case "select":
             return (Linear(ALL_KINDS, (1, 2)),)
         case "convert" if source == result:

@@ -13,3 +13,14 @@ func.func @main(%x: tensor<8xf32>, %y: tensor<8xf32>) -> tensor<8xf32> {
   %2 = "my.costly"(%0, %1) : (tensor<8xf32>, tensor<8xf32>) -> tensor<8xf32>
   return %2 : tensor<8xf32>
 }
+
+// The gather stands ahead of the loop, and is still the op's doing.
+func.func @in_a_loop(%x: tensor<8xf32>, %from: index, %to: index) -> tensor<8xf32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<8xf32>
+  %1 = scf.for %i = %from to %to step %to iter_args(%v = %0) -> tensor<8xf32> {
+    // expected-warning @below {{my.step has no sharding rule}}
+    %next = "my.step"(%v) : (tensor<8xf32>) -> tensor<8xf32>
+    scf.yield %next : tensor<8xf32>
+  }
+  return %1 : tensor<8xf32>
+}

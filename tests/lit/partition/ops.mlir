@@ -171,3 +171,60 @@ func.func @windows_exchange_their_overlap(%x: tensor<1x40x1xf32>, %w: tensor<3x1
       {batch_group_count = 1 : i64, feature_group_count = 1 : i64} : (tensor<1x40x1xf32>, tensor<3x1x1xf32>) -> tensor<1x40x1xf32>
   return %1 : tensor<1x40x1xf32>
 }
+
+// CHECK-LABEL: @argmax_gathers_candidates
+// CHECK-COUNT-3: mesh.all_gather {{.*}} : tensor<2x1x
+// CHECK-NOT:   mesh.all_
+// CHECK:       return
+func.func @argmax_gathers_candidates(%x: tensor<2x99xf32>) -> (tensor<2xi64>, tensor<2xi64>) {
+  %0 = mesh.shard %x to <@m, [[], [0]]> : tensor<2x99xf32>
+  %ties = math.roundeven %0 : tensor<2x99xf32>
+  %lowest = arith.constant dense<0xFF800000> : tensor<2xf32>
+  %first = arith.constant dense<0> : tensor<2xi64>
+  %1:2 = linalg.generic {indexing_maps = [affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i)>, affine_map<(i, j) -> (i)>], iterator_types = ["parallel", "reduction"]}
+      ins(%ties : tensor<2x99xf32>) outs(%lowest, %first : tensor<2xf32>, tensor<2xi64>) {
+  ^bb0(%in: f32, %best: f32, %index: i64):
+    %j = linalg.index 1 : index
+    %here = arith.index_cast %j : index to i64
+    %larger = arith.maximumf %in, %best : f32
+    %better = arith.cmpf ogt, %in, %best : f32
+    %chosen = arith.select %better, %here, %index : i64
+    linalg.yield %larger, %chosen : f32, i64
+  } -> (tensor<2xf32>, tensor<2xi64>)
+  return %1#1, %first : tensor<2xi64>, tensor<2xi64>
+}
+
+// CHECK-LABEL: @summands_are_not_divided_by_zero
+// CHECK:       mesh.all_reduce
+// CHECK:       arith.divf
+func.func @summands_are_not_divided_by_zero(%x: tensor<1xf32>, %y: tensor<1xf32>) -> tensor<1xf32> {
+  %0 = mesh.shard %x to <@m, [[]], partial = sum[0]> : tensor<1xf32>
+  %1 = mesh.shard %y to <@m, [[]], partial = sum[0]> : tensor<1xf32>
+  %zero = arith.constant dense<0.0> : tensor<1xf32>
+  %2 = arith.divf %0, %zero : tensor<1xf32>
+  %3 = arith.addf %2, %1 : tensor<1xf32>
+  %4 = math.tanh %3 : tensor<1xf32>
+  return %4 : tensor<1xf32>
+}
+
+// CHECK-LABEL: @a_dynamic_batch_stays_split
+// CHECK-NOT:   mesh.all_
+// CHECK:       return
+func.func @a_dynamic_batch_stays_split(%x: tensor<?x2x6xf32>) -> tensor<?x4xf32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<?x2x6xf32>
+  %first = arith.constant 0 : index
+  %rows = tensor.dim %x, %first : tensor<?x2x6xf32>
+  %1 = tensor.extract_slice %0[0, 0, 1] [%rows, 2, 4] [1, 1, 1] : tensor<?x2x6xf32> to tensor<?x2x4xf32>
+  %2 = tosa.reshape %1 {new_shape = array<i64: -1, 4>} : (tensor<?x2x4xf32>) -> tensor<?x4xf32>
+  return %2 : tensor<?x4xf32>
+}
+
+// CHECK-LABEL: @one_element_is_written_in_place
+// CHECK-NOT:   mesh.all_
+// CHECK:       return
+func.func @one_element_is_written_in_place(%x: tensor<10xf32>, %element: f32) -> tensor<10xf32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<10xf32>
+  %place = arith.constant 7 : index
+  %1 = tensor.insert %element into %0[%place] : tensor<10xf32>
+  return %1 : tensor<10xf32>
+}

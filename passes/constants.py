@@ -20,6 +20,7 @@ _MOST_BYTES = 1 << 26
 class Evaluator:
     def __init__(self) -> None:
         self._known: dict[SSAValue, ndarray] = {}
+        self._unknown: set[SSAValue] = set()
 
     def run(self, op: Operation, operands: "Sequence[ndarray]") -> "list[ndarray] | None":
         from mesh_dialect.runtime.kernels.registry import evaluate_op
@@ -31,7 +32,8 @@ class Evaluator:
 
     def of(self, value: SSAValue) -> "ndarray | None":
         order: dict[Operation, None] = {}
-        if not self._collect(value, order, [_MOST_OPS]):
+        if value in self._unknown or not self._collect(value, order, [_MOST_OPS]):
+            self._unknown.add(value)
             return None
         for op in order:
             results = self.run(op, [self._known[operand] for operand in op.operands])
@@ -45,6 +47,8 @@ class Evaluator:
         if value in self._known or value.owner in order:
             return True
         budget[0] -= 1
+        if value in self._unknown:
+            return False
         if not isinstance(value, OpResult) or budget[0] < 0 or tensor_bytes(value) > _MOST_BYTES:
             return False
         op = value.op
