@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, SymbolRefAttr
-from xdsl.dialects.func import FuncOp
 
+from mesh_dialect.analysis.calls import entry_functions, find_function, functions_of
 from mesh_dialect.backends import Backend
 from mesh_dialect.backends.mpi.cluster import is_follower, one_voice
 from mesh_dialect.diagnostics import MeshError, position_of, warn
@@ -22,25 +22,20 @@ from mesh_dialect.runtime.check import Reference, check_without_original
 from mesh_dialect.runtime.inputs import prepared_inputs
 from mesh_dialect.runtime.npz import encode_results, read_arguments
 from mesh_dialect.runtime.numbers import is_float
-from mesh_dialect.runtime.program import Program, find_function, functions_of, match_mesh_shape
+from mesh_dialect.runtime.program import Program, match_mesh_shape
 from mesh_dialect.runtime.simulator import Run, require_global_signature, run_program
 from mesh_dialect.runtime.tiling import Tiles, join_results
-from mesh_dialect.runtime.tolerance import tolerance_of
 from mesh_dialect.tools.cli import read_source, report, write_output
 from mesh_dialect.tools.progress import Progress
 
 _MOST_LISTED_RESULTS = 8
 
 
-def _is_public(function: FuncOp) -> bool:
-    return function.sym_visibility is None or function.sym_visibility.data == "public"
-
-
 def _entries(module: ModuleOp, options: Namespace) -> list[str]:
     if options.entry is not None:
         return [find_function(module, options.entry.removeprefix("@")).sym_name.data]
-    defined = {name: f for name, f in functions_of(module).items() if f.body.blocks}
-    names = [name for name, function in defined.items() if _is_public(function)] or list(defined)
+    defined = [function for function in functions_of(module).values() if function.body.blocks]
+    names = [function.sym_name.data for function in entry_functions(module) or defined]
     if not names:
         raise MeshError("the module has no function to run", module)
     if len(names) == 1 or (options.check and not options.inputs and not options.output):
@@ -154,8 +149,9 @@ class _Runner:
             notes = Reference(original, inputs, seed, on_op=on_op).compare(program, results)
             if not program.interface:
                 return "check passed, but nothing is sharded: both runs were on one device", notes
-            floats = any(is_float(result.dtype) for result in results)
-            bound = f"within {tolerance_of(original.coarsest_float):g}" if floats else "exactly"
+            pairs = zip(original.tolerances, results, strict=True)
+            used = sorted({tolerance for tolerance, result in pairs if is_float(result.dtype)})
+            bound = "within " + " or ".join(f"{t:g}" for t in used) if used else "exactly"
             return (
                 f"check passed: the results match the original {bound}, and replicas agree",
                 notes,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from xdsl.dialects.builtin import IntegerType, Signedness
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
+from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.elements import bit_width
 from mesh_dialect.dialects.properties import constant_of, integer
 from mesh_dialect.ir.queries import MeshShapeOp
@@ -56,12 +57,6 @@ def _fits(number: int, value: SSAValue) -> bool:
     return -count // 2 <= number < count // 2
 
 
-def _terminator(loop: Operation, region: int) -> Operation:
-    terminator = loop.regions[region].block.last_op
-    assert terminator is not None
-    return terminator
-
-
 def _carry(loop: Operation, value: SSAValue) -> int | None:
     """Which of the loop's carried values `value` is, as the current trip began."""
     value = _source(value)
@@ -70,7 +65,7 @@ def _carry(loop: Operation, value: SSAValue) -> int | None:
     if loop.name == "scf.for":
         return value.index - 1 if value.index else None
     if loop.name == "scf.while" and value.block.parent is loop.regions[1]:
-        forwarded = _source(_terminator(loop, 0).operands[1 + value.index])
+        forwarded = _source(terminator_of(loop.regions[0]).operands[1 + value.index])
         is_argument = isinstance(forwarded, BlockArgument)
         return forwarded.index if is_argument and forwarded.block.parent_op() is loop else None
     return value.index
@@ -81,7 +76,7 @@ def unchanged_carry(value: SSAValue) -> SSAValue | None:
     loop = value.block.parent_op() if isinstance(value, BlockArgument) else None
     if loop is None or loop.name not in LOOPS or (index := _carry(loop, value)) is None:
         return None
-    yielded = _terminator(loop, -1).operands
+    yielded = terminator_of(loop.regions[-1]).operands
     if _carry(loop, yielded[index]) != index:
         return None
     return loop.operands[index - len(yielded)]
@@ -115,7 +110,7 @@ def _is_integer(value: SSAValue) -> bool:
 
 def _step(loop: Operation, index: int) -> int | None:
     """What each trip adds to the carried value `index`."""
-    following = _source(_terminator(loop, 1).operands[index])
+    following = _source(terminator_of(loop.regions[1]).operands[index])
     if not isinstance(following, OpResult) or following.op.name not in _ADDS + _SUBTRACTS:
         return None
     left, right = following.op.operands
@@ -142,7 +137,7 @@ def _count(start: int, direction: str, bound: int, step: int) -> int | None:
 
 
 def _while_trips(loop: Operation) -> int | None:
-    compare = _source(_terminator(loop, 0).operands[0]).owner
+    compare = _source(terminator_of(loop.regions[0]).operands[0]).owner
     if not isinstance(compare, Operation):
         return None
     unsigned = False
@@ -172,7 +167,5 @@ def trip_count(loop: Operation) -> int | None:
         return _while_trips(loop) if loop.name in LOOPS else None
     start, bound, step = map(_number, loop.operands[:3])
     if start is None or bound is None or step is None:
-        return None
-    if loop.get_attr_or_prop("unsignedCmp") is not None and min(start, bound) < 0:
         return None
     return _count(start, "LT", bound, step)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX, ShapedType
-from xdsl.ir import Attribute, Data, Dialect, Operation, SSAValue
+from xdsl.ir import Attribute, Data, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_op_definition
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
@@ -99,8 +99,9 @@ def show(shape: Sequence[int | None]) -> str:
 
 
 def compatible(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
-    return len(first) == len(second) and all(
-        a == b or a is None or b is None for a, b in zip(first, second, strict=True)
+    return first == second or (
+        len(first) == len(second)
+        and all(a == b or a is None or b is None for a, b in zip(first, second, strict=True))
     )
 
 
@@ -127,3 +128,12 @@ def require_permutation(order: Sequence[int], rank: int) -> None:
 def total(sizes: Iterable[int | None]) -> int | None:
     sizes = list(sizes)
     return None if None in sizes else sum(filter(None, sizes))
+
+
+def terminator_of(region: Region, name: str | None = None) -> Operation:
+    """The last op of the region's one block, which must be a `name` if that is given."""
+    require(len(region.blocks) == 1, "each of its regions must have one block")
+    last = region.block.last_op
+    if last is None or name not in (None, last.name):
+        raise VerifyException(f"a region of it must end with {name or 'a terminator'}")
+    return last

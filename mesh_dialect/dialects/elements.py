@@ -70,6 +70,16 @@ def is_unsigned(element_type: Attribute) -> bool:
     )
 
 
+def integer_range(element: Attribute) -> tuple[int, int]:
+    """The least and the greatest value of an integer or index type, as we hold it."""
+    if not isinstance(element, IntegerType):
+        return -(2**63), 2**63 - 1
+    width = element.width.data
+    if width == 1 or is_unsigned(element):
+        return 0, 2**width - 1
+    return -(2 ** (width - 1)), 2 ** (width - 1) - 1
+
+
 @cache
 def dtype_of(element_type: Attribute) -> "np.dtype[Any]":
     """i1 is bool, index is int64, and signless integers are signed."""
@@ -90,7 +100,7 @@ def dtype_of(element_type: Attribute) -> "np.dtype[Any]":
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, name))
-    raise ValueError(f"NumPy has no element type like {element_type}")
+    raise ValueError(f"the element type {element_type} is not supported")
 
 
 def float_to_bits(value: float, type_: AnyFloat) -> int:

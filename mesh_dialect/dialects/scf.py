@@ -5,11 +5,19 @@ from typing import Any, Self
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import IndexType, i1
 from xdsl.dialects.utils import parse_assignment
-from xdsl.ir import Block, Operation, Region
+from xdsl.ir import Block, Region
 from xdsl.parser import Parser
 from xdsl.traits import IsTerminator
 
-from mesh_dialect.dialects.definitions import extended, parse_arrow_types, require, require_types
+from mesh_dialect.dialects.definitions import (
+    extended,
+    parse_arrow_types,
+    require,
+    require_types,
+    terminator_of,
+)
+
+_UNSIGNED = "unsigned loops (`scf.for unsigned`, `unsignedCmp`) are not supported"
 
 
 def _parse_body(parser: Parser, arguments: Any = None) -> Region:
@@ -37,17 +45,12 @@ def _resolve(parser: Parser, pairs: list[Any], types: Any) -> tuple[list[Any], l
     return [name.resolve(t) for (name, _), t in zip(pairs, types, strict=True)], list(operands)
 
 
-def _terminator(region: Region, name: str) -> Operation:
-    require(len(region.blocks) == 1, "each of its regions must have one block")
-    last = region.block.last_op
-    require(last is not None and last.name == name, f"a region of it must end with {name}")
-    assert last is not None
-    return last
-
-
 class ForOp(scf.ForOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
+        start = parser.pos
+        if parser.parse_optional_keyword("unsigned"):
+            parser.raise_error(_UNSIGNED, start)
         counter = parser.parse_argument(expect_type=False)
         bounds = []
         for word in ("=", "to", "step"):
@@ -65,6 +68,7 @@ class ForOp(scf.ForOp):
         )
 
     def verify_(self) -> None:
+        require(self.get_attr_or_prop("unsignedCmp") is None, _UNSIGNED)
         scf.ForOp.verify_(self)
         require_types(self.result_types, self.iter_args.types, "its results")
 
@@ -83,7 +87,7 @@ class IfOp(scf.IfOp):
         require(self.false_region.blocks or not self.results, "it has results, so needs an else")
         for region in self.regions:
             if region.blocks:
-                yielded = _terminator(region, "scf.yield").operand_types
+                yielded = terminator_of(region, "scf.yield").operand_types
                 require_types(yielded, self.result_types, "the yielded values")
                 require(not region.block.args, "its regions take no arguments")
 
@@ -106,11 +110,13 @@ class WhileOp(scf.WhileOp):
         self.get_irdl_definition().verify(self)
         before, after = self.regions
         carried, passed = self.operand_types, self.result_types
-        forwarded = _terminator(before, "scf.condition").operand_types[1:]
+        forwarded = terminator_of(before, "scf.condition").operand_types[1:]
         require_types(before.block.arg_types, carried, "the first region's arguments")
         require_types(forwarded, passed, "the values of scf.condition")
         require_types(after.block.arg_types, passed, "the second region's arguments")
-        require_types(_terminator(after, "scf.yield").operand_types, carried, "the yielded values")
+        require_types(
+            terminator_of(after, "scf.yield").operand_types, carried, "the yielded values"
+        )
 
 
 Scf = extended(scf.Scf, [ForOp, IfOp, WhileOp])

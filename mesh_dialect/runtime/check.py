@@ -17,7 +17,7 @@ from mesh_dialect.runtime.poison import other_poison
 from mesh_dialect.runtime.program import MeshShape, Program
 from mesh_dialect.runtime.simulator import Run, require_global_signature, run_program
 from mesh_dialect.runtime.tiling import devices_holding
-from mesh_dialect.runtime.tolerance import differs, first_index, tolerance_of
+from mesh_dialect.runtime.tolerance import differs, first_index
 from mesh_dialect.sharding.mesh import format_shape
 
 _PROBES = 4
@@ -106,7 +106,7 @@ class Reference:
             return f"{mask.sum()} of {mask.size} elements"
 
         # By the original's types: a partitioner that narrowed one must not excuse itself.
-        tolerance = tolerance_of(self._program.coarsest_float)
+        tolerance = self._program.tolerances[number]
         wrong = differs(actual, expected, tolerance)
         if wrong.any() and (undefined := self._undefined[number]).any():
             notes.append(f"{share(undefined)} are undefined in {self._name}, and not compared")

@@ -9,12 +9,12 @@ from xdsl.dialects.builtin import IndexType
 from xdsl.ir import Attribute
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.dialects.elements import dtype_of
+from mesh_dialect.dialects.definitions import compatible
+from mesh_dialect.dialects.elements import dtype_of, integer_range
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.domains import Domain, argument_domains
 from mesh_dialect.runtime.dynamic_sizes import argument_shapes
-from mesh_dialect.runtime.interpreter import fits
-from mesh_dialect.runtime.numbers import generator, integer_range, is_float
+from mesh_dialect.runtime.numbers import generator, is_float
 from mesh_dialect.runtime.poison import check_size
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.sharding.mesh import Shape, format_shape
@@ -51,7 +51,7 @@ def prepared_inputs(
 
 def _converted(array: np.ndarray, shape: Shape, element: Attribute) -> np.ndarray:
     dtype = dtype_of(element)
-    if not fits(array.shape, shape):
+    if not compatible(array.shape, shape):
         raise ValueError(
             f"expected the shape [{format_shape(shape)}], got [{format_shape(array.shape)}]"
         )

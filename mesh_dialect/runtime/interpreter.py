@@ -12,6 +12,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.definitions import compatible
 from mesh_dialect.dialects.properties import ints, name_of
 from mesh_dialect.ir.syntax import OnMeshOp
 from mesh_dialect.ir.types import shape_of
@@ -24,12 +25,6 @@ Arrays = Sequence[np.ndarray]
 Environment = dict[SSAValue, np.ndarray]
 Execution = Generator[tuple[OnMeshOp, Arrays], Arrays, Arrays]
 """Yields a mesh op with its operands, is sent its results, and returns the final results."""
-
-
-def fits(actual: Sequence[int], declared: Shape) -> bool:
-    return len(actual) == len(declared) and all(
-        size in (None, given) for given, size in zip(actual, declared, strict=True)
-    )
 
 
 @once_per_session
@@ -110,7 +105,11 @@ class Interpreter:
             else:
                 results = yield from _CONTROL_FLOW[name_of(op)](self, op, operands, values)
             for (value, shape), array in zip(result_values, results, strict=True):
-                if array.shape != shape and shape is not None and not fits(array.shape, shape):
+                if (
+                    array.shape != shape
+                    and shape is not None
+                    and not compatible(array.shape, shape)
+                ):
                     raise MeshError(
                         f"{name_of(op)} gives a tensor of shape [{format_shape(array.shape)}], "
                         f"but its type is {value.type}",

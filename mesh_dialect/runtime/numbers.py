@@ -6,7 +6,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from xdsl.dialects.builtin import FixedBitwidthType, IndexType, IntegerType, Signedness
+from xdsl.dialects.builtin import FixedBitwidthType, IndexType
 from xdsl.ir import Attribute
 
 from mesh_dialect.dialects.elements import dtype_of
@@ -46,16 +46,6 @@ def as_unsigned(array: np.ndarray) -> np.ndarray:
 
 def width_of(array: np.ndarray) -> int:
     return 1 if array.dtype.kind == "b" else 8 * array.itemsize
-
-
-def integer_range(element: Attribute) -> tuple[int, int]:
-    """The least and the greatest value of an integer or index type, as we hold it."""
-    if not isinstance(element, IntegerType):
-        return -(2**63), 2**63 - 1
-    width = element.width.data
-    if width == 1 or element.signedness.data == Signedness.UNSIGNED:
-        return 0, 2**width - 1
-    return -(2 ** (width - 1)), 2 ** (width - 1) - 1
 
 
 def saturated(array: np.ndarray, low: int, high: int) -> np.ndarray:

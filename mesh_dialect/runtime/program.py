@@ -6,11 +6,13 @@ from functools import cached_property
 
 import numpy as np
 from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, i64
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Attribute, Operation
 
+from mesh_dialect.analysis.calls import find_function, functions_of, reachable_ops
+from mesh_dialect.analysis.dependence import elements_behind
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.definitions import compatible
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.interface import INTERFACE, GlobalTensor, read_interface
 from mesh_dialect.ir.mesh_op import MeshOp
@@ -20,59 +22,18 @@ from mesh_dialect.ir.symbols import meshes_of
 from mesh_dialect.ir.syntax import OnMeshOp
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.limits import (
-    MAX_CALL_DEPTH,
-    MAX_OPS_THROUGH_CALLS,
     MAX_SIMULATED_BYTES,
     MAX_SIMULATED_DEVICES,
 )
-from mesh_dialect.runtime.interpreter import body_of, callee_of, fits
-from mesh_dialect.runtime.kernels.registry import session
-from mesh_dialect.runtime.numbers import float_info, is_float
+from mesh_dialect.runtime.interpreter import body_of
+from mesh_dialect.runtime.numbers import is_float
+from mesh_dialect.runtime.tolerance import tolerance_of
 from mesh_dialect.sharding.mesh import Mesh, Shape, format_shape
 
 MeshShape = Sequence[int] | Mapping[str, Sequence[int]] | None
 """Sizes for `?` axes: one shape for every mesh that it fits, or shapes by mesh name."""
 
 _DEFAULT_AXIS_SIZES = (2, 3, 5, 7, 11, 13, 1)
-
-
-def functions_of(module: ModuleOp) -> dict[str, FuncOp]:
-    return {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp)}
-
-
-def find_function(module: ModuleOp, name: str) -> FuncOp:
-    functions = functions_of(module)
-    if name not in functions:
-        known = ", ".join(f"@{known}" for known in list(functions)[:20]) or "none"
-        raise MeshError(f"unknown function @{name}; the module has {known}", module)
-    return functions[name]
-
-
-def reachable_ops(entry: FuncOp) -> list[Operation]:
-    """Every op of `entry` and of what it calls, once."""
-    ops: list[Operation] = []
-    counts: dict[FuncOp, int] = {}
-
-    def count(function: FuncOp, depth: int) -> int:
-        if function not in counts:
-            if depth > MAX_CALL_DEPTH:
-                raise MeshError(f"calls nest deeper than the limit of {MAX_CALL_DEPTH}", function)
-            counts[function] = 0
-            own = list(function.walk())
-            ops.extend(own)
-            callees = (callee_of(op) for op in own if op.name == "func.call")
-            counts[function] = len(own) + sum(count(callee, depth + 1) for callee in callees)
-        return counts[function]
-
-    with session():
-        total = count(entry, 0)
-    if total > MAX_OPS_THROUGH_CALLS:
-        raise MeshError(
-            f"@{entry.sym_name.data} runs {total} ops through its calls; "
-            f"the limit is {MAX_OPS_THROUGH_CALLS}",
-            entry,
-        )
-    return ops
 
 
 def match_mesh_shape(module: ModuleOp, mesh_shape: MeshShape) -> dict[str, tuple[int, ...]]:
@@ -83,7 +44,9 @@ def match_mesh_shape(module: ModuleOp, mesh_shape: MeshShape) -> dict[str, tuple
     wishes = mesh_shape.items() if isinstance(mesh_shape, Mapping) else [(None, mesh_shape)]
     matched = {}
     for wanted, shape in wishes:
-        names = [n for n, mesh in meshes.items() if wanted in (None, n) and fits(shape, mesh.shape)]
+        names = [
+            n for n, mesh in meshes.items() if wanted in (None, n) and compatible(shape, mesh.shape)
+        ]
         if not names:
             known = ", ".join(f"@{n} of {format_shape(m.shape)}" for n, m in meshes.items())
             target = "any mesh" if wanted is None else f"a mesh @{wanted}"
@@ -250,17 +213,14 @@ class Program:
         tensor = self.interface.arguments[number] if self.interface else None
         return local if tensor is None else tensor.shape
 
-    def _values(self) -> Iterator[SSAValue]:
-        yield from self.arguments
-        for op in self.ops:
-            yield from op.results
-
     @cached_property
-    def coarsest_float(self) -> np.dtype:
-        """Of the float types that the program computes in, the one with the fewest digits."""
-        dtypes = map(_dtype_or_none, {element_of(value) for value in self._values()})
-        floats = [dtype for dtype in dtypes if dtype is not None and is_float(dtype)]
-        return min(floats, key=lambda dtype: float_info(dtype).nmant, default=np.dtype(np.float64))
+    def tolerances(self) -> list[float]:
+        """For each result, that of the coarsest float type among the values that it depends on."""
+        tolerances = []
+        for elements in elements_behind(self.function):
+            dtypes = (dtype for dtype in map(_dtype_or_none, elements) if dtype is not None)
+            tolerances.append(max(map(tolerance_of, filter(is_float, dtypes)), default=0.0))
+        return tolerances
 
     def check_memory(self) -> None:
         """Refuses a simulation that cannot fit, before anything is allocated."""

@@ -13,7 +13,7 @@ from mesh_dialect.runtime.numbers import generator
 from mesh_dialect.runtime.poison import poison
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.reductions import combined, random_pieces
-from mesh_dialect.runtime.tolerance import differs, first_index, tolerance_of
+from mesh_dialect.runtime.tolerance import differs, first_index
 from mesh_dialect.sharding.mesh import format_shape
 from mesh_dialect.sharding.sharding import REPLICATED
 from mesh_dialect.sharding.tiles import ceil_div, tile_indices
@@ -166,7 +166,7 @@ def _join(program: Program, number: int, tiles: Arrays) -> np.ndarray:
         holder, first = holders.setdefault((block, piece), (device, tile))
         if holder == device:
             pieces[piece, ...][_selector(held)] = tile
-        elif (wrong := differs(tile, first, tolerance_of(program.coarsest_float))).any():
+        elif (wrong := differs(tile, first, program.tolerances[number])).any():
             at = first_index(wrong)
             raise ValueError(
                 f"replicas disagree at index {[h[i] for h, i in zip(held, at, strict=True)]}: "

@@ -1,7 +1,6 @@
 """tosa ops in LLVM 19's spelling become LLVM 22's. Mostly, attributes turn into operands."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import (
@@ -25,6 +24,7 @@ from mesh_dialect.dialects.elements import bit_width, is_unsigned
 from mesh_dialect.dialects.properties import constant_of, integer, ints
 from mesh_dialect.dialects.tosa import shapes
 from mesh_dialect.dialects.tosa.dialect import ShapeType
+from mesh_dialect.dialects.tosa.parameters import zero_points
 from mesh_dialect.dialects.tosa.table import OPS
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
@@ -79,10 +79,10 @@ class _Upgrade:
 
     def zero_points(self) -> list[int]:
         """Takes them out of the properties. They are 0 if the op has none."""
-        info: Any = self.properties.pop("quantization_info", None)
-        fields = dict(info.data) if info else {}
-        first = fields.get("input_zp", fields.get("a_zp", 0))
-        return [first, fields.get("weight_zp", fields.get("b_zp", fields.get("output_zp", 0)))]
+        self.properties.pop("quantization_info", None)
+        first = zero_points(self.op, (), "input_zp", "a_zp")
+        second = zero_points(self.op, (), "weight_zp", "b_zp", "output_zp")
+        return [sum(first), sum(second)]  # An op has one name of each list.
 
     def constant_list(self, value: SSAValue) -> list[int]:
         while isinstance(value.owner, ShardOp):

@@ -7,6 +7,7 @@ import numpy as np
 from xdsl.dialects.builtin import IntegerType, Signedness, f32, i1, i8, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
+from mesh_dialect.analysis.permutes import senders
 from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.dialects.elements import bit_width
 from mesh_dialect.dialects.stablehlo.attributes import ChannelHandleAttr
@@ -22,7 +23,6 @@ from mesh_dialect.ir.types import element_of, tensor_type
 from mesh_dialect.passes.mesh_to_stablehlo.builder import hlo_element, number_attr, sizes
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values, lowers
 from mesh_dialect.passes.mesh_to_stablehlo.scalars import wrapped
-from mesh_dialect.runtime.collectives import senders
 from mesh_dialect.sharding.mesh import Axis, Mesh
 from mesh_dialect.sharding.reduction import Reduction
 

@@ -20,6 +20,7 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, Region
 from xdsl.traits import Pure
 
+from mesh_dialect.analysis.calls import entry_functions, find_function, functions_of, reachable_ops
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import GlobalTensor, read_interface
 from mesh_dialect.ir.mesh_op import MeshOp
@@ -38,7 +39,6 @@ from mesh_dialect.passes.mesh_to_stablehlo import (  # noqa: F401  They register
 )
 from mesh_dialect.passes.mesh_to_stablehlo.builder import Sizes, hlo_element, static
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values
-from mesh_dialect.runtime.program import find_function, functions_of, reachable_ops
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.op_sharding import get_op_sharding
 
@@ -196,11 +196,7 @@ def export_module(module: ModuleOp) -> ModuleOp:
         if not isinstance(op, FuncOp | MeshOp):
             cause = "run mesh-partition first" if op.name == "sdy.mesh" else "it is no function"
             raise MeshError(f"cannot write {op.name} as StableHLO: {cause}", op)
-    public = {
-        name: function
-        for name, function in exporter.sources.items()
-        if function.body.blocks and function.sym_visibility != StringAttr("private")
-    }
+    public = {function.sym_name.data: function for function in entry_functions(module)}
     for name in public:
         exporter.reserve(name)
     for name, source in public.items():

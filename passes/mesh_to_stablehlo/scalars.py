@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from xdsl.dialects.builtin import IntegerType, Signedness, i1, i8
+from xdsl.dialects.builtin import IntegerType, Signedness, f32, i1, i8
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.ir.affine import (
     AffineBinaryOpExpr,
@@ -80,9 +80,24 @@ def _copy_sign(b: Builder, x: SSAValue, y: SSAValue) -> SSAValue:
     return b.select(negative, b.apply("negate", size), size)
 
 
+def _float_power(b: Builder, x: SSAValue, n: SSAValue) -> SSAValue:
+    """A float may not hold the exponent's last bit, so the sign comes from the integer."""
+    n, wide = as_signed(b, n), x if bit_width(element_of(x)) >= 32 else b.convert(x, f32)
+    size = b.apply("power", b.apply("abs", wide), b.convert(n, element_of(wide)))
+    is_odd = b.compare("NE", b.apply("and", n, 1), 0)
+    return b.convert(_copy_sign(b, size, b.select(is_odd, wide, 1.0)), element_of(x))
+
+
 def _integer_power(b: Builder, x: SSAValue, n: SSAValue) -> SSAValue:
-    # XLA gives 0 for -1 to a negative power.
-    return b.apply("power", x, b.select(b.compare("EQ", x, -1), b.apply("and", n, 1), n))
+    """By squaring: XLA's `power` reads six bits of the exponent, and gives 0 for -1 ** -1."""
+    element = element_of(x)
+    power, square = b.constant(1, element), x
+    for bit in range(bit_width(element) - 1):
+        is_set = b.compare("NE", b.apply("and", n, 1 << bit), 0)
+        power = b.select(is_set, b.apply("multiply", power, square), power)
+        square = b.apply("multiply", square, square)
+    is_fraction = b.apply("and", b.compare("LT", n, 0), b.compare("NE", b.apply("abs", x), 1))
+    return b.select(is_fraction, b.constant(0, element), power)
 
 
 def _trailing_zeros(b: Builder, x: SSAValue) -> SSAValue:
@@ -105,7 +120,7 @@ FLOAT_FUNCTIONS: dict[str, Function] = {
     "clampf": lambda b, x, low, high: b.apply("maximum", b.apply("minimum", x, high), low),
     "exp2": lambda b, x: b.apply("power", 2.0, x),
     "fma": lambda b, x, y, z: b.apply("add", b.apply("multiply", x, y), z),
-    "fpowi": lambda b, x, n: b.apply("power", x, b.convert(n, element_of(x))),
+    "fpowi": _float_power,
     "isfinite": lambda b, x: b.emit("is_finite", [x], None, i1),
     "isinf": lambda b, x: b.compare("EQ", b.apply("abs", x), math.inf),
     "isnan": Builder.is_nan,

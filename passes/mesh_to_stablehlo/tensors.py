@@ -1,17 +1,18 @@
 """The tensor dialect."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from xdsl.dialects.builtin import DYNAMIC_INDEX, i1
+from xdsl.dialects.builtin import i1
 from xdsl.ir import Operation, SSAValue
 
+from mesh_dialect.dialects.definitions import compatible
 from mesh_dialect.dialects.properties import integer, ints
+from mesh_dialect.dialects.slices import mixed, pad_lists, slice_lists
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.passes.mesh_to_stablehlo.builder import Sizes, hlo_element, known, sizes, static
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, lowers
-from mesh_dialect.runtime.interpreter import fits
 
 Mixed = list[int | SSAValue]
 
@@ -20,9 +21,8 @@ def _number(value: SSAValue) -> int | SSAValue:
     return (known(value) or [value])[0]
 
 
-def _mixed(op: Operation, name: str, dynamic: Iterator[SSAValue]) -> Mixed:
-    """The static list `name`, with the next of `dynamic` in place of each `?`."""
-    return [_number(next(dynamic)) if n == DYNAMIC_INDEX else n for n in ints(op, name)]
+def _numbers(operands: Sequence[SSAValue]) -> Mixed:
+    return [_number(operand) for operand in operands]
 
 
 def _static(entries: Sequence[int | SSAValue]) -> Sizes:
@@ -30,8 +30,7 @@ def _static(entries: Sequence[int | SSAValue]) -> Sizes:
 
 
 def _result_shape(op: Operation, given: Sequence[SSAValue]) -> Sizes:
-    dynamic = iter(given)
-    return _static([_number(next(dynamic)) if n is None else n for n in shape_of(op.results[0])])
+    return _static(mixed(shape_of(op.results[0]), _numbers(given)))
 
 
 @lowers("tensor.empty")
@@ -60,7 +59,7 @@ def _from_elements(b: Converter, op: Operation, *elements: SSAValue) -> SSAValue
 
 @lowers("tensor.cast")
 def _cast(b: Converter, op: Operation, value: SSAValue) -> SSAValue:
-    if not fits(sizes(value), shape_of(op.results[0])):
+    if not compatible(sizes(value), shape_of(op.results[0])):
         raise ValueError(f"a {value.type} is no {op.results[0].type}")
     return value
 
@@ -89,10 +88,7 @@ def _insert(b: Converter, op: Operation, new: SSAValue, into: SSAValue, *at: SSA
 
 
 def _window(op: Operation, operands: Sequence[SSAValue]) -> tuple[Mixed, Sizes, Sizes]:
-    dynamic = iter(operands)
-    offsets, shape, steps = (
-        _mixed(op, f"static_{n}", dynamic) for n in ("offsets", "sizes", "strides")
-    )
+    offsets, shape, steps = slice_lists(op, _numbers(operands))
     if not all(isinstance(step, int) and step > 0 for step in steps):
         raise ValueError("the strides must be positive constants")
     return offsets, _static(shape), _static(steps)
@@ -130,8 +126,7 @@ def _concat(b: Converter, op: Operation, *pieces: SSAValue) -> SSAValue:
 
 @lowers("tensor.pad")
 def _pad(b: Converter, op: Operation, source: SSAValue, *operands: SSAValue) -> SSAValue:
-    dynamic = iter(operands)
-    lows, highs = _mixed(op, "static_low", dynamic), _mixed(op, "static_high", dynamic)
+    lows, highs = pad_lists(op, _numbers(operands))
     parts = zip(lows, sizes(source), highs, shape_of(op.results[0]), strict=True)
     shape = static(
         [
@@ -154,7 +149,7 @@ def _collapse_shape(b: Converter, op: Operation, source: SSAValue) -> SSAValue:
 
 @lowers("tensor.expand_shape")
 def _expand_shape(b: Converter, op: Operation, source: SSAValue, *given: SSAValue) -> SSAValue:
-    return b.reshape(source, _static(_mixed(op, "static_output_shape", iter(given))))
+    return b.reshape(source, _static(mixed(ints(op, "static_output_shape"), _numbers(given))))
 
 
 @lowers("tensor.reshape")

@@ -8,10 +8,10 @@ from xdsl.dialects.builtin import IntegerType, i1, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.dialects.dense import splat_value
+from mesh_dialect.dialects.elements import integer_range
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.dialects.stablehlo.attributes import ConvAttr, ScatterAttr
 from mesh_dialect.dialects.stablehlo.base import int_array
-from mesh_dialect.dialects.stablehlo.checks import data_of
 from mesh_dialect.dialects.stablehlo.dimensions import (
     ConvDimensionNumbers,
     DotDimensionNumbers,
@@ -19,13 +19,13 @@ from mesh_dialect.dialects.stablehlo.dimensions import (
 )
 from mesh_dialect.dialects.stablehlo.special_syntax import pairs_attr
 from mesh_dialect.dialects.stablehlo.windows import Window
+from mesh_dialect.dialects.tosa.parameters import int_list, zero_points
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.passes.mesh_to_stablehlo.builder import (
     FULL_PRECISION,
     Builder,
     Sizes,
     hlo_element,
-    known,
     number_attr,
     sizes,
 )
@@ -36,7 +36,6 @@ from mesh_dialect.passes.mesh_to_stablehlo.scalars import (
     call,
     ignoring_nan,
 )
-from mesh_dialect.runtime.numbers import integer_range
 
 # fmt: off
 _ELEMENTWISE: dict[str, Function] = {
@@ -80,20 +79,6 @@ def _extreme(op: Operation, name: str, value: SSAValue) -> Function:
     return ignoring_nan(name) if ignores else name
 
 
-def _list(op: Operation, name: str, operands: Values, number: int = 0) -> Sizes:
-    values = known(operands[number]) if operands else ints(op, name)
-    if values is None:
-        raise ValueError(f"its {name} must be a constant")
-    return tuple(values)
-
-
-def _zero_points(op: Operation, operands: Values, *names: str) -> Sequence[int]:
-    if operands:
-        return [_list(op, "zero point", [operand])[0] for operand in operands]
-    written = dict(data_of(op, "quantization_info") or ())
-    return [written.get(name, 0) for name in names]
-
-
 def _centered(b: Builder, value: SSAValue, zero_point: int, element: Attribute) -> SSAValue:
     value = b.convert(value, element)
     return b.apply("subtract", value, zero_point) if zero_point else value
@@ -111,7 +96,7 @@ def _maximum(b: Converter, op: Operation, *operands: SSAValue) -> SSAValue:
 
 @lowers("tosa.mul")
 def _mul(b: Converter, op: Operation, x: SSAValue, y: SSAValue, *shift: SSAValue) -> SSAValue:
-    bits = _list(op, "shift", shift)[0] if shift else integer(op, "shift", 0)
+    bits = int_list(op, "shift", shift)[0] if shift else integer(op, "shift", 0)
     element = hlo_element(op.results[0])
     product = b.apply(
         "multiply", *_ranked(b, [b.convert(v, i64 if bits else element) for v in (x, y)])
@@ -125,13 +110,14 @@ def _mul(b: Converter, op: Operation, x: SSAValue, y: SSAValue, *shift: SSAValue
 def _negate(b: Converter, op: Operation, value: SSAValue, *zeros: SSAValue) -> SSAValue:
     if _is_float(value):
         return b.apply("negate", value)
-    before, after = _zero_points(op, zeros, "input_zp", "output_zp")
+    before, after = zero_points(op, zeros, "input_zp", "output_zp")
     negated = b.apply("subtract", after, _centered(b, value, before, i64))
     return _saturated(b, negated, element_of(value))
 
 
 @lowers("tosa.arithmetic_right_shift")
-def _shift(b: Converter, op: Operation, value: SSAValue, bits: SSAValue) -> SSAValue:
+def _shift(b: Converter, op: Operation, *operands: SSAValue) -> SSAValue:
+    value, bits = _ranked(b, operands)
     shifted = b.apply("shift_right_arithmetic", value, bits)
     if not integer(op, "round", 0):
         return shifted
@@ -160,7 +146,7 @@ def _cast(b: Converter, op: Operation, value: SSAValue) -> SSAValue:
 
 def _factors(b: Builder, op: Operation, operands: Values, zeros: Values, *names: str) -> Values:
     """The first two operands, in the result's type and less their zero points."""
-    pairs = zip(operands, _zero_points(op, zeros, *names), strict=False)
+    pairs = zip(operands, zero_points(op, zeros, *names), strict=False)
     return [_centered(b, value, zero, hlo_element(op.results[0])) for value, zero in pairs]
 
 
@@ -212,14 +198,14 @@ def _argmax(b: Converter, op: Operation, value: SSAValue) -> SSAValue:
 
 @lowers("tosa.reshape")
 def _reshape(b: Converter, op: Operation, value: SSAValue, *shape: SSAValue) -> SSAValue:
-    wanted = _list(op, "new_shape", shape)
+    wanted = int_list(op, "new_shape", shape)
     rest = math.prod(sizes(value)) // max(math.prod(size for size in wanted if size >= 0), 1)
     return b.reshape(value, [size if size >= 0 else rest for size in wanted])
 
 
 @lowers("tosa.transpose")
 def _transpose(b: Converter, op: Operation, value: SSAValue, *order: SSAValue) -> SSAValue:
-    return b.transpose(value, _list(op, "perms", order))
+    return b.transpose(value, int_list(op, "perms", order))
 
 
 @lowers("tosa.concat")
@@ -234,21 +220,21 @@ def _reverse(b: Converter, op: Operation, value: SSAValue) -> SSAValue:
 
 @lowers("tosa.slice")
 def _slice(b: Converter, op: Operation, value: SSAValue, *lists: SSAValue) -> SSAValue:
-    starts = _list(op, "start", lists)
-    parts = zip(starts, _list(op, "size", lists, 1), sizes(value), strict=True)
+    starts = int_list(op, "start", lists)
+    parts = zip(starts, int_list(op, "size", lists[1:]), sizes(value), strict=True)
     return b.slice(value, starts, tuple(whole - at if n == -1 else n for at, n, whole in parts))
 
 
 @lowers("tosa.tile")
 def _tile(b: Converter, op: Operation, value: SSAValue, *multiples: SSAValue) -> SSAValue:
-    pairs = list(zip(_list(op, "multiples", multiples), sizes(value), strict=True))
+    pairs = list(zip(int_list(op, "multiples", multiples), sizes(value), strict=True))
     repeated = b.broadcast(value, sum(pairs, ()), range(1, 2 * len(pairs), 2))
     return b.reshape(repeated, [count * size for count, size in pairs])
 
 
 @lowers("tosa.pad")
 def _pad(b: Converter, op: Operation, value: SSAValue, *rest: SSAValue) -> SSAValue:
-    margins, (zero,) = _list(op, "padding", rest), _zero_points(op, (), "input_zp")
+    margins, (zero,) = int_list(op, "padding", rest), zero_points(op, (), "input_zp")
     fill = b.reshape(rest[1], ()) if rest[1:] else b.constant(zero, element_of(value))
     return b.pad(value, fill, margins[::2], margins[1::2])
 
@@ -317,7 +303,7 @@ def _max_pool(b: Converter, op: Operation, image: SSAValue) -> SSAValue:
 @lowers("tosa.avg_pool2d")
 def _average_pool(b: Converter, op: Operation, image: SSAValue, *zeros: SSAValue) -> SSAValue:
     """Padding does not count. Integers round half away from zero."""
-    before, after = _zero_points(op, zeros, "input_zp", "output_zp")
+    before, after = zero_points(op, zeros, "input_zp", "output_zp")
     wide = image if _is_float(image) else _centered(b, image, before, i64)
     ones = b.constant(1, element_of(wide), (1, *sizes(image)[1:-1], 1))
     total, count = _pool(b, op, wide, "add", 0), _pool(b, op, ones, "add", 0)

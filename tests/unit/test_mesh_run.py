@@ -206,3 +206,19 @@ def test_a_long_run_shows_progress_on_a_terminal(tmp_path):
             process.kill()
             os.close(ours)
     assert b"running @f (" in seen
+
+
+def test_an_unsupported_integer_width_is_refused_at_its_op(run):
+    text = """func.func @f(%x: i8) -> i8 {
+      %narrow = arith.trunci %x : i8 to i4
+      %wide = arith.extsi %narrow : i4 to i8
+      return %wide : i8
+    }"""
+    status, _, err = run(text)
+    assert status == 1 and err.startswith("in.mlir:2:") and "type i4 is not supported" in err
+
+
+def test_every_function_that_is_not_private_is_checked(run):
+    text = "func.func @a() { return } func.func nested @b() { return } func.func private @c() { return }"
+    status, out, _ = run(text, "--check")
+    assert status == 0 and "@a ran" in out and "@b ran" in out and "@c" not in out

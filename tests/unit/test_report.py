@@ -322,3 +322,17 @@ def test_the_output_does_not_depend_on_the_hash_seed():
     environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "12")
     first, second = (run_tool("mesh-report", *arguments, env=env).stdout for env in environments)
     assert first == second != ""
+
+
+def test_a_comparator_is_no_entry(report, write):
+    out = report(
+        write("""
+        func.func @comparator(%a: tensor<f32>) -> tensor<f32> { return %a : tensor<f32> }
+        func.func nested @other() { return }
+        func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+          %r = stablehlo.custom_call @sorter(%x) {called_computations = [@comparator]}
+            : (tensor<4xf32>) -> tensor<4xf32>
+          return %r : tensor<4xf32>
+        }""")
+    )
+    assert "@main" in out and "@other" in out and "@comparator" not in out

@@ -11,6 +11,7 @@ from support import shared
 
 from mesh_dialect import MeshError, Reduction, check, simulate
 from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.reductions import random_pieces
 
 
@@ -255,3 +256,38 @@ def test_limits_are_named():
         simulate(module("f32", "f32", body, "4096x4096"), "f", per_device=True)
     with pytest.raises(MeshError, match="calls nest deeper"):
         simulate(module("f32", "f32", "%r = func.call @f(%x) : (tensor<f32>) -> tensor<f32>"), "f")
+
+
+def test_a_result_has_the_tolerance_of_what_it_depends_on():
+    program = read_module("""
+        func.func private @both(%a: f32, %b: f32) -> (f32, f32) {
+          return %b, %a : f32, f32
+        }
+        func.func @f(%x: f32, %h: f16, %n: index) -> (f32, f32, f32, f32, f32, f32, f32, f32, index) {
+          %narrow = arith.truncf %x : f32 to f8E4M3FN
+          %coarse = arith.extf %narrow : f8E4M3FN to f32
+          %swapped:2 = func.call @both(%coarse, %x) : (f32, f32) -> (f32, f32)
+          %loop:3 = scf.for %i = %n to %n step %n iter_args(%a = %x, %b = %x, %c = %x) -> (f32, f32, f32) {
+            scf.yield %b, %coarse, %c : f32, f32, f32
+          }
+          %flag = arith.cmpf olt, %h, %h : f16
+          %chosen = scf.if %flag -> f32 { scf.yield %x : f32 } else { scf.yield %x : f32 }
+          return %x, %coarse, %swapped#0, %swapped#1, %loop#0, %loop#1, %loop#2, %chosen, %n
+            : f32, f32, f32, f32, f32, f32, f32, f32, index
+        }""")
+    assert Program(program, "f").tolerances == [5e-5, 0.25, 5e-5, 0.25, 0.25, 0.25, 5e-5, 1e-2, 0]
+
+
+def test_a_coarse_result_does_not_excuse_another():
+    def scaled(factor):
+        return read_module(f"""
+            func.func @f(%x: f32) -> (f32, f32) {{
+              %narrow = arith.truncf %x : f32 to f8E4M3FN
+              %coarse = arith.extf %narrow : f8E4M3FN to f32
+              %factor = arith.constant {factor} : f32
+              %fine = arith.mulf %x, %factor : f32
+              return %coarse, %fine : f32, f32
+            }}""")
+
+    with pytest.raises(MeshError, match=r"result1 .* beyond the tolerance of 5e-05"):
+        check(scaled(1.0), scaled(1.01), "f")

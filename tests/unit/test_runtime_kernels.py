@@ -8,11 +8,12 @@ from mlir_runner import run_on_mlir
 from support import shared
 
 from mesh_dialect import MeshError, register_kernel, simulate
+from mesh_dialect.analysis.calls import functions_of
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.kernels import loop_nest
-from mesh_dialect.runtime.program import Program, functions_of
+from mesh_dialect.runtime.program import Program
 
 PROGRAMS = Path(__file__).parent / "kernels"
 
@@ -90,7 +91,10 @@ def test_unsigned_integers_compare_and_convert_as_unsigned():
         ('cf.assert %no, "sizes must divide"', "failed: sizes must divide"),
         ("%r = tensor.empty(%i) : tensor<?xi32>", "size -1 is negative"),
         ("%r = tensor.cast %d : tensor<?xi32> to tensor<4xi32>", r"shape \[3\], but its type"),
-        ("%r = arith.trunci %x : tensor<3xi32> to tensor<3xi4>", "no element type like i4"),
+        (
+            "%r = arith.trunci %x : tensor<3xi32> to tensor<3xi4>",
+            "the element type i4 is not supported",
+        ),
         ('"other.op"(%x) : (tensor<3xi32>) -> ()', "other.op: it has no kernel"),
     ],
 )

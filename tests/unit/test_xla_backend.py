@@ -11,15 +11,18 @@ from jax_support import assert_same_values, jax, jaxlib_form, lowered_text
 from support import run_tool, shared
 
 from mesh_dialect import MeshError, MeshWarning, simulate
+from mesh_dialect.analysis.calls import functions_of
 from mesh_dialect.backends.xla import run_on_xla
 from mesh_dialect.backends.xla.executable import Executable
 from mesh_dialect.dialects.context import make_context
+from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.ir.types import element_of
 from mesh_dialect.passes.mesh_to_stablehlo import MeshToStableHLOPass, scalars
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.poison import other_poison
-from mesh_dialect.runtime.program import Program, functions_of
+from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 
 HERE = Path(__file__).parent
@@ -242,3 +245,51 @@ def test_xla_keeps_a_gather_that_is_repeated_on_purpose(mark, compiled):
     mesh = Program(module, "f", per_device=True).mesh
     (hlo,) = Executable(module, "f", mesh, dict(enumerate(jax.devices()))).loaded.hlo_modules()
     assert hlo.to_string().count(" all-gather(") == compiled
+
+
+def results_on_both(module, inputs):
+    program = Program(module, "f")
+    on_xla = join_results(program, run_on_xla(module, "f", program.mesh, Tiles(program, inputs)))
+    return on_xla, simulate(module, "f", inputs).results
+
+
+@pytest.mark.parametrize("element", ["bf16", "f16", "f32", "f64"])
+def test_an_integer_exponent_keeps_its_parity_and_size(element):
+    exponents = [0, 256, 257, -257, 2049, 2**24 + 1, 2**53 + 1, 2**53 + 2]
+    cases = [(-1, n, (-1) ** (n % 2)) for n in exponents]
+    cases += [
+        (-0.0, -257, -np.inf),
+        (-2, 3, -8),
+        (np.nan, 0, 1),
+        (1 + 2**-7, 257, (1 + 2**-7) ** 257),
+    ]
+    t, n = f"tensor<{len(cases)}x{element}>", f"tensor<{len(cases)}xi64>"
+    module = function_of(f"%x: {t}, %n: {n}", [(f"math.fpowi %x, %n : {t}, {n}", t)])
+    bases, powers, expected = map(np.array, zip(*cases, strict=True))
+    dtype = dtype_of(element_of(functions_of(module)["f"].args[0]))
+    for (result,) in results_on_both(module, [bases.astype(dtype), powers]):
+        np.testing.assert_allclose(result.astype(float), expected.astype(dtype).astype(float), 1e-5)
+
+
+def test_integer_powers_with_large_exponents():
+    cases = list(product([0, 1, -1, 2, 3, -5], [0, 63, 64, 65, 257, 2**30 + 1]))
+    t = f"tensor<{len(cases)}xi32>"
+    module = function_of(f"%x: {t}, %n: {t}", [(f"math.ipowi %x, %n : {t}", t)])
+    for (result,) in results_on_both(module, list(np.array(cases, np.int32).T)):
+        assert result.view(np.uint32).tolist() == [pow(x, n, 2**32) for x, n in cases]
+
+
+def test_tosa_broadcasts_operands_of_lower_rank():
+    names = ["add", "sub", "mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"]
+    names += ["logical_left_shift", "logical_right_shift", "equal", "greater", "greater_equal"]
+    forms = [(name, "{shift = 1 : i8}" * (name == "mul")) for name in names]
+    forms += [("arithmetic_right_shift", f"{{round = {flag}}}") for flag in ("true", "false")]
+    types, ops = {"%x": "tensor<4x6xi32>", "%y": "tensor<6xi32>"}, []
+    for (name, fields), (a, b) in product(forms, [("%x", "%y"), ("%y", "%x")]):
+        result = f"tensor<4x6x{'i1' if 'equal' in name or 'greater' in name else 'i32'}>"
+        ops.append(
+            (f"tosa.{name} {a}, {b} {fields} : ({types[a]}, {types[b]}) -> {result}", result)
+        )
+    module = function_of(", ".join(f"{name}: {t}" for name, t in types.items()), ops)
+    x, y = np.arange(24, dtype=np.int32).reshape(4, 6), np.int32([0, 1, 2, 3, 2, 7])
+    assert_xla_agrees(module, "f", [x, y], labels=ops)

@@ -171,3 +171,46 @@ def test_what_cannot_be_partitioned_is_refused():
     manual = jax.shard_map(jnp.negative, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
     with pytest.raises(MeshError, match="shard_map"):
         partition_jit(jax.jit(manual), x)
+
+
+def test_static_arguments_by_keyword_by_default_and_from_the_end():
+    def scaled(x, y, k=2):
+        return x * k + y
+
+    x = placed(mesh_on((0, 1, 2, 3)), P("x"), 4)
+    for jitted in (jax.jit(scaled, static_argnames="k"), jax.jit(scaled, static_argnums=2)):
+        assert_like_jit(jitted, x, x)
+        assert_like_jit(jitted, x, x, k=3)
+        assert_like_jit(jitted, x=x, y=x, k=3)
+    function, _ = assert_like_jit(jax.jit(scaled, static_argnums=-1), x, x, 3)
+    with pytest.raises(TypeError, match="static value"):
+        function(x, x, 3.0)
+
+
+def test_weak_types_and_unread_arguments_must_match_the_examples():
+    x = placed(mesh_on((0, 1, 2, 3)), P("x"), 4).astype(jnp.bfloat16)
+    weak, _ = assert_like_jit(jax.jit(lambda x, s: x * s), x, 2.0)
+    strong, _ = assert_like_jit(jax.jit(lambda x, s: x * s), x, np.float32(2))
+    for function, scale in ((weak, np.float32(2)), (weak, jnp.float32(2)), (strong, 2.0)):
+        with pytest.raises(TypeError, match=r"weakly typed float32\[\]"):
+            function(x, scale)
+    counting, _ = assert_like_jit(jax.jit(lambda unread, x: x * len(unread)), np.ones(3), x)
+    with pytest.raises(TypeError, match=r"array 0 of the arguments is float32\[5\]"):
+        counting(np.ones(5), x)
+
+
+def test_host_memory_and_layouts_are_refused():
+    from jax.experimental.layout import Format, Layout
+
+    x = placed(mesh_on((0, 1, 2, 3)), P("x"), 4, 2)
+    host = x.sharding.with_memory_kind("pinned_host")
+    for jitted in (
+        jax.jit(lambda x: jax.device_put(x * 2, jax.memory.Space.Host)),
+        jax.jit(lambda x: x * 2, out_shardings=host),
+    ):
+        with pytest.raises(MeshError, match="host memory"):
+            partition_jit(jitted, x)
+    with pytest.raises(MeshError, match="host memory"):
+        partition_jit(jax.jit(lambda x: x * 2), jax.device_put(x, host))
+    with pytest.raises(MeshError, match="layout"):
+        partition_jit(jax.jit(lambda x: x * 2, out_shardings=Format(Layout((1, 0)), x.sharding)), x)

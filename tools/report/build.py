@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from mesh_dialect.analysis.calls import entry_functions
 from mesh_dialect.analysis.summary import Costs, Transfer
 from mesh_dialect.diagnostics import MeshError, MeshWarning, position_of
 from mesh_dialect.dialects.context import make_context
@@ -46,7 +47,7 @@ def _functions(module: ModuleOp) -> list[FuncOp]:
 
 def _entries(module: ModuleOp, wanted: str | None) -> list[FuncOp]:
     functions = _functions(module)
-    public = [f for f in functions if not f.sym_visibility or f.sym_visibility.data == "public"]
+    public = entry_functions(module)
     if wanted is None:
         return public or functions
     if named := [f for f in functions if f.sym_name.data == wanted.removeprefix("@")]:

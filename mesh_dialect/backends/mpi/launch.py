@@ -14,6 +14,7 @@ from itertools import islice
 
 from xdsl.dialects.builtin import ModuleOp
 
+from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.backends.mpi.job import Job
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.elements import dtype_of
@@ -21,7 +22,6 @@ from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.limits import MAX_LOCAL_RANKS
 from mesh_dialect.runtime.interpreter import Arrays
-from mesh_dialect.runtime.program import find_function
 from mesh_dialect.sharding.mesh import Mesh
 
 _SECONDS_TO_END = 5

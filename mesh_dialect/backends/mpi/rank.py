@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from mpi4py import MPI
 
+from mesh_dialect.analysis.permutes import senders
 from mesh_dialect.backends.mpi.transport import Mailbox, raw, reduction
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.collective_base import CollectiveOp
@@ -17,7 +18,7 @@ from mesh_dialect.ir.collectives import (
     ShiftOp,
 )
 from mesh_dialect.ir.syntax import OnMeshOp
-from mesh_dialect.runtime.collectives import answer_query, cut_evenly, named_member, senders
+from mesh_dialect.runtime.collectives import answer_query, cut_evenly, named_member
 from mesh_dialect.runtime.interpreter import Arrays, Interpreter
 from mesh_dialect.runtime.kernels.registry import session
 from mesh_dialect.runtime.numbers import converter_to, widened

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
+from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.backends.xla.executable import Executable, import_jax
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.runtime.program import find_function
 from mesh_dialect.sharding.mesh import Mesh
 
 

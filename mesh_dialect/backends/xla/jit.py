@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.backends.xla.executable import Executable
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.context import make_context
@@ -22,7 +23,6 @@ from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import meshes_of
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
-from mesh_dialect.runtime.program import find_function
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.op_sharding import OpSharding, get_op_sharding
 from mesh_dialect.sharding.sharding import REPLICATED, divides
@@ -89,6 +89,25 @@ def _jax_sharding(
     return placed.to_jax()
 
 
+def _require_device_memory(avals: Sequence[Any], shardings: Sequence[Any]) -> None:
+    import jax
+
+    device = jax.memory.Space.Device
+    spaces = {getattr(aval, "memory_space", device) for aval in avals}
+    kinds = {getattr(sharding, "memory_kind", None) for sharding in shardings}
+    if spaces - {device} or kinds - {None, "device"}:
+        raise MeshError("cannot partition a function with an argument or a result in host memory")
+
+
+def _kind(aval: Any) -> tuple[Any, ...]:
+    """What tracing depends on. A weak type, as of a Python scalar, promotes differently."""
+    return aval.shape, aval.dtype, aval.weak_type
+
+
+def _describe(aval: Any) -> str:
+    return "weakly typed " * aval.weak_type + f"{aval.dtype}[{','.join(map(str, aval.shape))}]"
+
+
 class PartitionedFunction:
     """Called like the jitted function, on arguments of the examples' structure, shapes and types.
 
@@ -108,14 +127,17 @@ class PartitionedFunction:
             raise MeshError("cannot run on an abstract mesh; give the shardings one with devices")
         if facts["host_callbacks"] or facts["ordered_effects"] or facts["mut"]:
             raise MeshError("cannot partition a function with callbacks or mutable references")
-        self._static_places = {n % len(args) for n in jitted._jit_info.static_argnums if args}
+        if any(layout is not None for layout in jitted._jit_info.out_layouts_leaves):
+            raise MeshError("cannot partition a function that asks for the layout of a result")
+        self._static_places = set(jitted._jit_info.static_argnums)
         self._static_names = set(jitted._jit_info.static_argnames)
         self._statics = self._split(args, kwargs)[0]
         self._in_tree, self._out_tree = lowered.in_tree, lowered.out_tree
         self._kept = sorted(facts["kept_var_idx"])
-        self._avals = facts["global_in_avals"]
+        self._avals = jax.tree.leaves(lowered.in_avals)
 
         asked = [*facts["in_shardings"], *facts["out_shardings"]]
+        _require_device_memory([*facts["global_in_avals"], *facts["global_out_avals"]], asked)
         undecided = {n for n, s in enumerate(asked) if not isinstance(s, jax.sharding.Sharding)}
         self.module = _partition(lowered.as_text(), undecided, options)
         interface, meshes = (
@@ -142,29 +164,22 @@ class PartitionedFunction:
             _jax_sharding(tensors[n], meshes, devices, jax_mesh) if n in undecided else sharding
             for n, sharding in enumerate(asked)
         ]
-        self._in_shardings = shardings[: len(self._avals)]
+        self._in_shardings = dict(zip(self._kept, shardings, strict=False))
         self._handlers = pxla.global_avals_to_results_handler(
-            facts["global_out_avals"], shardings[len(self._avals) :], True
+            facts["global_out_avals"], shardings[len(self._kept) :], True
         ).handlers
 
     def _split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """The static arguments, and the others."""
-        static = {n: a for n, a in enumerate(args) if n in self._static_places}
-        named = {name: a for name, a in kwargs.items() if name in self._static_names}
+        """The static arguments, with their types since 1 == 1.0, and the others."""
+        places = {n + len(args) if n < 0 else n for n in self._static_places}
+        static = {n: (type(a), a) for n, a in enumerate(args) if n in places}
+        named = {k: (type(a), a) for k, a in kwargs.items() if k in self._static_names}
         traced = tuple(a for n, a in enumerate(args) if n not in static)
         return (static, named), (traced, {k: a for k, a in kwargs.items() if k not in named})
 
-    def _placed(self, value: Any, aval: Any, sharding: Any, number: int) -> Any:
+    def _placed(self, value: Any, aval: Any, sharding: Any) -> Any:
         import jax
 
-        if isinstance(value, int | float | complex) and aval.weak_type:
-            value = jax.numpy.asarray(value)
-        found = jax.typeof(value)
-        if (found.shape, found.dtype) != (aval.shape, aval.dtype):
-            raise TypeError(
-                f"array {number} of the arguments is {found.str_short()}, "
-                f"but the function was partitioned for {aval.str_short()}"
-            )
         value = jax.device_put(value, sharding)
         is_key = jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key)
         return jax.random.key_data(value) if is_key else value
@@ -181,14 +196,18 @@ class PartitionedFunction:
                 "call partition_jit again"
             )
         arrays = []
-        for number, aval, sharding in zip(self._kept, self._avals, self._in_shardings, strict=True):
-            value = leaves[number]
-            is_ready = type(value) is ArrayImpl and (value.shape, value.dtype, value.sharding) == (
-                aval.shape,
-                aval.dtype,
-                sharding,
-            )
-            arrays.append(value if is_ready else self._placed(value, aval, sharding, number))
+        # An argument that the lowering dropped may still have lent its shape or type.
+        for number, (value, aval) in enumerate(zip(leaves, self._avals, strict=True)):
+            is_array = type(value) is ArrayImpl
+            found = value.aval if is_array else jax.typeof(value)
+            if _kind(found) != _kind(aval):
+                raise TypeError(
+                    f"array {number} of the arguments is {_describe(found)}, "
+                    f"but the function was partitioned for {_describe(aval)}"
+                )
+            if (sharding := self._in_shardings.get(number)) is not None:
+                is_ready = is_array and value.sharding == sharding
+                arrays.append(value if is_ready else self._placed(value, aval, sharding))
         results = self._executable.loaded.execute_sharded(arrays)
         return jax.tree.unflatten(self._out_tree, results.consume_with_handlers(self._handlers))
 

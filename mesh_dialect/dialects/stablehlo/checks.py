@@ -6,9 +6,10 @@ from typing import Any
 from xdsl.dialects.builtin import AnyFloat, ComplexType, IntegerType, TensorType
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
+from mesh_dialect.dialects.definitions import compatible
 from mesh_dialect.dialects.properties import ints
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.sharding.mesh import Shape, format_shape
+from mesh_dialect.sharding.mesh import format_shape
 
 KIND_NAMES = {"b": "i1", "i": "integers", "f": "floats", "c": "complex numbers"}
 
@@ -32,15 +33,8 @@ def require(condition: object, message: str) -> None:
         raise ValueError(message)
 
 
-def fits(first: Shape, second: Shape) -> bool:
-    return first == second or (
-        len(first) == len(second)
-        and all(a is None or b is None or a == b for a, b in zip(first, second, strict=True))
-    )
-
-
 def expect_shape(value: SSAValue, shape: Sequence[int | None], what: str = "the result") -> None:
-    if not fits(shape_of(value), tuple(shape)):
+    if not compatible(shape_of(value), tuple(shape)):
         wanted = f"shape {format_shape(tuple(shape))}" if shape else "rank 0"
         raise ValueError(f"{what} is {value.type}, but must have {wanted}")
 
@@ -61,18 +55,18 @@ def same_elements(first: SSAValue, *rest: SSAValue) -> None:
 
 def same_shapes(first: SSAValue, *rest: SSAValue) -> None:
     for value in rest:
-        if value.type is not first.type and not fits(shape_of(first), shape_of(value)):
+        if value.type is not first.type and not compatible(shape_of(first), shape_of(value)):
             raise ValueError(f"{first.type} and {value.type} must have one shape")
 
 
 def same_types(actual: Sequence[Attribute], wanted: Sequence[Attribute], what: str) -> None:
-    def compatible(a: Attribute, b: Attribute) -> bool:
+    def alike(a: Attribute, b: Attribute) -> bool:
         if a is b or a == b:
             return True
         tensors = isinstance(a, TensorType) and isinstance(b, TensorType)
-        return tensors and element_of(a) == element_of(b) and fits(shape_of(a), shape_of(b))
+        return tensors and element_of(a) == element_of(b) and compatible(shape_of(a), shape_of(b))
 
-    if len(actual) != len(wanted) or not all(map(compatible, actual, wanted)):
+    if len(actual) != len(wanted) or not all(map(alike, actual, wanted)):
         have, want = (", ".join(map(str, types)) for types in (actual, wanted))
         raise ValueError(f"{what} are ({have}), but must be ({want})")
 

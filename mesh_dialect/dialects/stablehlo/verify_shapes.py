@@ -6,6 +6,7 @@ from collections.abc import Callable
 from xdsl.dialects.builtin import ComplexType, TupleType
 from xdsl.ir import Attribute, Operation, SSAValue
 
+from mesh_dialect.dialects.definitions import compatible
 from mesh_dialect.dialects.elements import bit_width
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.dialects.stablehlo.checks import (
@@ -13,7 +14,6 @@ from mesh_dialect.dialects.stablehlo.checks import (
     data_of,
     expect_kind,
     expect_shape,
-    fits,
     kind_of,
     require,
     same_elements,
@@ -128,7 +128,7 @@ def broadcast_in_dim(op: Operation) -> None:
     dimensions = sized(op, "broadcast_dimensions", len(source))
     check_dimensions(dimensions, len(target), "broadcast_dimensions")
     for size, dimension in zip(source, dimensions, strict=True):
-        if size != 1 and not fits((size,), (target[dimension],)):
+        if size != 1 and not compatible((size,), (target[dimension],)):
             raise ValueError(f"cannot broadcast size {size} to {target[dimension]}")
 
 
@@ -281,7 +281,7 @@ def fft(op: Operation) -> None:
 
 def _square(value: SSAValue) -> None:
     shape = shape_of(value)
-    square = len(shape) >= 2 and fits(shape[-1:], shape[-2:-1])
+    square = len(shape) >= 2 and compatible(shape[-1:], shape[-2:-1])
     require(square and kind_of(element_of(value)) in "fc", "expected square matrices of floats")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from xdsl.dialects.builtin import i1
 from xdsl.ir import Operation, Region, SSAValue
 
+from mesh_dialect.dialects.definitions import compatible
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.dialects.stablehlo.attributes import PrecisionAttr
 from mesh_dialect.dialects.stablehlo.checks import (
@@ -14,7 +15,6 @@ from mesh_dialect.dialects.stablehlo.checks import (
     data_of,
     expect_kind,
     expect_shape,
-    fits,
     require,
     same_elements,
     same_shapes,
@@ -53,7 +53,7 @@ def _check_dot(op: Operation, numbers: DotDimensionNumbers) -> None:
     check_dimensions(batching[1] + contracting[1], len(rhs), "the right operand")
     for what, pair in (("batching", batching), ("contracting", contracting)):
         left, right = _pick(lhs, pair[0]), _pick(rhs, pair[1])
-        if not fits(left, right):
+        if not compatible(left, right):
             raise ValueError(f"the {what} dimensions have sizes {list(left)} and {list(right)}")
     kept = _pick(lhs, batching[0] + numbers.lhs_free(len(lhs)))
     expect_shape(op.results[0], kept + _pick(rhs, numbers.rhs_free(len(rhs))))
@@ -166,7 +166,7 @@ def _check_indexing(numbers: GatherDimensionNumbers, operand: Shape, indices: SS
     paired = numbers.start_indices_batching_dims
     check_dimensions(paired, len(shape), "the batching dimensions of the indices")
     require(vector not in paired, "index_vector_dim cannot be a batching dimension")
-    require(fits(_pick(operand, batching), _pick(shape, paired)), "the batching sizes differ")
+    require(compatible(_pick(operand, batching), _pick(shape, paired)), "the batching sizes differ")
     batch = _pick(shape, others(len(shape), (vector,)))
     offsets = numbers.offset_dims
     kept = len(numbers.window_dims(len(operand)))
@@ -289,7 +289,7 @@ def collective(op: Operation) -> None:
 def collective_permute(op: Operation) -> None:
     same_types(op.result_types, op.operand_types, "the results")
     attr: Any = op.properties["source_target_pairs"]
-    require(fits(shape_of(attr.type), (None, 2)), "source_target_pairs must list pairs")
+    require(compatible(shape_of(attr.type), (None, 2)), "source_target_pairs must list pairs")
     values = ints(op, "source_target_pairs")
     for side in (values[::2], values[1::2]):
         require(len(set(side)) == len(side), "a device sends twice, or receives twice")

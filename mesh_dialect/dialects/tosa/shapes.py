@@ -14,7 +14,8 @@ from mesh_dialect.dialects.definitions import (
     sizes_of,
     total,
 )
-from mesh_dialect.dialects.properties import constant_attr, integer, ints, ints_in
+from mesh_dialect.dialects.properties import integer, ints
+from mesh_dialect.dialects.tosa.parameters import known_list
 
 Sizes = Sequence[int | None]
 
@@ -36,16 +37,12 @@ def _axis(op: Operation) -> tuple[list[int | None], int]:
     return shape, axis
 
 
-def _list(op: Operation, name: str, operand: int, length: int) -> Sizes:
-    """A list that is a property in one spelling and an operand in the other."""
-    if name in op.properties:
-        values = ints(op, name)
-    elif (attr := constant_attr(op.operands[operand])) is None or attr.name == "dense_resource":
+def _sized_list(op: Operation, name: str, operand: int, length: int) -> Sizes:
+    values = known_list(op, name, op.operands[operand:])
+    if values is None:
         return [None] * length
-    else:
-        values = ints_in(attr)
-    require(values is not None and len(values) == length, f"its {name} must be {length} integers")
-    return values or ()
+    require(len(values) == length, f"its {name} must be {length} integers")
+    return values
 
 
 def _or_unknown(sizes: Sizes) -> Sizes:
@@ -94,7 +91,7 @@ def concat(op: Operation) -> Sizes:
 
 def reshape(op: Operation) -> Sizes:
     source, result = sizes_of(op.operands[0]), sizes_of(op.results[0])
-    stated = _or_unknown(_list(op, "new_shape", 1, len(result)))
+    stated = _or_unknown(_sized_list(op, "new_shape", 1, len(result)))
     if None not in source:
         target = [r if s is None else s for s, r in zip(stated, result, strict=True)]
         count, known = prod(source), prod(s for s in target if s is not None)  # pyright: ignore
@@ -105,7 +102,7 @@ def reshape(op: Operation) -> Sizes:
 
 def transpose(op: Operation) -> Sizes:
     shape = sizes_of(op.operands[0])
-    order = [entry for entry in _list(op, "perms", 1, len(shape)) if entry is not None]
+    order = [entry for entry in _sized_list(op, "perms", 1, len(shape)) if entry is not None]
     require(len(order) == len(shape), "its permutation must be a constant")
     require_permutation(order, len(shape))
     return [shape[dimension] for dimension in order]
@@ -113,8 +110,8 @@ def transpose(op: Operation) -> Sizes:
 
 def slice_(op: Operation) -> Sizes:
     shape = sizes_of(op.operands[0])
-    starts = _list(op, "start", 1, len(shape))
-    sizes = _or_unknown(_list(op, "size", 2, len(shape)))
+    starts = _sized_list(op, "start", 1, len(shape))
+    sizes = _or_unknown(_sized_list(op, "size", 2, len(shape)))
     for dimension, (extent, start, size) in enumerate(zip(shape, starts, sizes, strict=True)):
         inside = (start or 0) >= 0 and (extent is None or (start or 0) + (size or 0) <= extent)
         require(inside, f"the slice leaves dimension {dimension}, of size {extent}")
@@ -123,7 +120,7 @@ def slice_(op: Operation) -> Sizes:
 
 def tile(op: Operation) -> Sizes:
     shape = sizes_of(op.operands[0])
-    multiples = _or_unknown(_list(op, "multiples", 1, len(shape)))
+    multiples = _or_unknown(_sized_list(op, "multiples", 1, len(shape)))
     return [
         None if size is None or times is None else size * times
         for size, times in zip(shape, multiples, strict=True)
@@ -132,7 +129,7 @@ def tile(op: Operation) -> Sizes:
 
 def pad(op: Operation) -> Sizes:
     shape = sizes_of(op.operands[0])
-    margins = _or_unknown(_list(op, "padding", 1, 2 * len(shape)))
+    margins = _or_unknown(_sized_list(op, "padding", 1, 2 * len(shape)))
     require(all((margin or 0) >= 0 for margin in margins), "its padding cannot be negative")
     return [total(parts) for parts in zip(margins[::2], shape, margins[1::2], strict=True)]
 

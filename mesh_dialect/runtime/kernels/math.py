@@ -45,7 +45,6 @@ FLOAT_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "expm1": np.expm1,
     "floor": np.floor,
     "fma": lambda x, y, z: x * y + z,
-    "fpowi": np.power,
     "isfinite": np.isfinite,
     "isinf": np.isinf,
     "isnan": np.isnan,
@@ -109,6 +108,14 @@ def _count_trailing_zeros(op: Operation, value: np.ndarray) -> np.ndarray:
     width = width_of(value)
     bits = as_unsigned(value)
     return np.minimum(np.bitwise_count(~bits & (bits - 1)), width)
+
+
+@register_kernel("math.fpowi")
+def _float_power(op: Operation, base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    """An f64 may not hold the exponent's last bit, so the sign comes from the integer."""
+    base, exponent = base.astype(np.float64), as_signed(exponent)
+    size = np.abs(base) ** exponent.astype(np.float64)
+    return np.where(exponent & 1, np.copysign(size, base), size)
 
 
 @register_kernel("math.ipowi")

@@ -1,28 +1,27 @@
 """The tensor dialect."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from xdsl.dialects.builtin import DYNAMIC_INDEX, ArrayAttr
+from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Operation
 
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.properties import integer, ints
+from mesh_dialect.dialects.slices import mixed, pad_lists, slice_lists
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.runtime.kernels.registry import evaluate_block, register_kernel
 from mesh_dialect.runtime.numbers import check_indices
 from mesh_dialect.runtime.poison import check_size, poison
 
 
-def _mixed(op: Operation, name: str, dynamic: Iterator[np.ndarray]) -> list[int]:
-    """The static list `name`, with the next of `dynamic` in place of each `?`."""
-    return [int(next(dynamic)) if n == DYNAMIC_INDEX else n for n in ints(op, name)]
+def _numbers(operands: Sequence[np.ndarray]) -> list[int]:
+    return [int(operand) for operand in operands]
 
 
 def _result_shape(op: Operation, sizes: Sequence[np.ndarray]) -> list[int]:
-    dynamic = iter(sizes)
-    shape = [int(next(dynamic)) if size is None else size for size in shape_of(op.results[0])]
+    shape = mixed(shape_of(op.results[0]), _numbers(sizes))
     check_size(shape, dtype_of(element_of(op.results[0])))
     return shape
 
@@ -95,8 +94,7 @@ def _insert(op: Operation, scalar: np.ndarray, into: np.ndarray, *at: np.ndarray
 
 
 def _window(op: Operation, shape: Sequence[int], operands: Sequence[np.ndarray]) -> list[slice]:
-    dynamic = iter(operands)
-    lists = [_mixed(op, f"static_{name}", dynamic) for name in ("offsets", "sizes", "strides")]
+    lists = slice_lists(op, _numbers(operands))
     window = []
     for dimension, (extent, offset, size, stride) in enumerate(zip(shape, *lists, strict=True)):
         last = offset + (size - 1) * stride
@@ -142,8 +140,7 @@ def _concat(op: Operation, *pieces: np.ndarray) -> np.ndarray:
 
 @register_kernel("tensor.pad")
 def _pad(op: Operation, source: np.ndarray, *operands: np.ndarray) -> np.ndarray:
-    dynamic = iter(operands)
-    lows, highs = _mixed(op, "static_low", dynamic), _mixed(op, "static_high", dynamic)
+    lows, highs = pad_lists(op, _numbers(operands))
     if min(lows + highs, default=0) < 0:
         raise ValueError(f"the padding {min(lows + highs)} is negative")
     shape = [sum(parts) for parts in zip(lows, source.shape, highs, strict=True)]
@@ -163,7 +160,7 @@ def _collapse_shape(op: Operation, source: np.ndarray) -> np.ndarray:
 
 @register_kernel("tensor.expand_shape")
 def _expand_shape(op: Operation, source: np.ndarray, *sizes: np.ndarray) -> np.ndarray:
-    shape = _mixed(op, "static_output_shape", iter(sizes))
+    shape = mixed(ints(op, "static_output_shape"), _numbers(sizes))
     check_size(shape, source.dtype)
     return source.reshape(shape)
 

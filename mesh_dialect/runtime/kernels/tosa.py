@@ -1,6 +1,5 @@
 """The tosa dialect. Where LLVM 19 has an attribute, LLVM 22 often has a further operand."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
@@ -8,8 +7,9 @@ import numpy as np
 from xdsl.ir import Operation
 
 from mesh_dialect.dialects.dense import to_array
-from mesh_dialect.dialects.elements import dtype_of
+from mesh_dialect.dialects.elements import dtype_of, integer_range
 from mesh_dialect.dialects.properties import integer, ints, name_of
+from mesh_dialect.dialects.tosa.parameters import int_list, zero_points
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.kernels.arith import constant
 from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS, count_leading_zeros, in_f64
@@ -18,7 +18,6 @@ from mesh_dialect.runtime.numbers import (
     as_unsigned,
     check_indices,
     divide_toward_zero,
-    integer_range,
     is_float,
     maximum,
     minimum,
@@ -70,17 +69,6 @@ def _ignores_nan(op: Operation) -> bool:
     return "IGNORE" in str(op.get_attr_or_prop("nan_mode"))
 
 
-def _list(op: Operation, name: str, operands: Sequence[np.ndarray], number: int = 0) -> list[int]:
-    return operands[number].ravel().tolist() if operands else list(ints(op, name))
-
-
-def _zero_points(op: Operation, operands: Sequence[np.ndarray], *names: str) -> list[int]:
-    if operands:
-        return [int(operand.item()) for operand in operands]
-    fields = dict(re.findall(r"(\w+) = (-?\d+)", str(op.get_attr_or_prop("quantization_info"))))
-    return [int(fields.get(name, 0)) for name in names]
-
-
 def _centered(array: np.ndarray, zero_point: int) -> np.ndarray:
     """`array` less its zero point, in a type that is wide enough to sum in."""
     return widened(array) if is_float(array.dtype) else array.astype(np.int64) - zero_point
@@ -112,10 +100,10 @@ def _mul(op: Operation, left: np.ndarray, right: np.ndarray, *shift: np.ndarray)
 
 
 @register_kernel("tosa.negate")
-def _negate(op: Operation, value: np.ndarray, *zero_points: np.ndarray) -> np.ndarray:
+def _negate(op: Operation, value: np.ndarray, *zeros: np.ndarray) -> np.ndarray:
     if is_float(value.dtype):
         return -value
-    before, after = _zero_points(op, zero_points, "input_zp", "output_zp")
+    before, after = zero_points(op, zeros, "input_zp", "output_zp")
     return _clipped(op, after - _centered(value, before))
 
 
@@ -155,14 +143,14 @@ def _cast(op: Operation, value: np.ndarray) -> np.ndarray:
 
 
 @register_kernel("tosa.matmul")
-def _matmul(op: Operation, a: np.ndarray, b: np.ndarray, *zero_points: np.ndarray) -> np.ndarray:
-    a_zero, b_zero = _zero_points(op, zero_points, "a_zp", "b_zp")
+def _matmul(op: Operation, a: np.ndarray, b: np.ndarray, *zeros: np.ndarray) -> np.ndarray:
+    a_zero, b_zero = zero_points(op, zeros, "a_zp", "b_zp")
     return _centered(a, a_zero) @ _centered(b, b_zero)
 
 
 @register_kernel("tosa.fully_connected")
 def _fully_connected(op: Operation, x: np.ndarray, w: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    x_zero, w_zero = _zero_points(op, (), "input_zp", "weight_zp")
+    x_zero, w_zero = zero_points(op, (), "input_zp", "weight_zp")
     return _centered(x, x_zero) @ _centered(w, w_zero).T + widened(bias)
 
 
@@ -195,12 +183,12 @@ def _argmax(op: Operation, value: np.ndarray) -> np.ndarray:
 
 @register_kernel("tosa.reshape")
 def _reshape(op: Operation, value: np.ndarray, *shape: np.ndarray) -> np.ndarray:
-    return value.reshape([max(size, -1) for size in _list(op, "new_shape", shape)])
+    return value.reshape([max(size, -1) for size in int_list(op, "new_shape", shape)])
 
 
 @register_kernel("tosa.transpose")
 def _transpose(op: Operation, value: np.ndarray, *order: np.ndarray) -> np.ndarray:
-    return value.transpose(_list(op, "perms", order))
+    return value.transpose(int_list(op, "perms", order))
 
 
 @register_kernel("tosa.concat")
@@ -215,7 +203,7 @@ def _reverse(op: Operation, value: np.ndarray) -> np.ndarray:
 
 @register_kernel("tosa.slice")
 def _slice(op: Operation, value: np.ndarray, *lists: np.ndarray) -> np.ndarray:
-    starts, sizes = _list(op, "start", lists), _list(op, "size", lists, 1)
+    starts, sizes = int_list(op, "start", lists), int_list(op, "size", lists[1:])
     window = []
     for dimension, (start, size, extent) in enumerate(zip(starts, sizes, value.shape, strict=True)):
         stop = extent if size == -1 else start + size
@@ -230,7 +218,7 @@ def _slice(op: Operation, value: np.ndarray, *lists: np.ndarray) -> np.ndarray:
 
 @register_kernel("tosa.tile")
 def _tile(op: Operation, value: np.ndarray, *multiples: np.ndarray) -> np.ndarray:
-    counts = _list(op, "multiples", multiples)
+    counts = int_list(op, "multiples", multiples)
     check_size([n * size for n, size in zip(counts, value.shape, strict=True)], value.dtype)
     return np.tile(value, counts)
 
@@ -249,7 +237,7 @@ def _padded(value: np.ndarray, margins: Sequence[int], fill: np.ndarray | float)
 
 @register_kernel("tosa.pad")
 def _pad(op: Operation, value: np.ndarray, margins: np.ndarray, *fill: np.ndarray) -> np.ndarray:
-    margin = fill[0].reshape(()) if fill else _zero_points(op, (), "input_zp")[0]
+    margin = fill[0].reshape(()) if fill else zero_points(op, (), "input_zp")[0]
     return _padded(value, margins.ravel().tolist(), margin)
 
 
@@ -286,7 +274,7 @@ def _taps(
 def _convolution(
     op: Operation, image: np.ndarray, weights: np.ndarray, bias: np.ndarray, *zeros: np.ndarray
 ) -> np.ndarray:
-    image_zero, weight_zero = _zero_points(op, zeros, "input_zp", "weight_zp")
+    image_zero, weight_zero = zero_points(op, zeros, "input_zp", "weight_zp")
     weights = _centered(weights, weight_zero)
     taps = _taps(op, _centered(image, image_zero), weights.shape[1:-1])
     return sum((pixels @ weights[:, *tap].T for tap, pixels in taps), widened(bias))
@@ -296,7 +284,7 @@ def _convolution(
 def _depthwise_convolution(
     op: Operation, image: np.ndarray, weights: np.ndarray, bias: np.ndarray, *zeros: np.ndarray
 ) -> np.ndarray:
-    image_zero, weight_zero = _zero_points(op, zeros, "input_zp", "weight_zp")
+    image_zero, weight_zero = zero_points(op, zeros, "input_zp", "weight_zp")
     weights = _centered(weights, weight_zero)
     taps = _taps(op, _centered(image, image_zero), weights.shape[:2])
     total = np.asarray(sum(pixels[..., None] * weights[tap] for tap, pixels in taps))
@@ -311,9 +299,9 @@ def _max_pool(op: Operation, image: np.ndarray) -> np.ndarray:
 
 
 @register_kernel("tosa.avg_pool2d")
-def _average_pool(op: Operation, image: np.ndarray, *zero_points: np.ndarray) -> np.ndarray:
+def _average_pool(op: Operation, image: np.ndarray, *zeros: np.ndarray) -> np.ndarray:
     """Padding does not count. Integers round half away from zero."""
-    before, after = _zero_points(op, zero_points, "input_zp", "output_zp")
+    before, after = zero_points(op, zeros, "input_zp", "output_zp")
     image = _centered(image, before)
     total, count = (
         np.asarray(sum(pixels for _, pixels in _taps(op, array, ints(op, "kernel"))))

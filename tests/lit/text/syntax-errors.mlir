@@ -79,3 +79,27 @@ func.func @a_written_location_does_not_hide_the_line(%x: f32) {
 // -----
 // expected-error @+1 {{this string has a bad escape, or does not end on its line}}
 module attributes {my.text = "open} {}
+
+// -----
+func.func @unsigned_loop(%n: i8) {
+  // expected-error @+1 {{unsigned loops}}
+  scf.for unsigned %i = %n to %n step %n : i8 {}
+  return
+}
+
+// -----
+func.func @unsigned_loop_by_attribute(%n: i8) {
+  // expected-error @+1 {{unsigned loops}}
+  scf.for %i = %n to %n step %n : i8 {} {unsignedCmp}
+  return
+}
+
+// -----
+func.func @unsigned_loop_in_generic_form(%n: i8) {
+  // expected-error @+1 {{unsigned loops}}
+  "scf.for"(%n, %n, %n) <{unsignedCmp}> ({
+  ^bb0(%i: i8):
+    scf.yield
+  }) : (i8, i8, i8) -> ()
+  return
+}

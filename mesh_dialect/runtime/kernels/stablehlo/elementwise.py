@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from xdsl.ir import Operation
 
+from mesh_dialect.dialects.elements import integer_range
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.dialects.stablehlo.checks import data_of
 from mesh_dialect.ir.types import element_of
@@ -15,7 +16,6 @@ from mesh_dialect.runtime.numbers import (
     as_signed,
     divide_toward_zero,
     float_info,
-    integer_range,
     is_float,
     maximum,
     minimum,

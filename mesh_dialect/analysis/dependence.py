@@ -1,0 +1,92 @@
+"""Which element types each result of a function is computed from."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from mesh_dialect.analysis.calls import Functions
+from mesh_dialect.ir.types import element_of
+from mesh_dialect.rules.control import CONTROL_FLOW
+
+_Origin = Attribute | int
+"""An element type, or the number of one of the function's arguments."""
+_Flow = tuple[Sequence[Hashable], Sequence[Hashable]]
+"""Sources, and the targets that depend on each of them."""
+_MESSAGES = "messages"
+
+
+def _flows_through(op: Operation) -> list[_Flow]:
+    """Control flow keeps its values apart. In any other op, everything reaches everything."""
+    blocks = [block for region in op.regions for block in region.blocks]
+    users = [op, *filter(None, (block.last_op for block in blocks))]
+    is_known = op.name in CONTROL_FLOW and all(len(region.blocks) == 1 for region in op.regions)
+    links = CONTROL_FLOW[op.name](op) if is_known else []
+    linked = {use for link in links for use in link.sources}
+    others = [v for user in users for i, v in enumerate(user.operands) if (user, i) not in linked]
+    flows: list[_Flow] = [
+        ([user.operands[i] for user, i in link.sources], link.targets) for link in links
+    ]
+    flows.append((others, [*op.results, *(value for block in blocks for value in block.args)]))
+    if op.name == "mesh.send":
+        flows.append((others, [_MESSAGES]))
+    elif op.name == "mesh.recv":
+        flows.append(([_MESSAGES], op.results))
+    return flows
+
+
+class _Analysis:
+    def __init__(self, entry: FuncOp) -> None:
+        self._functions = Functions()
+        self.origins: dict[FuncOp, list[list[_Origin]]] = {}
+        for function in self._functions.callees_first(entry):
+            self.origins[function] = self._trace(function)
+
+    def _flows(self, function: FuncOp, ops: Sequence[Operation]) -> Iterator[_Flow]:
+        for op in ops:
+            callee = self._functions.callee(function, op) if isinstance(op, CallOp) else None
+            if callee is not None and callee in self.origins:
+                for result, origins in zip(op.results, self.origins[callee], strict=False):
+                    yield [op.operands[o] if isinstance(o, int) else o for o in origins], [result]
+                continue
+            yield from (through := _flows_through(op))
+            if op.regions:
+                inner = [o for region in op.regions for block in region.blocks for o in block.ops]
+                yield from self._flows(function, inner)
+                yield from through
+
+    def _trace(self, function: FuncOp) -> list[list[_Origin]]:
+        """Sets of origins are bit masks, which a training step's many values can afford."""
+        flows = list(self._flows(function, [o for b in function.body.blocks for o in b.ops]))
+        bits: dict[_Origin, int] = {}
+        masks: dict[Hashable, int] = defaultdict(int)
+
+        def bit(origin: _Origin) -> int:
+            return bits.setdefault(origin, 1 << len(bits))
+
+        for node in {node for sources, _ in flows for node in sources}:
+            if isinstance(node, SSAValue | Attribute):
+                masks[node] = bit(element_of(node))
+        for number, argument in enumerate(function.args):
+            masks[argument] |= bit(number)
+        changed = True
+        while changed:
+            changed = False
+            for sources, targets in flows:
+                mask = 0
+                for source in sources:
+                    mask |= masks[source]
+                for target in targets:
+                    if mask & ~masks[target]:
+                        masks[target] |= mask
+                        changed = True
+        end = function.get_return_op()
+        returned = end.operands if end else ()
+        return [[origin for origin, b in bits.items() if masks[v] & b] for v in returned]
+
+
+def elements_behind(function: FuncOp) -> list[list[Attribute]]:
+    """For each result, the element types of the values that it depends on, itself included."""
+    results = _Analysis(function).origins[function]
+    return [[origin for origin in origins if not isinstance(origin, int)] for origins in results]
