@@ -6,11 +6,12 @@ from xdsl.dialects.builtin import ArrayAttr, FunctionType, ModuleOp, StringAttr,
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
+from mesh_dialect.analysis.calls import is_private
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import symbol_names, unused_name
 from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.passes.solver import Solution
-from mesh_dialect.passes.solver.functions import CallGraph, is_private
+from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.graph import Frame, Node
 from mesh_dialect.rules.control import Use
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.ir.types import is_tensor
 
 Use = tuple[Operation, int]
@@ -17,25 +18,21 @@ class Link(NamedTuple):
     targets: Sequence[SSAValue]
 
 
-def _terminator(op: Operation, region: int) -> Operation:
-    terminator = op.regions[region].block.last_op
-    assert terminator is not None
-    return terminator
-
-
 def _for(op: Operation) -> list[Link]:
     first, arguments = len(op.operands) - len(op.results), op.regions[0].block.args[1:]
     return [
-        Link([(op, first + i), (_terminator(op, 0), i)], pair)
+        Link([(op, first + i), (terminator_of(op.regions[0]), i)], pair)
         for i, pair in enumerate(zip(arguments, op.results, strict=True))
     ]
 
 
 def _scf_while(op: Operation) -> list[Link]:
     before, after = (region.block.args for region in op.regions)
-    entering = [Link([(op, i), (_terminator(op, 1), i)], [arg]) for i, arg in enumerate(before)]
+    entering = [
+        Link([(op, i), (terminator_of(op.regions[1]), i)], [arg]) for i, arg in enumerate(before)
+    ]
     leaving = [
-        Link([(_terminator(op, 0), i + 1)], pair)
+        Link([(terminator_of(op.regions[0]), i + 1)], pair)
         for i, pair in enumerate(zip(after, op.results, strict=True))
     ]
     return entering + leaving
@@ -43,12 +40,15 @@ def _scf_while(op: Operation) -> list[Link]:
 
 def _stablehlo_while(op: Operation) -> list[Link]:
     carried = zip(*(region.block.args for region in op.regions), op.results, strict=True)
-    return [Link([(op, i), (_terminator(op, 1), i)], values) for i, values in enumerate(carried)]
+    return [
+        Link([(op, i), (terminator_of(op.regions[1]), i)], values)
+        for i, values in enumerate(carried)
+    ]
 
 
 def _branches(op: Operation) -> list[Link]:
     return [
-        Link([(_terminator(op, r), i) for r in range(len(op.regions))], [result])
+        Link([(terminator_of(op.regions[r]), i) for r in range(len(op.regions))], [result])
         for i, result in enumerate(op.results)
     ]
 

@@ -79,7 +79,7 @@ def rule_for(op: Operation, constants: Constants) -> Rule | None:
 
 
 def all_rules() -> dict[str, Any]:
-    """Each op name with the function that makes its rule."""
+    """Each op name with the function that makes its rule, but for the passes' own ops."""
     for dialect in _MODULES:
         _load_rules_of(dialect)
-    return {name: entry.make for name, entry in sorted(_RULES.items())}
+    return {name: entry.make for name, entry in sorted(_RULES.items()) if name[0] != "_"}

@@ -93,6 +93,24 @@ class Permuted(NamedTuple):
     operand: int
 
 
+class Rolled(NamedTuple):
+    """The rows from `start` on come first. With that dimension split, they go round a ring."""
+
+    operand: int
+    dimension: int
+    start: int
+
+    def pieces(self, tile: int, devices: int) -> list[tuple[int, range]]:
+        """The rows of an old tile that make up a new one, each with how many devices they move."""
+        tiles, cut = divmod(self.start, tile)
+        half = (devices - 1) // 2
+        pieces = enumerate((range(cut, tile), range(cut)), tiles)
+        return [((half - ahead) % devices - half, rows) for ahead, rows in pieces if rows]
+
+
+Exchange = Statistic | Shifted | Permuted | Rolled
+
+
 @dataclass(frozen=True)
 class Rule:
     """Names an op's factors like an einsum. It knows nothing of meshes.
@@ -118,7 +136,7 @@ class Rule:
     """Factors whose position the hook needs, so that they take no unsplit factor."""
     even: frozenset[int] = frozenset()
     """Factors that may be split only where that needs no padding."""
-    exchanges: tuple[Statistic | Shifted | Permuted, ...] = ()
+    exchanges: tuple[Exchange, ...] = ()
     unread: frozenset[int] = frozenset()
     """Operands that only give a shape."""
     heavy: bool = False

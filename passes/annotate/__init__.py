@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import DictionaryAttr, ModuleOp, NameLoc, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, SSAValue
 
+from mesh_dialect.analysis.calls import is_private
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.mesh_op import MeshOp
@@ -17,7 +18,6 @@ from mesh_dialect.ir.symbols import meshes_of, symbol_names
 from mesh_dialect.ir.types import is_tensor, shape_of
 from mesh_dialect.passes.annotate.plan import Plan, errors_at, read_plan
 from mesh_dialect.passes.base import AtomicPass
-from mesh_dialect.passes.solver.functions import is_private
 
 _NAME_ATTRIBUTES = ("jax.arg_info", "jax.result_info", "ml_program.identifier", "torch.name")
 _NAMES_SHOWN = 8

@@ -10,7 +10,7 @@ from math import prod
 from mesh_dialect.passes.solver.costs import Prices, ShardingId, Tensor
 from mesh_dialect.resharding.cost import bytes_sent
 from mesh_dialect.resharding.space import NOMINAL_AXIS, NOMINAL_DIMENSION
-from mesh_dialect.rules.rule import Dimensions, Permuted, Rule, Shifted, Statistic
+from mesh_dialect.rules.rule import Dimensions, Exchange, Permuted, Rolled, Rule, Shifted
 from mesh_dialect.sharding.factors import combine, distribute
 from mesh_dialect.sharding.mesh import Axes, Axis
 from mesh_dialect.sharding.reduction import Reduction
@@ -188,7 +188,7 @@ class Choice:
             for d, size in enumerate(signature.ports[port].shape)
         ]
 
-    def _cost_of(self, exchange: Statistic | Shifted | Permuted) -> int:
+    def _cost_of(self, exchange: Exchange) -> int:
         signature, tile = self.signature, self._tile(exchange.operand)
         source, prices = signature.ports[exchange.operand], signature.prices
         if isinstance(exchange, Shifted):
@@ -200,6 +200,12 @@ class Choice:
                 return 0
             row = prod(tile) // tile[exchange.dimension] * source.element_bytes
             return edges.hops * prices.of_collective(Fraction(edges.rows * row, edges.hops), axes)
+        if isinstance(exchange, Rolled):
+            axes = self.shardings[exchange.operand].split_of(exchange.dimension)
+            row = prod(tile) // tile[exchange.dimension] * source.element_bytes
+            pieces = exchange.pieces(tile[exchange.dimension], signature.parts(axes))
+            sent = (Fraction(len(rows) * row) for hop, rows in pieces if hop)
+            return sum(prices.of_collective(size, axes) for size in sent)
         axes = tuple(a for f in exchange.factors for a in self.shares[f] if not a.is_unsplit)
         if isinstance(exchange, Permuted):
             name, size = "collective_permute", prod(tile) * source.element_bytes

@@ -4,6 +4,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
+from mesh_dialect.analysis.calls import is_private
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.shard_op import ShardOp
@@ -92,7 +93,3 @@ class CallGraph:
                         op,
                     )
         return roots
-
-
-def is_private(function: FuncOp) -> bool:
-    return function.sym_visibility is not None and function.sym_visibility.data == "private"

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from math import lcm
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -10,6 +11,7 @@ from xdsl.dialects.func import FuncOp
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.diagnostics import MeshError, MeshWarning
 from mesh_dialect.ir.interface import write_interface
+from mesh_dialect.ir.symbols import meshes_of
 from mesh_dialect.passes.base import AtomicPass, move_contents
 from mesh_dialect.passes.dead_code import erase_dead_ops
 from mesh_dialect.passes.importing import import_annotations, is_annotated, modules_in
@@ -22,6 +24,7 @@ from mesh_dialect.passes.spmdization.reasons import Reasons
 from mesh_dialect.passes.spmdization.regathering import regather
 from mesh_dialect.passes.spmdization.writer import DeviceWriter
 from mesh_dialect.rules.control import LOOPS
+from mesh_dialect.rules.rolls import unwrap_rolls, wrap_rolls
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,9 @@ class SpmdizationPass(AtomicPass):
 
     def _partition(self, module: ModuleOp, frugal: bool) -> tuple[list[MeshWarning], int]:
         """Returns what to warn of, and the bytes by which the memory limit is missed."""
+        meshes = meshes_of(module).values()
+        if all(mesh.is_static for mesh in meshes):
+            wrap_rolls(module, lcm(*(mesh.size for mesh in meshes)))
         calls, written, found = CallGraph(module), {}, []
         for root in calls.roots():
             solution, callees = solve(calls, root, self.portable, frugal), Specializations()
@@ -83,6 +89,7 @@ class SpmdizationPass(AtomicPass):
             written[root] = function, callees
             found += costly_fallbacks(solution)
         install(module, calls, written)
+        unwrap_rolls(module)
         total_excess = 0
         for function, callees in written.values():
             for new in (function, *(entry[1] for entry in callees.written.values())):

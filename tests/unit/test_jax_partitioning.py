@@ -147,7 +147,8 @@ def test_faults_of_other_partitioners(trap, rows):
         (lambda x: jax.value_and_grad(lambda v: pool(v, 2, 2).max(1)[0])(x)[1], 2 * 256),
         (lambda x: split(pool(x, 3, 1), "a"), 2 * 256),
         (lambda x: split(jax.scipy.signal.convolve(x, jnp.ones((3, 3)), "same"), "a"), 2 * 256),
-        (lambda x: split(jnp.roll(x, 1, 0), "a"), 2.5 * 256),
+        (lambda x: split(jnp.roll(x, 1, 0), "a"), 256),
+        (lambda x: split(jnp.roll(x, -5, 0), "a"), 5 * 256),
     ],
 )
 def test_rows_stay_where_they_are(program, most_bytes):
