@@ -23,8 +23,7 @@ class Functions:
         if module is None:
             return None
         if module not in self._tables:
-            functions = (op for op in module.regions[0].block.ops if isinstance(op, FuncOp))
-            self._tables[module] = {f.sym_name.data: f for f in functions if f.body.blocks}
+            self._tables[module] = defined_functions(module)
         return self._tables[module].get(call.callee.string_value())
 
     def _callees(self, caller: FuncOp) -> Iterator[FuncOp]:
@@ -53,6 +52,12 @@ def functions_of(module: ModuleOp) -> dict[str, FuncOp]:
     return {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp)}
 
 
+def defined_functions(module: Operation) -> dict[str, FuncOp]:
+    """Those that have a body."""
+    ops = module.regions[0].block.ops
+    return {op.sym_name.data: op for op in ops if isinstance(op, FuncOp) and op.body.blocks}
+
+
 def find_function(module: ModuleOp, name: str) -> FuncOp:
     functions = functions_of(module)
     if name not in functions:
@@ -69,8 +74,8 @@ def entry_functions(module: ModuleOp) -> list[FuncOp]:
             named.update(item.string_value() for item in listed if isinstance(item, SymbolRefAttr))
     return [
         function
-        for name, function in functions_of(module).items()
-        if function.body.blocks and not is_private(function) and name not in named
+        for name, function in defined_functions(module).items()
+        if not is_private(function) and name not in named
     ]
 
 

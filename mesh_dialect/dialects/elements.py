@@ -63,6 +63,14 @@ def byte_size(element_type: Attribute) -> int:
     return (bit_width(element_type) + 7) // 8
 
 
+def is_float(element: Attribute) -> bool:
+    return isinstance(element, AnyFloat)
+
+
+def is_boolean(element: Attribute) -> bool:
+    return isinstance(element, IntegerType) and element.bitwidth == 1
+
+
 def is_unsigned(element_type: Attribute) -> bool:
     return (
         isinstance(element_type, IntegerType)

@@ -2,9 +2,9 @@
 
 from xdsl.ir import Operation
 
+from mesh_dialect.dialects.elements import is_boolean
 from mesh_dialect.ir.types import element_of, is_tensor
 from mesh_dialect.rules import common
-from mesh_dialect.rules.local.scalars import is_boolean
 from mesh_dialect.rules.registry import register_rule
 from mesh_dialect.rules.rule import ALL_KINDS, Linear, Mask, Rule
 from mesh_dialect.sharding.reduction import Reduction

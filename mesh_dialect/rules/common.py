@@ -8,10 +8,9 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.dialects.dense import from_bytes, splat_bytes, splat_value
-from mesh_dialect.dialects.elements import bit_width
+from mesh_dialect.dialects.elements import bit_width, is_boolean, is_float
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules.local.context import LocalOp
-from mesh_dialect.rules.local.scalars import is_boolean, is_float
 from mesh_dialect.rules.rule import MOVES_DATA, Hook, Linear, Mask, Rule, linear_in, plain
 from mesh_dialect.sharding.mesh import Shape
 from mesh_dialect.sharding.reduction import Reduction

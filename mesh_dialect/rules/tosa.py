@@ -9,12 +9,12 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
 from mesh_dialect.dialects.dense import from_array
-from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.elements import byte_size, is_boolean, is_float
 from mesh_dialect.dialects.properties import constant_attr, constant_of, integer, ints
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules import common, windows
 from mesh_dialect.rules.local.context import LocalOp
-from mesh_dialect.rules.local.scalars import INDEX, is_boolean, is_float
+from mesh_dialect.rules.local.scalars import INDEX
 from mesh_dialect.rules.local.tensors import index_list, static_shape
 from mesh_dialect.rules.registry import Constants, register_rule
 from mesh_dialect.rules.rule import (

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import DictionaryAttr, ModuleOp, NameLoc, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, SSAValue
 
-from mesh_dialect.analysis.calls import is_private
+from mesh_dialect.analysis.calls import defined_functions, is_private
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.mesh_op import MeshOp
@@ -24,9 +24,7 @@ _NAMES_SHOWN = 8
 
 
 def _function(module: ModuleOp, plan: Plan) -> FuncOp:
-    functions = {
-        op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp) and op.body.blocks
-    }
+    functions = defined_functions(module)
     public = [name for name, function in functions.items() if not is_private(function)]
     name = plan.function or (public[0] if len(public) == 1 else "main")
     if name not in functions:

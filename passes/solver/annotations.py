@@ -4,12 +4,12 @@ from xdsl.dialects.builtin import IndexType, IntegerType
 from xdsl.ir import SSAValue
 
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.elements import is_float
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.resharding.planner import check_plannable
-from mesh_dialect.rules.local.scalars import is_float
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding
 

@@ -4,7 +4,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
-from mesh_dialect.analysis.calls import is_private
+from mesh_dialect.analysis.calls import defined_functions, is_private
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.shard_op import ShardOp
@@ -46,8 +46,7 @@ _PER_DEVICE_OPS = {
 
 class CallGraph:
     def __init__(self, module: ModuleOp) -> None:
-        functions = (op for op in module.ops if isinstance(op, FuncOp) and op.body.blocks)
-        self.functions = {function.sym_name.data: function for function in functions}
+        self.functions = defined_functions(module)
         self.summaries = {function: _Summary(function) for function in self.functions.values()}
         self._recursive: dict[FuncOp, bool] = {}
 

@@ -9,7 +9,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.elements import byte_size, is_float
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh
@@ -28,7 +28,6 @@ from mesh_dialect.passes.solver.graph import Frame, Graph, Node, Reader, Recipe,
 from mesh_dialect.passes.solver.meshes import bring_home
 from mesh_dialect.passes.solver.summands import keeps_summands_finite
 from mesh_dialect.rules.control import LOOPS, Link, links_of
-from mesh_dialect.rules.local.scalars import is_float
 from mesh_dialect.rules.regions import captured_values
 from mesh_dialect.rules.registry import is_repeatable, rule_for
 from mesh_dialect.rules.rule import ALL_KINDS, Linear, Rule, plain

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from mesh_dialect.analysis.calls import entry_functions
+from mesh_dialect.analysis.calls import defined_functions, entry_functions
 from mesh_dialect.analysis.summary import Costs, Transfer
 from mesh_dialect.diagnostics import MeshError, MeshWarning, position_of
 from mesh_dialect.dialects.context import make_context
@@ -42,7 +42,7 @@ class Options:
 
 
 def _functions(module: ModuleOp) -> list[FuncOp]:
-    return [op for op in module.ops if isinstance(op, FuncOp) and op.body.blocks]
+    return list(defined_functions(module).values())
 
 
 def _entries(module: ModuleOp, wanted: str | None) -> list[FuncOp]:

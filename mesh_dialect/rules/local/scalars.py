@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from xdsl.dialects import arith, cf, tensor
 from xdsl.dialects.builtin import (
-    AnyFloat,
     ComplexType,
     IndexType,
     IntegerType,
@@ -18,21 +17,13 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mesh_dialect.dialects.dense import scalar_attr, splat
-from mesh_dialect.dialects.elements import bit_width, dtype_of, is_unsigned
+from mesh_dialect.dialects.elements import bit_width, dtype_of, is_boolean, is_float, is_unsigned
 from mesh_dialect.ir.types import tensor_type
 from mesh_dialect.sharding.reduction import Reduction
 
 Index = int | SSAValue
 INDEX = IndexType()
 _Op = TypeVar("_Op", bound=Operation)
-
-
-def is_float(element: Attribute) -> bool:
-    return isinstance(element, AnyFloat)
-
-
-def is_boolean(element: Attribute) -> bool:
-    return isinstance(element, IntegerType) and element.bitwidth == 1
 
 
 def neutral_element(kind: Reduction, element: Attribute) -> Any:

@@ -7,11 +7,11 @@ from xdsl.dialects.builtin import i64
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 
 from mesh_dialect.dialects.dense import splat
-from mesh_dialect.dialects.elements import bit_width, is_unsigned
+from mesh_dialect.dialects.elements import bit_width, is_boolean, is_unsigned
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
 from mesh_dialect.rules.local.devices import DeviceBuilder
-from mesh_dialect.rules.local.scalars import INDEX, Index, is_boolean
+from mesh_dialect.rules.local.scalars import INDEX, Index
 from mesh_dialect.rules.local.tensors import index_list
 from mesh_dialect.sharding.mesh import Shape
 from mesh_dialect.sharding.reduction import Reduction

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import i64
 from xdsl.ir import Operation, SSAValue
 
+from mesh_dialect.dialects.elements import is_float
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.dialects.stablehlo import ops
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
 from mesh_dialect.rules import common
 from mesh_dialect.rules.local.context import LocalOp
-from mesh_dialect.rules.local.scalars import is_float
 from mesh_dialect.rules.registry import register_rule
 from mesh_dialect.rules.rule import ALL_KINDS, MOVES_DATA, Linear, Rule, plain
 from mesh_dialect.rules.stablehlo.common import combiner_kind, emit, spread

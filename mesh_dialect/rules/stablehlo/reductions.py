@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from xdsl.ir import BlockArgument, Operation, Region, SSAValue
 
-from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.elements import byte_size, is_boolean
 from mesh_dialect.dialects.properties import ints
 from mesh_dialect.dialects.stablehlo.checks import data_of
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules import common
 from mesh_dialect.rules.local.context import LocalOp
-from mesh_dialect.rules.local.scalars import is_boolean
 from mesh_dialect.rules.local.tensors import index_list, static_shape
 from mesh_dialect.rules.registry import register_rule
 from mesh_dialect.rules.rule import Factors, Mask, Rule, Statistic, linear_in, plain
