@@ -22,7 +22,7 @@ from mesh_dialect.backends.mpi.launch import find_mpiexec
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.passes.partition import PartitionPass
-from mesh_dialect.runtime.kernels.registry import session
+from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.program import Program
 
 COLUMNS = 2048

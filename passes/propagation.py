@@ -8,13 +8,14 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.passes.base import AtomicPass
-from mesh_dialect.passes.importing import import_annotations, is_annotated, modules_in
-from mesh_dialect.passes.rebuilding import FunctionWriter, Specializations, install
 from mesh_dialect.passes.solver import solve
 from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.graph import Frame, Node, Role
+from mesh_dialect.passes.solver.rebuilding import FunctionWriter, Specializations, install
+from mesh_dialect.passes.support.importing import import_annotations, is_annotated
 
 
 class _Annotator(FunctionWriter):

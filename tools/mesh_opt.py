@@ -16,12 +16,13 @@ from xdsl.passes import ModulePass
 from mesh_dialect.diagnostics import MeshError, MeshWarning
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.printer import print_module
-from mesh_dialect.dialects.reader import read_module, verify_module
+from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.dialects.resources import forget_blobs
-from mesh_dialect.dialects.verifier import describe
+from mesh_dialect.dialects.verifier import describe, verify_module
 from mesh_dialect.passes.registry import PASSES
-from mesh_dialect.tools.cli import guarded_main, read_source, report, write_output
+from mesh_dialect.tools.cli import guarded_main, report
 from mesh_dialect.tools.expectations import mismatches
+from mesh_dialect.tools.files import read_source, write_output
 from mesh_dialect.tools.pipeline import available_passes, make_pass, parse_pipeline
 
 _SPLIT_MARKER = "// -----"

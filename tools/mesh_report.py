@@ -9,6 +9,7 @@ from typing import Any
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.tools import cli
+from mesh_dialect.tools.files import write_output
 from mesh_dialect.tools.progress import Progress
 from mesh_dialect.tools.report.as_json import render_json
 from mesh_dialect.tools.report.build import Options, build_report
@@ -126,11 +127,11 @@ def _run(argv: Sequence[str]) -> int:
     if len(reports) == 2 and not paired(*reports):
         raise MeshError(f"{paths[0]} and {paths[1]} have no public function of the same name")
     if arguments.html:
-        cli.write_output(arguments.html, render_page(reports))
+        write_output(arguments.html, render_page(reports))
     if arguments.json:
-        cli.write_output(None, render_json(reports, values))
+        write_output(None, render_json(reports, values))
     elif arguments.html != "-":
-        cli.write_output(None, render_text(reports, values, arguments.top))
+        write_output(None, render_text(reports, values, arguments.top))
     failures = [error for report in reports for error in _over_budget(report, arguments)]
     for error in failures:
         cli.report(error)

@@ -15,17 +15,20 @@ from mesh_dialect.backends import Backend
 from mesh_dialect.backends.mpi.cluster import is_follower, one_voice
 from mesh_dialect.diagnostics import MeshError, position_of, warn
 from mesh_dialect.dialects.context import make_context
-from mesh_dialect.dialects.reader import read_module, verify_module
+from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.dialects.verifier import verify_module
 from mesh_dialect.ir.types import element_of, tensor_type
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.runtime.check import Reference, check_without_original
 from mesh_dialect.runtime.inputs import prepared_inputs
+from mesh_dialect.runtime.mesh_shapes import match_mesh_shape
 from mesh_dialect.runtime.npz import encode_results, read_arguments
 from mesh_dialect.runtime.numbers import is_float
-from mesh_dialect.runtime.program import Program, match_mesh_shape
+from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.simulator import Run, require_global_signature, run_program
 from mesh_dialect.runtime.tiling import Tiles, join_results
-from mesh_dialect.tools.cli import read_source, report, write_output
+from mesh_dialect.tools.cli import report
+from mesh_dialect.tools.files import read_source, write_output
 from mesh_dialect.tools.progress import Progress
 
 _MOST_LISTED_RESULTS = 8

@@ -1,1 +1,1 @@
-"""Bytes, FLOPs and peak memory of a per-device program."""
+"""Facts read off a program: calls, trip counts, dependence, bytes, FLOPs and peak memory."""

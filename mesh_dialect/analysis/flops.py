@@ -10,7 +10,7 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineDimExpr
 
 from mesh_dialect.analysis.sizes import known_product
-from mesh_dialect.dialects.structured import STRUCTURED_OPS, structured
+from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS, structured
 from mesh_dialect.ir.types import shape_of
 
 _ADDS = ("arith.addf", "arith.addi", "complex.add")

@@ -88,3 +88,8 @@ def constant_of(value: SSAValue) -> "np.ndarray[Any, Any] | None":
         return to_array(attr)
     except ValueError:
         return None
+
+
+def data_of(op: Operation, name: str) -> Any:
+    """The plain value of an enum, string or dimension-number property; None if it is absent."""
+    return getattr(op.properties.get(name), "data", None)

@@ -9,8 +9,7 @@ from mesh_dialect.diagnostics import MeshError, Position
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.text.locations import read_at
 from mesh_dialect.dialects.text.op_parser import OpParser
-from mesh_dialect.dialects.verifier import describe
-from mesh_dialect.dialects.verifier import verify_module as verify_module
+from mesh_dialect.dialects.verifier import describe, verify_module
 from mesh_dialect.ir.cause import read_cause
 
 

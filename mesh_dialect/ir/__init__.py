@@ -1,1 +1,1 @@
-"""The `mesh` dialect."""
+"""The `mesh` dialect, its records, and helpers for types, symbols and regions."""

@@ -23,6 +23,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.ir import syntax
 from mesh_dialect.ir.attributes import ReductionAttr
+from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
 from mesh_dialect.sharding.mesh import Axis, Shape, format_shape
 from mesh_dialect.sharding.reduction import Reduction
@@ -70,7 +71,7 @@ def _parse_field(parser: Parser, field: str, operands: list[UnresolvedOperand]) 
     return _field_attr(field, syntax.parse_integer(parser))
 
 
-class CollectiveOp(syntax.OnMeshOp):
+class CollectiveOp(OnMeshOp):
     """Runs in each group of devices that agree on every axis outside `mesh_axes`."""
 
     FIELDS: ClassVar[tuple[str, ...]] = ()

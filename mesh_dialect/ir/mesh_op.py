@@ -13,11 +13,11 @@ from xdsl.dialects.builtin import (
     f64,
     i64,
 )
-from xdsl.ir import Attribute, Operation
+from xdsl.ir import Attribute
 from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.traits import SymbolOpInterface, SymbolTable
+from xdsl.traits import SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.ir.types import from_sentinels, to_sentinels
@@ -153,18 +153,3 @@ class MeshOp(IRDLOperation):
             printer.print_string("shape = ")
             printer.print_dimension_list(self.shape.get_values())
         printer.print_op_attributes(self.attributes)
-
-
-def find_mesh_op(user: Operation, name: str) -> MeshOp:
-    """The declaration of the mesh that `user` calls `name`."""
-    table: Operation | None = user
-    while table is not None and not table.has_trait(SymbolTable, value_if_unregistered=False):
-        table = table.parent_op()
-    declared = []
-    for op in table.regions[0].block.ops if table else ():
-        if isinstance(op, MeshOp):
-            if op.sym_name.data == name:
-                return op
-            declared.append(f"@{op.sym_name.data}")
-    known = f"the meshes are {', '.join(declared)}" if declared else "no mesh is declared"
-    raise VerifyException(f"unknown mesh @{name}: {known}")

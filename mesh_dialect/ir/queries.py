@@ -12,7 +12,8 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.ir.folds import HasMeshFolds
-from mesh_dialect.ir.syntax import OnMeshOp, axes_attr, parse_optional_axes, print_optional_axes
+from mesh_dialect.ir.on_mesh import OnMeshOp
+from mesh_dialect.ir.syntax import axes_attr, parse_optional_axes, print_optional_axes
 
 
 class AxesQueryOp(OnMeshOp):

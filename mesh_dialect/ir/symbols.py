@@ -2,10 +2,15 @@
 
 from itertools import count
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import (
+    ModuleOp,
+    StringAttr,
+)
 from xdsl.ir import Operation
+from xdsl.traits import SymbolTable
+from xdsl.utils.exceptions import VerifyException
 
-from mesh_dialect.ir.mesh_op import MeshOp, find_mesh_op
+from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.sharding.mesh import Mesh, format_shape
 
 
@@ -42,3 +47,26 @@ def declare_view(base: MeshOp, view: Mesh) -> str:
     declaration.location = base.location
     base.parent.insert_op_after(declaration, last)
     return name
+
+
+def find_mesh_op(user: Operation, name: str) -> MeshOp:
+    """The declaration of the mesh that `user` calls `name`."""
+    table: Operation | None = user
+    while table is not None and not table.has_trait(SymbolTable, value_if_unregistered=False):
+        table = table.parent_op()
+    declared = []
+    for op in table.regions[0].block.ops if table else ():
+        if isinstance(op, MeshOp):
+            if op.sym_name.data == name:
+                return op
+            declared.append(f"@{op.sym_name.data}")
+    known = f"the meshes are {', '.join(declared)}" if declared else "no mesh is declared"
+    raise VerifyException(f"unknown mesh @{name}: {known}")
+
+
+def modules_in(module: ModuleOp) -> list[ModuleOp]:
+    """`module` and those nested in it, each with symbols of its own."""
+    modules = [module]
+    for outer in modules:
+        modules += (op for op in outer.ops if isinstance(op, ModuleOp))
+    return modules

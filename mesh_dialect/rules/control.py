@@ -75,23 +75,3 @@ def links_of(op: Operation) -> list[Link] | None:
     if op.name not in CONTROL_FLOW or any(len(region.blocks) > 1 for region in op.regions):
         return None
     return [link for link in CONTROL_FLOW[op.name](op) if is_tensor(link.targets[0])]
-
-
-def bypass_unchanged_carries(loop: Operation) -> None:
-    """Uses of a tensor that every trip hands on read it from outside, to be resharded there."""
-    links = links_of(loop) or []
-    for link in links:
-        if len(link.sources) != 2:
-            continue
-        (_, entry), (terminator, place) = link.sources
-        aliases, handovers = list(link.targets), [link.sources[1]]
-        for other in links:  # scf.while passes a value through both of its regions.
-            (op, index), *rest = other.sources
-            if not rest and op.operands[index] in link.targets:
-                aliases += other.targets
-                handovers.append((op, index))
-        if terminator.operands[place] in aliases:
-            for alias in aliases:
-                for use in list(alias.uses):
-                    if (use.operation, use.index) not in handovers:
-                        use.operation.operands[use.index] = loop.operands[entry]

@@ -12,7 +12,7 @@ from mesh_dialect.dialects.properties import constant_attr, integer, ints
 from mesh_dialect.dialects.slices import mixed, slice_lists
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import element_of, from_sentinels, is_tensor, shape_of
-from mesh_dialect.rules import common, windows
+from mesh_dialect.rules import common, slicing
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.rules.local.tensors import dynamic_part, index_list
@@ -146,7 +146,7 @@ def extract_slice(op: Operation) -> Rule | None:
     if len(kept) != len(shape_of(op.results[0])):
         return None
 
-    def rebuild(local: LocalOp, changed: dict[int, windows.Range]) -> Sequence[SSAValue]:
+    def rebuild(local: LocalOp, changed: dict[int, slicing.Range]) -> Sequence[SSAValue]:
         offsets, sizes, strides = slice_lists(op, local.operands[1:])
         for d, (start, size, stride) in changed.items():
             offsets[d], sizes[d], strides[d] = start or 0, size or 0, stride or 1
@@ -160,8 +160,8 @@ def extract_slice(op: Operation) -> Rule | None:
     def start_of(local: LocalOp, d: int) -> Index:
         return slice_lists(op, local.operands[1:])[0][d]
 
-    ranges = [windows.Range(*entries) for entries in zip(*static, strict=True)]
-    return windows.slice_rule(op, ranges, rebuild, start_of, kept, _taken_whole(op))
+    ranges = [slicing.Range(*entries) for entries in zip(*static, strict=True)]
+    return slicing.slice_rule(op, ranges, rebuild, start_of, kept, _taken_whole(op))
 
 
 @register_rule("tensor.insert")
@@ -173,7 +173,7 @@ def insert(op: Operation) -> Rule:
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         element, tile, *indices = local.operands
         piece = local.build.full([1] * len(shape), element)
-        return [windows.write_rows(local, piece, tile, dict(enumerate(indices)))]
+        return [slicing.write_rows(local, piece, tile, dict(enumerate(indices)))]
 
     factors = frozenset(range(len(shape)))
     sizes = tuple(enumerate(shape))
@@ -200,13 +200,13 @@ def insert_slice(op: Operation) -> Rule | None:
     kept = _kept_dimensions(sizes, shape_of(op.operands[0]))
     if len(kept) != len(shape_of(op.operands[0])) or (len(kept) < len(sizes) and None in sizes):
         return None
-    return windows.update_rule(op, 0, 1, start_of, kept)
+    return slicing.update_rule(op, 0, 1, start_of, kept)
 
 
 @register_rule("tensor.concat")
 def concat(op: Operation) -> Rule:
     """Splits on any dimension; along the joined one, neighbours exchange edges."""
-    return windows.concat_rule(op, integer(op, "dim"))
+    return slicing.concat_rule(op, integer(op, "dim"))
 
 
 @register_rule("tensor.pad")
@@ -235,7 +235,7 @@ def pad(op: Operation) -> Rule | None:
         None if DYNAMIC_INDEX in (low, high) or (size is None and (low or high)) else low
         for size, low, high in zip(shape, *margins.values(), strict=True)
     ]
-    return windows.pad_rule(op, lows, fill_of, rebuild)
+    return slicing.pad_rule(op, lows, fill_of, rebuild)
 
 
 @register_rule("tensor.extract")
@@ -251,7 +251,7 @@ def extract(op: Operation) -> Rule:
             return local.clone()
         value = build.slice(value, {d: (i, 1) for d, i in enumerate(indices) if d not in split})
         for d in split:
-            value = windows.read_rows(local, value, d, indices[d], 1)
+            value = slicing.read_rows(local, value, d, indices[d], 1)
         value = build.all_reduce(value, local.axes_of(split), common.lookup_kind(element))
         return [build.element(value, [0] * len(shape))]
 

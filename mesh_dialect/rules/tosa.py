@@ -12,7 +12,7 @@ from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.dialects.elements import byte_size, is_boolean, is_float
 from mesh_dialect.dialects.properties import constant_attr, constant_of, integer, ints
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.rules import common, windows
+from mesh_dialect.rules import common, slicing
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import INDEX
 from mesh_dialect.rules.local.tensors import index_list, static_shape
@@ -255,13 +255,13 @@ def transpose(op: Operation) -> Rule | None:
 @register_rule("tosa.reverse")
 def reverse(op: Operation) -> Rule:
     """Splits on any dimension; along a reversed one, evenly and with one permute."""
-    return windows.reverse_rule(op, [integer(op, "axis")])
+    return slicing.reverse_rule(op, [integer(op, "axis")])
 
 
 @register_rule("tosa.concat")
 def concat(op: Operation) -> Rule:
     """Splits on any dimension; along the joined one, neighbours exchange edges."""
-    return windows.concat_rule(op, integer(op, "axis"))
+    return slicing.concat_rule(op, integer(op, "axis"))
 
 
 @register_rule("tosa.slice")
@@ -271,15 +271,15 @@ def slice_(op: Operation) -> Rule | None:
     if starts is None or sizes is None:
         return None
 
-    def rebuild(local: LocalOp, changed: dict[int, windows.Range]) -> Sequence[SSAValue]:
+    def rebuild(local: LocalOp, changed: dict[int, slicing.Range]) -> Sequence[SSAValue]:
         return _with_lists(
             local,
             start=[changed[d].start or 0 if d in changed else x for d, x in enumerate(starts)],
             size=[changed[d].size or 0 if d in changed else x for d, x in enumerate(sizes)],
         )
 
-    return windows.slice_rule(
-        op, list(map(windows.Range, starts, shape_of(op.results[0]))), rebuild
+    return slicing.slice_rule(
+        op, list(map(slicing.Range, starts, shape_of(op.results[0]))), rebuild
     )
 
 
@@ -302,7 +302,7 @@ def pad(op: Operation) -> Rule | None:
 
     sides = zip(shape_of(op.operands[0]), margins[::2], margins[1::2], strict=True)
     lows = [None if size is None and (low or high) else low for size, low, high in sides]
-    return windows.pad_rule(op, lows, fill_of, rebuild)
+    return slicing.pad_rule(op, lows, fill_of, rebuild)
 
 
 @register_rule("tosa.tile")

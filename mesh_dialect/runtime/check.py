@@ -12,9 +12,10 @@ from xdsl.dialects.builtin import ModuleOp
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.runtime.inputs import prepared_inputs
 from mesh_dialect.runtime.interpreter import Arrays
+from mesh_dialect.runtime.mesh_shapes import MeshShape
 from mesh_dialect.runtime.numbers import float_info, generator, is_float
 from mesh_dialect.runtime.poison import other_poison
-from mesh_dialect.runtime.program import MeshShape, Program
+from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.simulator import Run, require_global_signature, run_program
 from mesh_dialect.runtime.tiling import devices_holding
 from mesh_dialect.runtime.tolerance import differs, first_index

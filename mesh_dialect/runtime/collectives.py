@@ -8,10 +8,11 @@ import numpy as np
 from mesh_dialect.analysis.permutes import senders
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.collectives import CollectivePermuteOp, ShiftOp
+from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import AxesQueryOp, MeshShapeOp
-from mesh_dialect.ir.syntax import OnMeshOp
+from mesh_dialect.runtime.guards import check_size
 from mesh_dialect.runtime.numbers import converter_to
-from mesh_dialect.runtime.poison import check_size, poison
+from mesh_dialect.runtime.poison import poison
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.reductions import combined
 from mesh_dialect.sharding.mesh import Axis, Mesh

@@ -16,7 +16,7 @@ from mesh_dialect.dialects.properties import constant_of, ints, name_of
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.runtime.interpreter import callee_of
-from mesh_dialect.runtime.kernels.registry import session
+from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.numbers import is_float
 from mesh_dialect.runtime.program import Program
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from xdsl.ir import Operation, SSAValue
 from xdsl.ir.affine import AffineDimExpr
 
+from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS, indexing_maps
 from mesh_dialect.dialects.properties import name_of
-from mesh_dialect.dialects.structured import STRUCTURED_OPS, indexing_maps
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.runtime.interpreter import callee_of
-from mesh_dialect.runtime.kernels.registry import session
+from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.program import Program
 
 Dimension = tuple[SSAValue, int]

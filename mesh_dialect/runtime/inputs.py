@@ -14,8 +14,8 @@ from mesh_dialect.dialects.elements import dtype_of, integer_range
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.domains import Domain, argument_domains
 from mesh_dialect.runtime.dynamic_sizes import argument_shapes
+from mesh_dialect.runtime.guards import check_size
 from mesh_dialect.runtime.numbers import generator, is_float
-from mesh_dialect.runtime.poison import check_size
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.sharding.mesh import Shape, format_shape
 

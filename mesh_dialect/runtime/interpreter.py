@@ -14,10 +14,11 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.definitions import compatible
 from mesh_dialect.dialects.properties import ints, name_of
-from mesh_dialect.ir.syntax import OnMeshOp
+from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.limits import MAX_CALL_DEPTH
-from mesh_dialect.runtime.kernels.registry import Values, bound_kernel, once_per_session, session
+from mesh_dialect.runtime.kernels.registry import bound_kernel
+from mesh_dialect.runtime.kernels.session import Values, once_per_session, session
 from mesh_dialect.runtime.numbers import converter_to
 from mesh_dialect.sharding.mesh import Shape, format_shape
 

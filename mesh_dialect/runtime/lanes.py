@@ -9,7 +9,8 @@ from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.runtime.interpreter import run_op_alone
-from mesh_dialect.runtime.kernels.registry import Values, evaluate_block
+from mesh_dialect.runtime.kernels.evaluation import evaluate_block
+from mesh_dialect.runtime.kernels.session import Values
 
 
 def run_per_lane(op: Operation, operands: Sequence[np.ndarray], scope: Values) -> list[np.ndarray]:

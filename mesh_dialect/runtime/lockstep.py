@@ -12,7 +12,7 @@ from xdsl.ir import Operation
 from mesh_dialect.diagnostics import MeshError, position_of, warn
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.collectives import AllSliceOp, RecvOp, SendOp
-from mesh_dialect.ir.syntax import OnMeshOp
+from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.runtime.collectives import (
     answer_query,
     bytes_moved,
@@ -21,7 +21,7 @@ from mesh_dialect.runtime.collectives import (
     named_member,
 )
 from mesh_dialect.runtime.interpreter import Arrays, Execution, Interpreter
-from mesh_dialect.runtime.kernels.registry import session
+from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.sharding.mesh import format_shape
 

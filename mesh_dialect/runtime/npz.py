@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.runtime.poison import check_size
+from mesh_dialect.runtime.guards import check_size
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """What stands before a member of a zip file: it ends with the lengths of two further fields."""

@@ -11,6 +11,7 @@ from xdsl.ir import Attribute
 
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of
+from mesh_dialect.runtime.guards import check_divisor
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -90,20 +91,6 @@ def minimum(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return -maximum(-first, -second)
 
 
-def check_divisor(divisor: np.ndarray) -> None:
-    if not divisor.all():
-        raise ValueError("integer division by zero")
-
-
 def divide_toward_zero(dividend: np.ndarray, divisor: np.ndarray) -> np.ndarray:
     check_divisor(divisor)
     return (dividend - np.fmod(dividend, divisor)) // divisor
-
-
-def check_indices(indices: np.ndarray, size: int, dimension: int) -> None:
-    outside = (indices < 0) | (indices >= size)
-    if outside.any():
-        raise ValueError(
-            f"index {indices[outside].flat[0]} is out of range "
-            f"for dimension {dimension} of size {size}"
-        )

@@ -1,13 +1,12 @@
 """Values for padding and other undefined data, chosen to spoil whatever reads them."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 import numpy as np
 
-from mesh_dialect.limits import MAX_SIMULATED_BYTES
+from mesh_dialect.runtime.guards import check_size
 from mesh_dialect.runtime.numbers import is_float
 
 _OTHER: ContextVar[bool] = ContextVar("other_poison", default=False)
@@ -21,17 +20,6 @@ def other_poison() -> Iterator[None]:
         yield
     finally:
         _OTHER.reset(token)
-
-
-def check_size(shape: Sequence[int], dtype: np.dtype) -> None:
-    """For sizes that are known only at run time."""
-    if min(shape, default=0) < 0:
-        raise ValueError(f"the size {min(shape)} is negative")
-    if (size := math.prod(shape) * dtype.itemsize) > MAX_SIMULATED_BYTES:
-        raise ValueError(
-            f"a tensor of {size} bytes is over the limit of {MAX_SIMULATED_BYTES} "
-            "(MAX_SIMULATED_BYTES)"
-        )
 
 
 def poison(shape: Sequence[int], dtype: np.dtype, phase: int = 0) -> np.ndarray:

@@ -237,3 +237,11 @@ class Mesh:
         return Mesh(
             shape, ids, self.axis_names, bandwidths=self.bandwidths, latencies=self.latencies
         )
+
+
+def check_ids(name: str, ids: Sequence[int]) -> None:
+    for device, count in Counter(ids).items():
+        if device < 0:
+            raise ValueError(f"{name} holds the negative id {device}")
+        if count > 1:
+            raise ValueError(f"{name} repeats device {device}")

@@ -155,3 +155,16 @@ def merge_axes(mesh: Mesh, axes: Iterable[Axis]) -> Axes:
     if merged and merged[-1].is_unsplit:
         merged.pop()
     return tuple(merged)
+
+
+def unused_axes(mesh: Mesh, used: Axes) -> list[Axis]:
+    """The axes and parts that lie between those in `used`."""
+    unused = []
+    for number, size in enumerate(mesh.static_shape):
+        cuts = [1]
+        for axis in sorted(axis for axis in used if axis.number == number):
+            cuts += axis.before, axis.before * (axis.size or size)
+        cuts.append(size)
+        gaps = zip(cuts[::2], cuts[1::2], strict=True)
+        unused += (Axis(number, start, end // start) for start, end in gaps if end > start)
+    return unused

@@ -11,10 +11,10 @@ from xdsl.rewriter import Rewriter
 from mesh_dialect.dialects.shard import MESH_NAMES, ShardDialect
 from mesh_dialect.ir.attributes import ReductionAttr
 from mesh_dialect.passes.base import AtomicPass
-from mesh_dialect.passes.lower_permutes import lower_permutes
 from mesh_dialect.passes.mesh_to_shard.annotations import write_annotations
 from mesh_dialect.passes.mesh_to_shard.linalg import upgrade_linalg
 from mesh_dialect.passes.mesh_to_shard.tosa import upgrade_tosa
+from mesh_dialect.passes.support.lower_permutes import lower_permutes
 
 _SHARD_OPS = {op.name: op for op in ShardDialect.operations}
 _SHARD_NAMES = {mesh_name: name for name, mesh_name in MESH_NAMES.items()}

@@ -11,9 +11,9 @@ from xdsl.ir import BlockArgument
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.ir.mesh_op import MeshOp, find_mesh_op
+from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
-from mesh_dialect.ir.symbols import declare_view
+from mesh_dialect.ir.symbols import declare_view, find_mesh_op
 from mesh_dialect.resharding.atoms import atoms_in, cut_points, is_chain
 from mesh_dialect.sharding.mesh import Axes, Axis, Mesh
 

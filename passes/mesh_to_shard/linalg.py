@@ -6,7 +6,7 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
-from mesh_dialect.dialects.structured import scalar_of, structured
+from mesh_dialect.dialects.linalg.structured import scalar_of, structured
 
 _REMOVED = (
     "linalg.batch_matmul_transpose_a",

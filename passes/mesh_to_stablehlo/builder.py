@@ -7,7 +7,6 @@ from typing import Any, cast
 from xdsl.dialects.builtin import (
     ArrayAttr,
     IndexType,
-    IntegerAttr,
     IntegerType,
     LocationAttr,
     Signedness,
@@ -21,7 +20,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from mesh_dialect.dialects.dense import from_array, splat
 from mesh_dialect.dialects.properties import constant_of
 from mesh_dialect.dialects.stablehlo import attributes as attrs
-from mesh_dialect.dialects.stablehlo.base import int_array
+from mesh_dialect.dialects.stablehlo.base import int_array, number_attr
 from mesh_dialect.dialects.stablehlo.dimensions import DotDimensionNumbers, GatherDimensionNumbers
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
@@ -60,10 +59,6 @@ def known(value: SSAValue) -> list[int] | None:
     """The integers in `value`, if it is a constant."""
     array = constant_of(value)
     return None if array is None else [int(entry) for entry in array.ravel()]
-
-
-def number_attr(value: int) -> Attribute:
-    return IntegerAttr(value, i64)
 
 
 class Builder:

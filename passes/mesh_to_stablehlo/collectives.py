@@ -11,16 +11,16 @@ from mesh_dialect.analysis.permutes import senders
 from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.dialects.elements import bit_width
 from mesh_dialect.dialects.stablehlo.attributes import ChannelHandleAttr
+from mesh_dialect.dialects.stablehlo.base import number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.checks import kind_of
 from mesh_dialect.dialects.stablehlo.dimensions import ChannelHandle
 from mesh_dialect.dialects.stablehlo.ops import make_op
-from mesh_dialect.dialects.stablehlo.special_syntax import pairs_attr
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.collectives import CollectivePermuteOp, RecvOp, SendOp, ShiftOp
+from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import AxesQueryOp
-from mesh_dialect.ir.syntax import OnMeshOp
 from mesh_dialect.ir.types import element_of, tensor_type
-from mesh_dialect.passes.mesh_to_stablehlo.builder import hlo_element, number_attr, sizes
+from mesh_dialect.passes.mesh_to_stablehlo.builder import hlo_element, sizes
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values, lowers
 from mesh_dialect.passes.mesh_to_stablehlo.scalars import wrapped
 from mesh_dialect.sharding.mesh import Axis, Mesh

@@ -7,8 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, Region, SSAValue
 
 from mesh_dialect.diagnostics import warn
-from mesh_dialect.dialects.properties import ints
-from mesh_dialect.dialects.stablehlo.checks import data_of
+from mesh_dialect.dialects.properties import data_of, ints
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.passes.mesh_to_stablehlo.builder import known
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values, lowers

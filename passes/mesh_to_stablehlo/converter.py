@@ -12,7 +12,7 @@ from mesh_dialect.dialects.properties import constant_of, name_of
 from mesh_dialect.dialects.stablehlo.ops import OPS, make_op
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.passes.mesh_to_stablehlo.builder import Builder, Sizes, hlo_element, sizes, static
-from mesh_dialect.runtime.kernels.registry import evaluate_op
+from mesh_dialect.runtime.kernels.evaluation import evaluate_op
 from mesh_dialect.sharding.mesh import Mesh
 
 Values = Sequence[SSAValue]

@@ -9,9 +9,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr
 
 from mesh_dialect.dialects.elements import bit_width
+from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS, structured
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.dialects.stablehlo.dimensions import DotDimensionNumbers
-from mesh_dialect.dialects.structured import STRUCTURED_OPS, structured
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.passes.mesh_to_stablehlo.builder import sizes
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values, lowers

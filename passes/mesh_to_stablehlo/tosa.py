@@ -11,13 +11,12 @@ from mesh_dialect.dialects.dense import splat_value
 from mesh_dialect.dialects.elements import integer_range
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.dialects.stablehlo.attributes import ConvAttr, ScatterAttr
-from mesh_dialect.dialects.stablehlo.base import int_array
+from mesh_dialect.dialects.stablehlo.base import int_array, number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.dimensions import (
     ConvDimensionNumbers,
     DotDimensionNumbers,
     ScatterDimensionNumbers,
 )
-from mesh_dialect.dialects.stablehlo.special_syntax import pairs_attr
 from mesh_dialect.dialects.stablehlo.windows import Window
 from mesh_dialect.dialects.tosa.parameters import int_list, zero_points
 from mesh_dialect.ir.types import element_of
@@ -26,7 +25,6 @@ from mesh_dialect.passes.mesh_to_stablehlo.builder import (
     Builder,
     Sizes,
     hlo_element,
-    number_attr,
     sizes,
 )
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values, lowers

@@ -152,7 +152,7 @@ class Indices:
     def _evaluate(self, value: OpResult, depth: int) -> "ndarray | None":
         import numpy as np
 
-        from mesh_dialect.runtime.kernels.registry import evaluate_op
+        from mesh_dialect.runtime.kernels.evaluation import evaluate_op
 
         op: Operation = value.op
         if (number := number_of(self.polynomial(value))) is not None:

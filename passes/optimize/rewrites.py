@@ -8,12 +8,12 @@ from mesh_dialect.dialects.elements import is_float
 from mesh_dialect.ir import collectives as ops
 from mesh_dialect.ir.canonicalization import moves_nothing
 from mesh_dialect.ir.collective_base import CollectiveOp, FieldValue
+from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.syntax import axes_attr
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
-from mesh_dialect.passes.constants import Evaluator
 from mesh_dialect.passes.optimize.own_slices import own_slice_dimension
-from mesh_dialect.passes.replacing import building_before, replace
-from mesh_dialect.rules.regions import captured_values
+from mesh_dialect.passes.support.constants import Evaluator
+from mesh_dialect.passes.support.replacing import building_before, replace
 from mesh_dialect.rules.registry import rule_for
 from mesh_dialect.sharding.reduction import Reduction
 

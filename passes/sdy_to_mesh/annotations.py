@@ -20,7 +20,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.diagnostics import MeshError, warn
-from mesh_dialect.dialects.stablehlo.checks import data_of
+from mesh_dialect.dialects.properties import data_of
 from mesh_dialect.dialects.stablehlo.sdy_attributes import (
     SdyMesh,
     ShardingPerValueAttr,

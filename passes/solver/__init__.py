@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.ir.mesh_op import MeshOp
+from mesh_dialect.passes.solver.carries import bypass_unchanged_carries
 from mesh_dialect.passes.solver.costs import Prices
 from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.graph import Graph, Role, Value
@@ -12,7 +13,7 @@ from mesh_dialect.passes.solver.meshes import home_mesh
 from mesh_dialect.passes.solver.reading import GraphReader
 from mesh_dialect.passes.solver.seeding import seed
 from mesh_dialect.passes.solver.sweeps import improve
-from mesh_dialect.rules.control import LOOPS, bypass_unchanged_carries
+from mesh_dialect.rules.control import LOOPS
 
 _HOISTING_PENALTY = 16
 _MOVED_WEIGHT_PENALTY = 2

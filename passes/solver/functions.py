@@ -7,8 +7,8 @@ from xdsl.ir import Operation
 from mesh_dialect.analysis.calls import defined_functions, is_private
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import is_partitioned
+from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.shard_op import ShardOp
-from mesh_dialect.ir.syntax import OnMeshOp
 from mesh_dialect.rules.control import LOOPS
 
 

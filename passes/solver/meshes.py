@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import chain
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.ir.mesh_op import MeshOp, find_mesh_op
+from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
-from mesh_dialect.ir.symbols import find_mesh
+from mesh_dialect.ir.symbols import find_mesh, find_mesh_op
 from mesh_dialect.resharding.atoms import atoms_in, coarsest_atoms, prime_atoms
 from mesh_dialect.sharding.mesh import Axes, Axis, Mesh
 from mesh_dialect.sharding.sharding import Sharding

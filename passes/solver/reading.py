@@ -11,11 +11,11 @@ from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.elements import byte_size, is_float
 from mesh_dialect.dialects.properties import name_of
+from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.limits import MAX_CALL_DEPTH, MAX_OPS_THROUGH_CALLS
-from mesh_dialect.passes.constants import Evaluator
 from mesh_dialect.passes.solver.annotations import (
     check_annotation,
     check_producer_claims,
@@ -27,8 +27,8 @@ from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.graph import Frame, Graph, Node, Reader, Recipe, Role, Value
 from mesh_dialect.passes.solver.meshes import bring_home
 from mesh_dialect.passes.solver.summands import keeps_summands_finite
+from mesh_dialect.passes.support.constants import Evaluator
 from mesh_dialect.rules.control import LOOPS, Link, links_of
-from mesh_dialect.rules.regions import captured_values
 from mesh_dialect.rules.registry import is_repeatable, rule_for
 from mesh_dialect.rules.rule import ALL_KINDS, Linear, Rule, plain
 from mesh_dialect.sharding.sharding import Sharding

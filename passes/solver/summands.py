@@ -4,9 +4,9 @@ from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.dialects.elements import is_float
 from mesh_dialect.ir.types import element_of, is_tensor
-from mesh_dialect.passes.constants import Evaluator
 from mesh_dialect.passes.solver.choices import Choice
 from mesh_dialect.passes.solver.graph import Recipe
+from mesh_dialect.passes.support.constants import Evaluator
 from mesh_dialect.rules.rule import ADDITIVE
 
 

@@ -11,20 +11,21 @@ from xdsl.dialects.func import FuncOp
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.diagnostics import MeshError, MeshWarning
 from mesh_dialect.ir.interface import write_interface
-from mesh_dialect.ir.symbols import meshes_of
+from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.passes.base import AtomicPass, move_contents
-from mesh_dialect.passes.dead_code import erase_dead_ops
-from mesh_dialect.passes.importing import import_annotations, is_annotated, modules_in
-from mesh_dialect.passes.lower_permutes import lower_permutes
-from mesh_dialect.passes.rebuilding import Specializations, install
 from mesh_dialect.passes.solver import solve
 from mesh_dialect.passes.solver.functions import CallGraph
-from mesh_dialect.passes.spmdization.boundary import connect_interface, costly_fallbacks
+from mesh_dialect.passes.solver.rebuilding import Specializations, install
+from mesh_dialect.passes.spmdization.boundary import connect_interface
+from mesh_dialect.passes.spmdization.fallbacks import costly_fallbacks
 from mesh_dialect.passes.spmdization.reasons import Reasons
 from mesh_dialect.passes.spmdization.regathering import regather
+from mesh_dialect.passes.spmdization.rolls import unwrap_rolls, wrap_rolls
 from mesh_dialect.passes.spmdization.writer import DeviceWriter
+from mesh_dialect.passes.support.dead_code import erase_dead_ops
+from mesh_dialect.passes.support.importing import import_annotations, is_annotated
+from mesh_dialect.passes.support.lower_permutes import lower_permutes
 from mesh_dialect.rules.control import LOOPS
-from mesh_dialect.rules.rolls import unwrap_rolls, wrap_rolls
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from mesh_dialect.analysis.memory import is_control_flow, live_bytes
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.ir.collectives import AllGatherOp, PureCollectiveOp
 from mesh_dialect.ir.types import is_tensor
-from mesh_dialect.passes.dead_code import erase_dead_ops
+from mesh_dialect.passes.support.dead_code import erase_dead_ops
 from mesh_dialect.rules.registry import is_repeatable
 
 REGATHERED = "regathered"

@@ -6,11 +6,11 @@ from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, place_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
-from mesh_dialect.passes.rebuilding import FunctionWriter, Specializations
 from mesh_dialect.passes.solver import Solution
 from mesh_dialect.passes.solver.choices import Choice
 from mesh_dialect.passes.solver.costs import COLLECTIVE, ShardingId
 from mesh_dialect.passes.solver.graph import Frame, Node, Recipe
+from mesh_dialect.passes.solver.rebuilding import FunctionWriter, Specializations
 from mesh_dialect.passes.spmdization.reasons import Reasons
 from mesh_dialect.passes.spmdization.steps import emit_plan
 from mesh_dialect.resharding.planner import plan

@@ -13,8 +13,9 @@ from mesh_dialect import MeshError
 from mesh_dialect.analysis.flops import convolution_flops, dot_flops
 from mesh_dialect.analysis.memory import live_bytes, peak_bytes
 from mesh_dialect.analysis.summary import FIGURES, Costs, summarize
-from mesh_dialect.analysis.trips import LOOPS, trip_count
+from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.rules.control import LOOPS
 from mesh_dialect.runtime.simulator import simulate
 
 T = "tensor<6x5xf32>"

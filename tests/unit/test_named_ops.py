@@ -4,10 +4,10 @@ import pytest
 from judges import mlir_opt
 from xdsl.ir import BlockArgument
 
-from mesh_dialect.dialects.named_loops import LOOP_NESTS, STRIDED_OPS, default_maps, window_count
+from mesh_dialect.dialects.linalg.loops import LOOP_NESTS, STRIDED_OPS, default_maps, window_count
+from mesh_dialect.dialects.linalg.structured import FUNCTION_OPS, STRUCTURED_OPS, structured
 from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.dialects.reader import read_module
-from mesh_dialect.dialects.structured import FUNCTION_OPS, STRUCTURED_OPS, structured
 
 ONLY_19 = {name for name in LOOP_NESTS if "_transpose_" in name}
 ONLY_22 = {

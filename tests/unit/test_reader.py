@@ -9,7 +9,8 @@ from mesh_dialect import MeshError
 from mesh_dialect.diagnostics import position_of
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.printer import print_module
-from mesh_dialect.dialects.reader import read_module, verify_module
+from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.dialects.verifier import verify_module
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, read_cause
 

@@ -6,7 +6,8 @@ from jax_support import assert_same_values, jax, lowered_text, run_reference, se
 
 from mesh_dialect import simulate
 from mesh_dialect.dialects.context import make_context
-from mesh_dialect.dialects.reader import read_module, verify_module
+from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.dialects.verifier import verify_module
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import meshes_of
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass

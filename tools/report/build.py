@@ -19,12 +19,12 @@ from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.ir.cause import Cause, read_cause
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.interface import GlobalTensor, is_partitioned, read_interface
-from mesh_dialect.ir.symbols import meshes_of
+from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.passes.importing import import_annotations, is_annotated, modules_in
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.passes.propagation import value_shardings
-from mesh_dialect.tools.cli import read_source
+from mesh_dialect.passes.support.importing import import_annotations, is_annotated
+from mesh_dialect.tools.files import read_source
 from mesh_dialect.tools.progress import Progress
 from mesh_dialect.tools.report.links import set_links
 from mesh_dialect.tools.report.model import Collective, Function, MemoryPoint, Note, Report, Value

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from itertools import islice, product
 
 from mesh_dialect.sharding.mesh import Axes, Mesh, Shape
-from mesh_dialect.sharding.op_sharding.tiling import unused_axes
 from mesh_dialect.sharding.reduction import Reduction
-from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.sharding.sharding import Sharding, unused_axes
 from mesh_dialect.sharding.tiles import ceil_div
 
 _MOST_ROWS = 16

@@ -9,9 +9,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from mesh_dialect.analysis.trips import LOOPS
 from mesh_dialect.diagnostics import position_in
 from mesh_dialect.dialects.text.locations import position_and_written
+from mesh_dialect.rules.control import LOOPS
 
 # xDSL keeps no name such as %0, and drops the suffix of %x_1, so names are read from the text.
 _NAME = r"%[\w$.-]+"

@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from mesh_dialect.tools.cli import printable
 from mesh_dialect.tools.report.figures import kind_rows, paired, remarks, short_names, total_rows
 from mesh_dialect.tools.report.model import Collective, Function, Note, Report, Value, bytes_of
 from mesh_dialect.tools.report.pictures import Picture
@@ -21,12 +22,8 @@ _MOST_LINES = 8
 _TILE_COLOURS = (153, 223, 157, 218, 183, 230, 159, 181)
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else " " if c == "\t" else "?" for c in text)
-
-
 def _text(text: str, style: str = "") -> Text:
-    return Text(_printable(text), style, overflow="fold")
+    return Text(printable(text.replace("\t", " ")), style, overflow="fold")
 
 
 def _source(report: Report, line: int | None) -> list[Text]:

@@ -17,10 +17,10 @@ from mesh_dialect.ir.collectives import (
     SendOp,
     ShiftOp,
 )
-from mesh_dialect.ir.syntax import OnMeshOp
+from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.runtime.collectives import answer_query, cut_evenly, named_member
 from mesh_dialect.runtime.interpreter import Arrays, Interpreter
-from mesh_dialect.runtime.kernels.registry import session
+from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.numbers import converter_to, widened
 from mesh_dialect.runtime.poison import poison
 from mesh_dialect.runtime.program import Program

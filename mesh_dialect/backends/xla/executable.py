@@ -12,7 +12,7 @@ from xdsl.ir import Operation
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.printer import print_module
-from mesh_dialect.dialects.reader import verify_module
+from mesh_dialect.dialects.verifier import verify_module
 from mesh_dialect.limits import MAX_XLA_CPU_DEVICES
 from mesh_dialect.passes.mesh_to_stablehlo.functions import export_entry
 from mesh_dialect.sharding.mesh import Mesh

@@ -8,8 +8,8 @@ from xdsl.ir.affine import AffineDimExpr, AffineMap
 from xdsl.traits import EffectInstance, MemoryEffect, get_effects
 
 from mesh_dialect.dialects.definitions import require, require_types, sizes_of
+from mesh_dialect.dialects.linalg.structured import Structured, rank_of, scalar_of
 from mesh_dialect.dialects.linalg.syntax import tensor_types
-from mesh_dialect.dialects.structured import Structured, rank_of, scalar_of
 
 _LONGEST_NAMED_BODY = 16
 

@@ -45,14 +45,14 @@ from mesh_dialect.dialects.definitions import (
 )
 from mesh_dialect.dialects.linalg import named, syntax
 from mesh_dialect.dialects.linalg.checks import TensorSemantics, check_outputs, check_structured
-from mesh_dialect.dialects.properties import integer, ints
-from mesh_dialect.dialects.structured import (
+from mesh_dialect.dialects.linalg.structured import (
     OPS_WITH_WRITTEN_BODY,
     indexing_maps,
     rank_of,
     scalar_of,
     structured,
 )
+from mesh_dialect.dialects.properties import integer, ints
 
 _ITERATORS: dict[Any, IteratorTypeAttr] = {
     kind.value: IteratorTypeAttr(kind) for kind in IteratorType

@@ -24,17 +24,16 @@ from mesh_dialect.dialects.definitions import (
     require_permutation,
 )
 from mesh_dialect.dialects.linalg import syntax
+from mesh_dialect.dialects.linalg.bodies import BINARY, UNARY, build_body
 from mesh_dialect.dialects.linalg.checks import TensorSemantics, check_named_body, check_structured
-from mesh_dialect.dialects.named_bodies import BINARY, UNARY, build_body
-from mesh_dialect.dialects.named_loops import (
+from mesh_dialect.dialects.linalg.loops import (
     LOOP_NESTS,
     STRIDED_OPS,
     default_maps,
     input_count,
     window_count,
 )
-from mesh_dialect.dialects.properties import ints
-from mesh_dialect.dialects.structured import (
+from mesh_dialect.dialects.linalg.structured import (
     FUNCTION_OPS,
     body_recipe,
     indexing_maps,
@@ -42,6 +41,7 @@ from mesh_dialect.dialects.structured import (
     rank_of,
     structured,
 )
+from mesh_dialect.dialects.properties import ints
 
 
 @irdl_attr_definition

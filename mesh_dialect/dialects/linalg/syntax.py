@@ -8,8 +8,8 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
+from mesh_dialect.dialects.linalg.structured import inputs_and_outputs
 from mesh_dialect.dialects.properties import ints
-from mesh_dialect.dialects.structured import inputs_and_outputs
 
 MEMOIZED_MAPS = "linalg.memoized_indexing_maps"
 

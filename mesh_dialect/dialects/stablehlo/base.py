@@ -1,11 +1,12 @@
 """Makes an op class from one row of a table. IRDL would cost more to load and to verify."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar, Protocol
 
 from xdsl.dialects.builtin import (
     DenseArrayBase,
+    DenseIntOrFPElementsAttr,
     IntegerAttr,
     IntegerType,
     TensorType,
@@ -132,3 +133,13 @@ def define(
         members["parse"] = classmethod(syntax.parse)
         members["print"] = lambda op, printer: syntax.print(op, printer)
     return type(name.partition(".")[2].title().replace("_", "") + "Op", (TableOp,), members)
+
+
+def pairs_attr(pairs: Sequence[Sequence[int]]) -> Attribute:
+    """A `padding` or `source_target_pairs` property."""
+    values = [value for pair in pairs for value in pair]
+    return DenseIntOrFPElementsAttr.from_list(TensorType(i64, [len(pairs), 2]), values)
+
+
+def number_attr(value: int) -> Attribute:
+    return IntegerAttr(value, i64)

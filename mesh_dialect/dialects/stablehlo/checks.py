@@ -1,7 +1,6 @@
 """What the verifiers share. Each raises a ValueError; a `?` fits any size."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from xdsl.dialects.builtin import AnyFloat, ComplexType, IntegerType, TensorType
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
@@ -12,11 +11,6 @@ from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.sharding.mesh import format_shape
 
 KIND_NAMES = {"b": "i1", "i": "integers", "f": "floats", "c": "complex numbers"}
-
-
-def data_of(op: Operation, name: str) -> Any:
-    """The plain value of an enum, string or dimension-number property; None if it is absent."""
-    return getattr(op.properties.get(name), "data", None)
 
 
 def kind_of(element: Attribute) -> str:

@@ -1,17 +1,14 @@
 """The custom forms that one op each has."""
 
 import re
-from collections.abc import Sequence
 from typing import Any, cast
 
 from xdsl.dialects.builtin import (
-    DenseIntOrFPElementsAttr,
     IntegerAttr,
     StringAttr,
     SymbolRefAttr,
     TensorType,
     i32,
-    i64,
 )
 from xdsl.ir import Attribute, Block, Operation, Region
 from xdsl.parser import Parser
@@ -27,7 +24,7 @@ from mesh_dialect.dialects.stablehlo.attributes import (
     parse_int64,
     parse_ints,
 )
-from mesh_dialect.dialects.stablehlo.base import TableOp, bool_array, int_array
+from mesh_dialect.dialects.stablehlo.base import TableOp, bool_array, int_array, pairs_attr
 from mesh_dialect.dialects.stablehlo.dimensions import DotDimensionNumbers
 from mesh_dialect.dialects.stablehlo.syntax import (
     Value,
@@ -140,12 +137,6 @@ class DotGeneral:
         entries.append(f"contracting_dims = {lists[2]} x {lists[3]}")
         printer.print_string(", " + ", ".join(entries + syntax.format_keys(op, self.KEYS)))
         print_tail(op, printer, op.properties)
-
-
-def pairs_attr(pairs: Sequence[Sequence[int]]) -> Attribute:
-    """A `padding` or `source_target_pairs` property."""
-    values = [value for pair in pairs for value in pair]
-    return DenseIntOrFPElementsAttr.from_list(TensorType(i64, [len(pairs), 2]), values)
 
 
 def _parse_padding(parser: Parser) -> Attribute:

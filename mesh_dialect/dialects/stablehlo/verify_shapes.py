@@ -8,10 +8,9 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.dialects.definitions import compatible
 from mesh_dialect.dialects.elements import bit_width
-from mesh_dialect.dialects.properties import integer, ints
+from mesh_dialect.dialects.properties import data_of, integer, ints
 from mesh_dialect.dialects.stablehlo.checks import (
     check_dimensions,
-    data_of,
     expect_kind,
     expect_shape,
     kind_of,

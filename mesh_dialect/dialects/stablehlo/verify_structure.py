@@ -7,12 +7,11 @@ from xdsl.dialects.builtin import i1
 from xdsl.ir import Operation, Region, SSAValue
 
 from mesh_dialect.dialects.definitions import compatible
-from mesh_dialect.dialects.properties import integer, ints
+from mesh_dialect.dialects.properties import data_of, integer, ints
 from mesh_dialect.dialects.stablehlo.attributes import PrecisionAttr
 from mesh_dialect.dialects.stablehlo.checks import (
     check_dimensions,
     check_region,
-    data_of,
     expect_kind,
     expect_shape,
     require,

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from mesh_dialect.dialects.stablehlo.checks import data_of, sized
+from mesh_dialect.dialects.properties import data_of
+from mesh_dialect.dialects.stablehlo.checks import sized
 from mesh_dialect.ir.types import shape_of
 
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import IntegerAttr, i1, i64
 from xdsl.ir import Operation, SSAValue
 
-from mesh_dialect.dialects.properties import ints
+from mesh_dialect.dialects.properties import data_of, ints
 from mesh_dialect.dialects.stablehlo.attributes import ComparisonDirectionAttr
-from mesh_dialect.dialects.stablehlo.checks import data_of
 from mesh_dialect.dialects.stablehlo.dimensions import GatherDimensionNumbers
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules.common import lookup_kind

@@ -6,7 +6,7 @@ from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.rules import common, windows
+from mesh_dialect.rules import common, slicing
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.rules.local.tensors import index_list
@@ -49,7 +49,7 @@ def transpose(op: Operation) -> Rule:
 @register_rule("stablehlo.reverse")
 def reverse(op: Operation) -> Rule:
     """Splits on any dimension; along a reversed one, evenly and with one permute."""
-    return windows.reverse_rule(op, ints(op, "dimensions"))
+    return slicing.reverse_rule(op, ints(op, "dimensions"))
 
 
 @register_rule("stablehlo.sort", "chlo.top_k")
@@ -69,7 +69,7 @@ def batched(op: Operation) -> Rule:
 @register_rule("stablehlo.concatenate")
 def concatenate(op: Operation) -> Rule:
     """Splits on any dimension; along the joined one, neighbours exchange edges."""
-    return windows.concat_rule(op, integer(op, "dimension"))
+    return slicing.concat_rule(op, integer(op, "dimension"))
 
 
 @register_rule("stablehlo.slice")
@@ -78,18 +78,18 @@ def slice_(op: Operation) -> Rule:
     names = ("start_indices", "limit_indices", "strides")
     starts, limits, strides = (ints(op, name) for name in names)
 
-    def rebuild(local: LocalOp, changed: dict[int, windows.Range]) -> Sequence[SSAValue]:
+    def rebuild(local: LocalOp, changed: dict[int, slicing.Range]) -> Sequence[SSAValue]:
         lists = [list(starts), list(limits), list(strides)]
         for d, (start, size, stride) in changed.items():
             limit = (start or 0) + max(((size or 0) - 1) * (stride or 1) + 1, 0)
             lists[0][d], lists[1][d], lists[2][d] = start or 0, limit, stride or 1
         return local.clone(**dict(zip(names, map(index_list, lists), strict=True)))
 
-    ranges = list(map(windows.Range, starts, shape_of(op.results[0]), strides))
-    return windows.slice_rule(op, ranges, rebuild)
+    ranges = list(map(slicing.Range, starts, shape_of(op.results[0]), strides))
+    return slicing.slice_rule(op, ranges, rebuild)
 
 
-def _start_of(op: Operation, window: SSAValue) -> windows.StartOf:
+def _start_of(op: Operation, window: SSAValue) -> slicing.StartOf:
     shape, sizes = shape_of(op.operands[0]), shape_of(window)
 
     def start_of(local: LocalOp, d: int) -> Index:
@@ -104,12 +104,12 @@ def dynamic_slice(op: Operation) -> Rule:
     """Along a split dimension, the devices that hold the rows give a partial sum."""
     sizes = ints(op, "slice_sizes")
 
-    def rebuild(local: LocalOp, changed: dict[int, windows.Range]) -> Sequence[SSAValue]:
+    def rebuild(local: LocalOp, changed: dict[int, slicing.Range]) -> Sequence[SSAValue]:
         # Along a changed dimension the slice takes everything, so its start is clamped to 0.
         return local.clone(slice_sizes=index_list([size or 0 for size in local.result_shape]))
 
-    ranges = [windows.Range(None, size) for size in sizes]
-    return windows.slice_rule(op, ranges, rebuild, _start_of(op, op.results[0]))
+    ranges = [slicing.Range(None, size) for size in sizes]
+    return slicing.slice_rule(op, ranges, rebuild, _start_of(op, op.results[0]))
 
 
 @register_rule("stablehlo.dynamic_update_slice")
@@ -117,7 +117,7 @@ def dynamic_update_slice(op: Operation) -> Rule | None:
     """Each device writes what falls into its tile."""
     if any(None in shape_of(value) for value in op.operands):
         return None
-    return windows.update_rule(op, 1, 0, _start_of(op, op.operands[1]))
+    return slicing.update_rule(op, 1, 0, _start_of(op, op.operands[1]))
 
 
 @register_rule("stablehlo.pad")
@@ -137,6 +137,6 @@ def pad(op: Operation) -> Rule:
     )
     lows = [None if interior or size is None else low for size, low, interior in sides]
     linear = (Linear(ALL_KINDS, (0, 1)),)
-    return windows.pad_rule(
+    return slicing.pad_rule(
         op, lows, lambda local: local.build.element(local.operands[1]), rebuild, linear
     )

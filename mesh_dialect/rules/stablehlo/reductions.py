@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from xdsl.ir import BlockArgument, Operation, Region, SSAValue
 
 from mesh_dialect.dialects.elements import byte_size, is_boolean
-from mesh_dialect.dialects.properties import ints
-from mesh_dialect.dialects.stablehlo.checks import data_of
+from mesh_dialect.dialects.properties import data_of, ints
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules import common
 from mesh_dialect.rules.local.context import LocalOp

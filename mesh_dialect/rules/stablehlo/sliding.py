@@ -8,15 +8,14 @@ from xdsl.dialects.builtin import IntegerAttr, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.dialects.dense import from_array
-from mesh_dialect.dialects.properties import integer
-from mesh_dialect.dialects.stablehlo.checks import data_of
+from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.dialects.stablehlo.windows import Window, convolution_windows, reduction_windows
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import register_rule
 from mesh_dialect.rules.rule import Factors, Rule, Shifted, plain
+from mesh_dialect.rules.slicing import rows_under_windows
 from mesh_dialect.rules.stablehlo.reductions import contraction
-from mesh_dialect.rules.windows import rows_under_windows
 
 _ONE_BY_ONE = Window(1, 1, 0, 0, 1, 1)
 

@@ -15,8 +15,8 @@ from xdsl.ir.affine import (
     AffineSymExpr,
 )
 
+from mesh_dialect.runtime.guards import check_divisor
 from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.numbers import check_divisor
 
 
 def evaluate_affine(

@@ -9,11 +9,12 @@ from mesh_dialect.dialects.dense import to_array
 from mesh_dialect.dialects.elements import bit_width, dtype_of
 from mesh_dialect.dialects.properties import constant_attr, integer
 from mesh_dialect.ir.types import element_of
-from mesh_dialect.runtime.kernels.registry import once_per_session, register_kernel
+from mesh_dialect.runtime.guards import check_divisor
+from mesh_dialect.runtime.kernels.registry import register_kernel
+from mesh_dialect.runtime.kernels.session import once_per_session
 from mesh_dialect.runtime.numbers import (
     as_signed,
     as_unsigned,
-    check_divisor,
     divide_toward_zero,
     maximum,
     minimum,

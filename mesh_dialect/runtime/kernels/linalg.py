@@ -3,8 +3,8 @@
 import numpy as np
 from xdsl.ir import Operation
 
+from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS
 from mesh_dialect.dialects.properties import integer
-from mesh_dialect.dialects.structured import STRUCTURED_OPS
 from mesh_dialect.runtime.kernels.loop_nest import loop_nest_of
 from mesh_dialect.runtime.kernels.registry import register_kernel
 from mesh_dialect.runtime.numbers import widened

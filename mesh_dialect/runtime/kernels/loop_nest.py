@@ -12,17 +12,14 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineMap
 
+from mesh_dialect.dialects.linalg.structured import structured
 from mesh_dialect.dialects.properties import integer, name_of
-from mesh_dialect.dialects.structured import structured
+from mesh_dialect.runtime.guards import check_indices
 from mesh_dialect.runtime.kernels.affine import evaluate_affine
-from mesh_dialect.runtime.kernels.registry import (
-    bound_kernel,
-    evaluate_block,
-    evaluate_ops,
-    once_per_session,
-    visible_value,
-)
-from mesh_dialect.runtime.numbers import as_signed, as_unsigned, check_indices, widened
+from mesh_dialect.runtime.kernels.evaluation import evaluate_block, evaluate_ops, visible_value
+from mesh_dialect.runtime.kernels.registry import bound_kernel
+from mesh_dialect.runtime.kernels.session import once_per_session
+from mesh_dialect.runtime.numbers import as_signed, as_unsigned, widened
 
 _CHUNK = 2**22
 """The points of a reduction that are computed at once, which bounds temporary memory."""

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 from xdsl.ir import Operation
 
+from mesh_dialect.runtime.guards import check_divisor
 from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.numbers import as_signed, as_unsigned, check_divisor, float_info, width_of
+from mesh_dialect.runtime.numbers import as_signed, as_unsigned, float_info, width_of
 
 
 def _from_python(function: Callable[[float], float]) -> Callable[[np.ndarray], np.ndarray]:

@@ -11,9 +11,10 @@ from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.dialects.slices import mixed, pad_lists, slice_lists
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.runtime.kernels.registry import evaluate_block, register_kernel
-from mesh_dialect.runtime.numbers import check_indices
-from mesh_dialect.runtime.poison import check_size, poison
+from mesh_dialect.runtime.guards import check_indices, check_size
+from mesh_dialect.runtime.kernels.evaluation import evaluate_block
+from mesh_dialect.runtime.kernels.registry import register_kernel
+from mesh_dialect.runtime.poison import poison
 
 
 def _numbers(operands: Sequence[np.ndarray]) -> list[int]:

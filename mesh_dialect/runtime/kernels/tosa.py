@@ -11,12 +11,12 @@ from mesh_dialect.dialects.elements import dtype_of, integer_range
 from mesh_dialect.dialects.properties import integer, ints, name_of
 from mesh_dialect.dialects.tosa.parameters import int_list, zero_points
 from mesh_dialect.ir.types import element_of
+from mesh_dialect.runtime.guards import check_indices, check_size
 from mesh_dialect.runtime.kernels.arith import constant
 from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS, count_leading_zeros, in_f64
 from mesh_dialect.runtime.kernels.registry import register_kernel
 from mesh_dialect.runtime.numbers import (
     as_unsigned,
-    check_indices,
     divide_toward_zero,
     is_float,
     maximum,
@@ -24,7 +24,6 @@ from mesh_dialect.runtime.numbers import (
     saturated,
     widened,
 )
-from mesh_dialect.runtime.poison import check_size
 
 _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "abs": np.abs,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
 from mesh_dialect.limits import MAX_DEVICES
+from mesh_dialect.sharding.mesh import check_ids
 
 
 class ShardingType(IntEnum):
@@ -46,14 +46,6 @@ def transposed_iota(shape: Sequence[int], permutation: Sequence[int]) -> list[in
             steps = range(0, stride * shape[axis], stride)
             numbers = [number + step for number in numbers for step in steps]
     return numbers
-
-
-def check_ids(name: str, ids: Sequence[int]) -> None:
-    for device, count in Counter(ids).items():
-        if device < 0:
-            raise ValueError(f"{name} holds the negative id {device}")
-        if count > 1:
-            raise ValueError(f"{name} repeats device {device}")
 
 
 def _device_count(name: str, sizes: Sequence[int]) -> int:

@@ -8,26 +8,13 @@ from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, format_shape
 from mesh_dialect.sharding.op_sharding.proto import OpShardingProto, ShardingType
 from mesh_dialect.sharding.op_sharding.text import to_text
 from mesh_dialect.sharding.reduction import Reduction
-from mesh_dialect.sharding.sharding import REPLICATED, Sharding
+from mesh_dialect.sharding.sharding import REPLICATED, Sharding, unused_axes
 
 _NO_MESH_FORM = {
     ShardingType.TUPLE: "it is a tuple; convert each of its tuple_shardings",
     ShardingType.MANUAL: "it is manual, so the devices' data is not one global tensor",
     ShardingType.UNKNOWN: "it leaves the layout undecided",
 }
-
-
-def unused_axes(mesh: Mesh, used: Axes) -> list[Axis]:
-    """The axes and parts that lie between those in `used`."""
-    unused = []
-    for number, size in enumerate(mesh.static_shape):
-        cuts = [1]
-        for axis in sorted(axis for axis in used if axis.number == number):
-            cuts += axis.before, axis.before * (axis.size or size)
-        cuts.append(size)
-        gaps = zip(cuts[::2], cuts[1::2], strict=True)
-        unused += (Axis(number, start, end // start) for start, end in gaps if end > start)
-    return unused
 
 
 def _iota(mesh: Mesh, axes: Sequence[Axis]) -> tuple[tuple[int, ...], tuple[int, ...]]:

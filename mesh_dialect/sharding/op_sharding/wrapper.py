@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
-from mesh_dialect.sharding.mesh import Axes, Mesh
+from mesh_dialect.sharding.mesh import Axes, Mesh, check_ids
 from mesh_dialect.sharding.op_sharding import partition_spec, text, tiling, wire
-from mesh_dialect.sharding.op_sharding.proto import OpShardingProto, ShardingType, check_ids
+from mesh_dialect.sharding.op_sharding.proto import OpShardingProto, ShardingType
 from mesh_dialect.sharding.sharding import Sharding
 
 

@@ -8,11 +8,11 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.traits import SymbolTable
 
-from mesh_dialect.dialects.stablehlo.checks import data_of
+from mesh_dialect.dialects.properties import data_of
 from mesh_dialect.runtime.interpreter import Interpreter
 from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS, in_f64
 from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.kernels.stablehlo.results import result_shape
+from mesh_dialect.runtime.kernels.results import result_shape
 from mesh_dialect.runtime.kernels.stablehlo.sorting import top_k
 
 

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from xdsl.ir import Operation
 
-from mesh_dialect.dialects.properties import integer, ints
-from mesh_dialect.dialects.stablehlo.checks import data_of
+from mesh_dialect.dialects.properties import data_of, integer, ints
 from mesh_dialect.dialects.stablehlo.dimensions import ConvDimensionNumbers, DotDimensionNumbers
 from mesh_dialect.dialects.stablehlo.windows import Window, convolution_windows
 from mesh_dialect.runtime.kernels.registry import register_kernel
+from mesh_dialect.runtime.kernels.results import result_dtype
 from mesh_dialect.runtime.kernels.stablehlo.reductions import window_view
-from mesh_dialect.runtime.kernels.stablehlo.results import result_dtype
 from mesh_dialect.runtime.numbers import widened
 
 

@@ -6,12 +6,12 @@ import numpy as np
 from xdsl.ir import Operation
 
 from mesh_dialect.dialects.elements import integer_range
-from mesh_dialect.dialects.properties import integer
-from mesh_dialect.dialects.stablehlo.checks import data_of
+from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.ir.types import element_of
+from mesh_dialect.runtime.kernels.evaluation import evaluate_block
 from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS, count_leading_zeros
-from mesh_dialect.runtime.kernels.registry import evaluate_block, register_kernel
-from mesh_dialect.runtime.kernels.stablehlo.results import result_dtype
+from mesh_dialect.runtime.kernels.registry import register_kernel
+from mesh_dialect.runtime.kernels.results import result_dtype
 from mesh_dialect.runtime.numbers import (
     as_signed,
     divide_toward_zero,

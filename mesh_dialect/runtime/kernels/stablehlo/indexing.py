@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from xdsl.ir import Operation
 
-from mesh_dialect.dialects.properties import ints
-from mesh_dialect.dialects.stablehlo.checks import data_of
+from mesh_dialect.dialects.properties import data_of, ints
 from mesh_dialect.dialects.stablehlo.dimensions import GatherDimensionNumbers, others
 from mesh_dialect.runtime.kernels.registry import register_kernel
 from mesh_dialect.runtime.kernels.stablehlo.reducers import combine_at

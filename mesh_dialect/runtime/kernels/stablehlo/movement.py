@@ -8,9 +8,10 @@ from xdsl.ir import Operation
 from mesh_dialect.dialects.dense import to_array
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.runtime.kernels.registry import once_per_session, register_kernel
-from mesh_dialect.runtime.kernels.stablehlo.results import result_dtype, result_shape
-from mesh_dialect.runtime.poison import check_size
+from mesh_dialect.runtime.guards import check_size
+from mesh_dialect.runtime.kernels.registry import register_kernel
+from mesh_dialect.runtime.kernels.results import result_dtype, result_shape
+from mesh_dialect.runtime.kernels.session import once_per_session
 
 
 @register_kernel("stablehlo.constant")

@@ -5,9 +5,9 @@ import math
 import numpy as np
 from xdsl.ir import Operation
 
-from mesh_dialect.dialects.stablehlo.checks import data_of
+from mesh_dialect.dialects.properties import data_of
 from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.kernels.stablehlo.results import result_dtype, result_shape
+from mesh_dialect.runtime.kernels.results import result_dtype, result_shape
 
 _LOW = 2**32 - 1
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

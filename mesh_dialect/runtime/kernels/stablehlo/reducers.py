@@ -8,7 +8,8 @@ from xdsl.ir import Block
 
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of
-from mesh_dialect.runtime.kernels.registry import evaluate_block, once_per_session
+from mesh_dialect.runtime.kernels.evaluation import evaluate_block
+from mesh_dialect.runtime.kernels.session import once_per_session
 from mesh_dialect.runtime.numbers import is_float, widened
 
 Arrays = Sequence[np.ndarray]

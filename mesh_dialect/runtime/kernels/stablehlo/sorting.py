@@ -6,7 +6,8 @@ import numpy as np
 from xdsl.ir import Operation
 
 from mesh_dialect.dialects.properties import integer
-from mesh_dialect.runtime.kernels.registry import evaluate_block, register_kernel
+from mesh_dialect.runtime.kernels.evaluation import evaluate_block
+from mesh_dialect.runtime.kernels.registry import register_kernel
 from mesh_dialect.runtime.kernels.stablehlo.elementwise import total_order_key
 
 

@@ -7,7 +7,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.rules.regions import captured_values
+from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.rules.registry import is_repeatable
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class Evaluator:
         self._unknown: set[SSAValue] = set()
 
     def run(self, op: Operation, operands: "Sequence[ndarray]") -> "list[ndarray] | None":
-        from mesh_dialect.runtime.kernels.registry import evaluate_op
+        from mesh_dialect.runtime.kernels.evaluation import evaluate_op
 
         try:
             return evaluate_op(op, operands, self._known)

@@ -1,30 +1,28 @@
-"""linalg. Every structured op is read as the `linalg.generic` that it stands for."""
+"""One rule for every structured op, read as the `linalg.generic` that it stands for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
-from xdsl.dialects import arith as arith_ops
-from xdsl.dialects import math as math_ops
 from xdsl.ir import Operation, SSAValue
 from xdsl.ir.affine import AffineDimExpr
 
 from mesh_dialect.dialects.dense import splat_value
 from mesh_dialect.dialects.elements import byte_size
-from mesh_dialect.dialects.properties import constant_attr, integer
-from mesh_dialect.dialects.structured import (
+from mesh_dialect.dialects.linalg.structured import (
     OPS_WITH_WRITTEN_BODY,
     STRUCTURED_OPS,
     Structured,
     structured,
 )
+from mesh_dialect.dialects.properties import constant_attr
+from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
-from mesh_dialect.rules import arith, common, linalg_body
-from mesh_dialect.rules.linalg_argmax import with_argmax
-from mesh_dialect.rules.linalg_local import LoopNest, is_understood
-from mesh_dialect.rules.local.context import LocalOp
-from mesh_dialect.rules.regions import captured_values
+from mesh_dialect.rules import arith, common
+from mesh_dialect.rules.linalg import body
+from mesh_dialect.rules.linalg.argmax import with_argmax
+from mesh_dialect.rules.linalg.local import LoopNest, is_understood
 from mesh_dialect.rules.registry import Constants, register_rule
-from mesh_dialect.rules.rule import Dimensions, Mask, Rule, Statistic, plain
+from mesh_dialect.rules.rule import Dimensions, Rule, Statistic, plain
 from mesh_dialect.sharding.reduction import Reduction
 
 
@@ -73,8 +71,8 @@ def _with_reductions(rule: Rule, op: Operation, nest: Structured) -> tuple[Rule,
         return rule, None
     # A result that nobody reads, like the index beside PyTorch's row maximum, may be garbage.
     wanted = [i for i, result in enumerate(op.results) if result.first_use] or [0]
-    combiners = {i: linalg_body.combiner(nest, i, wanted) for i in wanted}
-    kinds = tuple(linalg_body.combiner_kind(combiners.get(i)) for i in range(len(op.results)))
+    combiners = {i: body.combiner(nest, i, wanted) for i in wanted}
+    kinds = tuple(body.combiner_kind(combiners.get(i)) for i in range(len(op.results)))
     first, only = len(nest.inputs), combiners.get(0) if len(op.results) == 1 else None
     if (
         only
@@ -98,9 +96,7 @@ def _with_reductions(rule: Rule, op: Operation, nest: Structured) -> tuple[Rule,
     ), None
 
 
-def _row_factors(
-    nest: Structured, lookups: Mapping[SSAValue, linalg_body.Lookup]
-) -> dict[int, int]:
+def _row_factors(nest: Structured, lookups: Mapping[SSAValue, body.Lookup]) -> dict[int, int]:
     """If the result is one table's element: a factor for each dimension that is looked up."""
     if len(lookups) != 1 or len(nest.outputs) != 1 or not _overwrites(nest, 0):
         return {}
@@ -108,7 +104,7 @@ def _row_factors(
         return {}
     ((table, lookup),) = lookups.items()
     element = lookup.op.results[0]
-    if linalg_body.yielded(nest.body)[0] is not element or not element.has_one_use():
+    if body.yielded(nest.body)[0] is not element or not element.has_one_use():
         return {}
     rows = (d for d, loop in enumerate(lookup.loops) if loop is None and shape_of(table)[d])
     return {d: factor for factor, d in enumerate(rows, len(nest.iterators))}
@@ -116,7 +112,7 @@ def _row_factors(
 
 def _with_copying(rule: Rule, op: Operation, nest: Structured) -> Rule:
     """Notes that a fill, a broadcast or a transpose only repeats the elements of an input."""
-    source = linalg_body.yielded(nest.body)[0]
+    source = body.yielded(nest.body)[0]
     inputs: list[SSAValue] = list(nest.body.args[: len(nest.inputs)])
     if len(op.results) != 1 or source not in inputs or not _overwrites(nest, 0):
         return rule
@@ -137,7 +133,7 @@ def loop_nest(op: Operation, constants: Constants) -> Rule | None:
     tables = list(
         filter(is_tensor, captured_values(op) if op.name in OPS_WITH_WRITTEN_BODY else ())
     )
-    found = ((table, linalg_body.lookup_of(nest, table, extents, constants)) for table in tables)
+    found = ((table, body.lookup_of(nest, table, extents, constants)) for table in tables)
     lookups = {table: lookup for table, lookup in found if lookup}
     row_factors = _row_factors(nest, lookups)
     for table in tables:
@@ -147,7 +143,7 @@ def loop_nest(op: Operation, constants: Constants) -> Rule | None:
         )
 
     # What stays of the output, or accumulates in it, must be partial like the result.
-    ways = linalg_body.linearity(nest.body, op.operands)
+    ways = body.linearity(nest.body, op.operands)
     positional = lookups or any(inner.name == "linalg.index" for inner in nest.body.walk())
     rule = Rule(
         tuple(operands),
@@ -173,46 +169,4 @@ def loop_nest(op: Operation, constants: Constants) -> Rule | None:
         rule = replace(rule, reduced=frozenset(row_factors.values()), kinds=kinds, static_hook=True)
     return replace(
         rule, localize=LoopNest(nest, extents, lookups, row_factors, candidates).localize
-    )
-
-
-@register_rule("linalg.softmax")
-def softmax(op: Operation) -> Rule | None:
-    """Over a split dimension, devices exchange each row's maximum and sum."""
-    if not op.results:
-        return None
-    shape, element = shape_of(op.results[0]), element_of(op.results[0])
-    axis = integer(op, "dimension")
-
-    def localize(local: LocalOp) -> Sequence[SSAValue]:
-        build, axes, value = local.build, local.axes_of([axis]), local.operands[0]
-        if not axes:
-            return local.clone()
-
-        def statistic(
-            rows: SSAValue, kind: Reduction, combiner: type[arith_ops.AddfOp | arith_ops.MaximumfOp]
-        ) -> SSAValue:
-            start = build.full(build.sizes(rows, {axis: 1}), build.neutral(kind, element))
-            own = build.reduce(rows, axis, start, lambda a, b: build.value(combiner(a, b)))
-            return build.all_reduce(own, axes, kind)
-
-        def exponential(x: SSAValue, largest: SSAValue) -> SSAValue:
-            return build.value(math_ops.ExpOp(build.value(arith_ops.SubfOp(x, largest))))
-
-        powers = build.map(
-            [value, statistic(value, Reduction.MAX, arith_ops.MaximumfOp)], exponential
-        )
-        total = statistic(powers, Reduction.SUM, arith_ops.AddfOp)
-        result = build.map([powers, total], lambda a, b: build.value(arith_ops.DivfOp(a, b)))
-        return [build.cast(result, local.result_types[0])]
-
-    dimensions = plain(range(len(shape)))
-    return Rule(
-        (dimensions, dimensions),
-        (dimensions,),
-        reduced=frozenset([axis]),
-        masks=(Mask(0, Reduction.MAX),),
-        exchanges=(Statistic("all_reduce", (axis,), 0, byte_size(element)),) * 2,
-        unread=frozenset(() if None in shape else (1,)),
-        localize=localize,
     )

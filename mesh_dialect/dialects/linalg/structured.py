@@ -9,8 +9,8 @@ from xdsl.dialects.builtin import MemRefType, TensorType
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
-from mesh_dialect.dialects.named_bodies import UNARY, build_body
-from mesh_dialect.dialects.named_loops import LOOP_NESTS, STRIDED_OPS, default_maps, window_count
+from mesh_dialect.dialects.linalg.bodies import UNARY, build_body
+from mesh_dialect.dialects.linalg.loops import LOOP_NESTS, STRIDED_OPS, default_maps, window_count
 from mesh_dialect.dialects.properties import ints
 
 _BINARY_OPS = ("add", "sub", "mul", "div", "div_unsigned", "max", "min", "powf")

@@ -7,11 +7,11 @@ from xdsl.dialects.linalg.ops import YieldOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.linalg.structured import Structured
 from mesh_dialect.dialects.properties import integer
-from mesh_dialect.dialects.structured import Structured
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules import arith
-from mesh_dialect.rules.linalg_body import yielded
+from mesh_dialect.rules.linalg.body import yielded
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.tensors import projection, static_shape
 from mesh_dialect.rules.rule import Mask, Rule, Statistic

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.diagnostics import position_in
-from mesh_dialect.ir.mesh_op import find_mesh_op
-from mesh_dialect.ir.syntax import OnMeshOp
+from mesh_dialect.ir.on_mesh import OnMeshOp
+from mesh_dialect.ir.symbols import find_mesh_op
 from mesh_dialect.rules.local.devices import DeviceBuilder
 
 

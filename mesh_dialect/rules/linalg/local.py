@@ -7,12 +7,12 @@ from xdsl.dialects.builtin import i1
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineDimExpr
 
+from mesh_dialect.dialects.linalg.structured import Structured
 from mesh_dialect.dialects.properties import integer
-from mesh_dialect.dialects.structured import Structured
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules.arith import DIVISOR_OF
 from mesh_dialect.rules.common import lookup_kind
-from mesh_dialect.rules.linalg_body import Lookup
+from mesh_dialect.rules.linalg.body import Lookup
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.rules.local.tensors import static_shape

@@ -18,11 +18,3 @@ def import_annotations(ctx: Context, module: ModuleOp) -> None:
     for importer in _IMPORTS:
         if importer.applies_to(module):
             importer.rewrite(ctx, module)
-
-
-def modules_in(module: ModuleOp) -> list[ModuleOp]:
-    """`module` and those nested in it, each with symbols of its own."""
-    modules = [module]
-    for outer in modules:
-        modules += (op for op in outer.ops if isinstance(op, ModuleOp))
-    return modules

@@ -5,7 +5,7 @@ from xdsl.ir import Operation
 
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.runtime.poison import check_size
+from mesh_dialect.runtime.guards import check_size
 
 
 def result_dtype(op: Operation, index: int = 0) -> np.dtype:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr
 
+from mesh_dialect.dialects.linalg.structured import Structured
 from mesh_dialect.dialects.properties import integer
-from mesh_dialect.dialects.structured import Structured
 from mesh_dialect.ir.types import is_tensor, shape_of
 from mesh_dialect.rules import arith
 from mesh_dialect.rules.registry import Constants

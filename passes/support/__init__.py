@@ -1,0 +1,1 @@
+"""What several passes use. Nothing here is a pass."""
