@@ -1,6 +1,8 @@
 """The one exception and the one warning that users see, and the positions they point at."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ArrayAttr, CallSiteLoc, FileLineColLoc, FusedLoc, NameLoc
@@ -66,3 +68,12 @@ class MeshWarning(_Diagnostic, UserWarning):
 
 def warn(message: str, at: Operation | Position | None = None) -> None:
     warnings.warn(MeshWarning(message, at), stacklevel=2)
+
+
+@contextmanager
+def errors_at(place: Operation | Position) -> Iterator[None]:
+    """The plain values raise a ValueError, since they know no position. This gives it one."""
+    try:
+        yield
+    except ValueError as error:
+        raise MeshError(str(error), place) from None

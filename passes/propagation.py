@@ -109,7 +109,7 @@ class PropagationPass(AtomicPass):
             for root in calls.roots():
                 solution, callees = solve(calls, root), Specializations()
                 written[root] = _Annotator(solution, solution.graph.root, callees).write(), callees
-            install(inner, calls, written)
+            install(inner, written)
 
 
 def value_shardings(ctx: Context, module: ModuleOp) -> dict[SSAValue, Placement]:

@@ -8,15 +8,16 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
-from xdsl.dialects.builtin import ArrayAttr, ModuleOp, SymbolRefAttr
+from xdsl.dialects.builtin import ModuleOp
 
-from mesh_dialect.analysis.calls import entry_functions, find_function, functions_of
+from mesh_dialect.analysis.calls import defined_functions, entry_functions, find_function
 from mesh_dialect.backends import Backend
 from mesh_dialect.backends.mpi.cluster import is_follower, one_voice
 from mesh_dialect.diagnostics import MeshError, position_of, warn
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.dialects.verifier import verify_module
+from mesh_dialect.ir.symbols import functions_of, symbols_used_by
 from mesh_dialect.ir.types import element_of, tensor_type
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.runtime.check import Reference, check_without_original
@@ -37,8 +38,8 @@ _MOST_LISTED_RESULTS = 8
 def _entries(module: ModuleOp, options: Namespace) -> list[str]:
     if options.entry is not None:
         return [find_function(module, options.entry.removeprefix("@")).sym_name.data]
-    defined = [function for function in functions_of(module).values() if function.body.blocks]
-    names = [function.sym_name.data for function in entry_functions(module) or defined]
+    functions = entry_functions(module) or defined_functions(module).values()
+    names = [function.sym_name.data for function in functions]
     if not names:
         raise MeshError("the module has no function to run", module)
     if len(names) == 1 or (options.check and not options.inputs and not options.output):
@@ -54,11 +55,7 @@ def _needed_by(entry: str, module: ModuleOp) -> ModuleOp:
     unreached = functions_of(module)
     pending = [unreached.pop(entry)]
     while pending:
-        for op in pending.pop().walk():
-            for attribute in (*op.properties.values(), *op.attributes.values()):
-                for item in attribute.data if isinstance(attribute, ArrayAttr) else (attribute,):
-                    if isinstance(item, SymbolRefAttr) and item.string_value() in unreached:
-                        pending.append(unreached.pop(item.string_value()))
+        pending += map(unreached.pop, symbols_used_by(pending.pop()) & unreached.keys())
     dropped = set(unreached.values())
     copy = ModuleOp([op.clone() for op in module.ops if op not in dropped], module.attributes)
     copy.location = module.location

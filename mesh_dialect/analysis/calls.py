@@ -7,55 +7,40 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.symbols import functions_of, lookup_function
 from mesh_dialect.limits import MAX_CALL_DEPTH, MAX_OPS_THROUGH_CALLS
-
-
-class Functions:
-    """Finds callees in constant time, where a symbol lookup would scan the module."""
-
-    def __init__(self) -> None:
-        self._tables: dict[Operation, dict[str, FuncOp]] = {}
-        self._calls: dict[FuncOp, list[CallOp]] = {}
-
-    def callee(self, caller: FuncOp, call: CallOp) -> FuncOp | None:
-        """None if the callee has no body here."""
-        module = caller.parent_op()
-        if module is None:
-            return None
-        if module not in self._tables:
-            self._tables[module] = defined_functions(module)
-        return self._tables[module].get(call.callee.string_value())
-
-    def _callees(self, caller: FuncOp) -> Iterator[FuncOp]:
-        if caller not in self._calls:
-            self._calls[caller] = [op for op in caller.walk() if isinstance(op, CallOp)]
-        return filter(None, (self.callee(caller, call) for call in self._calls[caller]))
-
-    def callees_first(self, entry: FuncOp, known: Container[FuncOp] = ()) -> list[FuncOp]:
-        """What `entry` reaches, and last itself. Only a recursive call points down the list."""
-        if entry in known:
-            return []
-        order, seen, stack = [], {entry}, [(entry, self._callees(entry))]
-        while stack:
-            function, callees = stack[-1]
-            callee = next((f for f in callees if f not in seen and f not in known), None)
-            if callee is None:
-                order.append(function)
-                stack.pop()
-            else:
-                seen.add(callee)
-                stack.append((callee, self._callees(callee)))
-        return order
-
-
-def functions_of(module: ModuleOp) -> dict[str, FuncOp]:
-    return {op.sym_name.data: op for op in module.ops if isinstance(op, FuncOp)}
 
 
 def defined_functions(module: Operation) -> dict[str, FuncOp]:
     """Those that have a body."""
-    ops = module.regions[0].block.ops
-    return {op.sym_name.data: op for op in ops if isinstance(op, FuncOp) and op.body.blocks}
+    return {name: f for name, f in functions_of(module).items() if f.body.blocks}
+
+
+def callee_of(op: Operation) -> FuncOp | None:
+    """None unless `op` calls a function that has a body here."""
+    callee = lookup_function(op, op.callee.string_value()) if isinstance(op, CallOp) else None
+    return callee if callee is not None and callee.body.blocks else None
+
+
+def _callees(caller: FuncOp) -> Iterator[FuncOp]:
+    return filter(None, map(callee_of, caller.walk()))
+
+
+def callees_first(entry: FuncOp, known: Container[FuncOp] = ()) -> list[FuncOp]:
+    """What `entry` reaches, and last itself. Only a recursive call points down the list."""
+    if entry in known:
+        return []
+    order, seen, stack = [], {entry}, [(entry, _callees(entry))]
+    while stack:
+        function, callees = stack[-1]
+        callee = next((f for f in callees if f not in seen and f not in known), None)
+        if callee is None:
+            order.append(function)
+            stack.pop()
+        else:
+            seen.add(callee)
+            stack.append((callee, _callees(callee)))
+    return order
 
 
 def find_function(module: ModuleOp, name: str) -> FuncOp:
@@ -87,7 +72,6 @@ def reachable_ops(entry: FuncOp) -> list[Operation]:
     """Every op of `entry` and of what it calls, once."""
     ops: list[Operation] = []
     counts: dict[FuncOp, int] = {}
-    functions = Functions()
 
     def count(function: FuncOp, depth: int) -> int:
         if function not in counts:
@@ -96,8 +80,7 @@ def reachable_ops(entry: FuncOp) -> list[Operation]:
             counts[function] = 0
             own = list(function.walk())
             ops.extend(own)
-            calls = (op for op in own if isinstance(op, CallOp))
-            callees = filter(None, (functions.callee(function, call) for call in calls))
+            callees = filter(None, map(callee_of, own))
             counts[function] = len(own) + sum(count(callee, depth + 1) for callee in callees)
         return counts[function]
 

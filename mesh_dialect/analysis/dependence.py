@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from mesh_dialect.analysis.calls import Functions
+from mesh_dialect.analysis.calls import callee_of, callees_first
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.rules.control import CONTROL_FLOW
 
@@ -38,14 +38,13 @@ def _flows_through(op: Operation) -> list[_Flow]:
 
 class _Analysis:
     def __init__(self, entry: FuncOp) -> None:
-        self._functions = Functions()
         self.origins: dict[FuncOp, list[list[_Origin]]] = {}
-        for function in self._functions.callees_first(entry):
+        for function in callees_first(entry):
             self.origins[function] = self._trace(function)
 
-    def _flows(self, function: FuncOp, ops: Sequence[Operation]) -> Iterator[_Flow]:
+    def _flows(self, ops: Sequence[Operation]) -> Iterator[_Flow]:
         for op in ops:
-            callee = self._functions.callee(function, op) if isinstance(op, CallOp) else None
+            callee = callee_of(op)
             if callee is not None and callee in self.origins:
                 for result, origins in zip(op.results, self.origins[callee], strict=False):
                     yield [op.operands[o] if isinstance(o, int) else o for o in origins], [result]
@@ -53,12 +52,12 @@ class _Analysis:
             yield from (through := _flows_through(op))
             if op.regions:
                 inner = [o for region in op.regions for block in region.blocks for o in block.ops]
-                yield from self._flows(function, inner)
+                yield from self._flows(inner)
                 yield from through
 
     def _trace(self, function: FuncOp) -> list[list[_Origin]]:
         """Sets of origins are bit masks, which a training step's many values can afford."""
-        flows = list(self._flows(function, [o for b in function.body.blocks for o in b.ops]))
+        flows = list(self._flows([o for b in function.body.blocks for o in b.ops]))
         bits: dict[_Origin, int] = {}
         masks: dict[Hashable, int] = defaultdict(int)
 

@@ -9,9 +9,8 @@ from typing import Any
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineDimExpr
 
-from mesh_dialect.analysis.sizes import known_product
 from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS, structured
-from mesh_dialect.ir.types import shape_of
+from mesh_dialect.ir.types import known_product, shape_of
 
 _ADDS = ("arith.addf", "arith.addi", "complex.add")
 _MULTIPLIES = ("arith.mulf", "arith.muli", "complex.mul")

@@ -7,10 +7,10 @@ donated. An op holds its operands and its results at once: nothing is fused or u
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from mesh_dialect.analysis.calls import Functions
+from mesh_dialect.analysis.calls import callee_of, callees_first
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.analysis.trips import unchanged_carry
 from mesh_dialect.rules import control
@@ -43,7 +43,6 @@ class Liveness:
     """Walks each function once, however often it is called."""
 
     def __init__(self) -> None:
-        self._functions = Functions()
         self._usage: dict[FuncOp, _Usage] = {}
         self._sizes: dict[int, tuple[int, Attribute]] = {}
 
@@ -63,11 +62,11 @@ class Liveness:
         return self._of(function).peak
 
     def _of(self, entry: FuncOp) -> _Usage:
-        for function in self._functions.callees_first(entry, self._usage):
-            self._usage[function] = self._blocks(function, list(function.body.blocks))
+        for function in callees_first(entry, self._usage):
+            self._usage[function] = self._blocks(list(function.body.blocks))
         return self._usage[entry]
 
-    def _blocks(self, function: FuncOp, blocks: list[Block]) -> _Usage:
+    def _blocks(self, blocks: list[Block]) -> _Usage:
         """Walks backwards: a value comes alive at its last use and dies at its definition."""
         arguments = set(blocks[0].args if blocks else ())
         # What a loop hands on unchanged stays in the buffer of the loop's operand.
@@ -81,7 +80,7 @@ class Liveness:
             for op in reversed(block.ops):
                 held -= self._total(alive.intersection(op.results))
                 alive.difference_update(op.results)
-                regions = [self._blocks(function, list(r.blocks)) for r in op.regions]
+                regions = [self._blocks(list(r.blocks)) for r in op.regions]
                 captured = set().union(*(region.captured for region in regions))
                 used = captured.union(op.operands)
                 usage.captured.update(v for v in used if v not in own and v not in aliases)
@@ -97,7 +96,7 @@ class Liveness:
                         usage.live.update((o, around + n) for o, n in region.live.items())
                     inside = max(region.peak for region in regions)
                     live = max(held, around + inside, after + self._total(op.results))
-                elif isinstance(op, CallOp) and (callee := self._callee(function, op)):
+                elif (called := callee_of(op)) and (callee := self._usage.get(called)):
                     # Both bound it from above: the operands are kept, or the callee has copies.
                     live = max(held, min(held + callee.temporaries, after + callee.peak))
                 usage.live[op] = live
@@ -106,10 +105,6 @@ class Liveness:
             if block is not blocks[0]:
                 held -= self._total(alive.intersection(block.args))
         return usage
-
-    def _callee(self, caller: FuncOp, call: CallOp) -> _Usage | None:
-        callee = self._functions.callee(caller, call)
-        return None if callee is None else self._usage.get(callee)
 
 
 def live_bytes(function: FuncOp) -> dict[Operation, int]:

@@ -13,14 +13,15 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, Region
 
-from mesh_dialect.analysis.calls import Functions
+from mesh_dialect.analysis.calls import callee_of, callees_first, defined_functions
 from mesh_dialect.analysis.flops import convolution_flops, dot_flops
 from mesh_dialect.analysis.memory import BRANCHES, Liveness, is_control_flow
-from mesh_dialect.analysis.sizes import is_dynamic, tensor_bytes
+from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.collectives import AllSliceOp
+from mesh_dialect.ir.types import is_dynamic
 from mesh_dialect.resharding.cost import bytes_sent, seconds_taken
 
 FIGURES = ("bytes_sent", "collectives", "peak_bytes", "dot_flops", "convolution_flops")
@@ -97,7 +98,6 @@ class Costs:
 
     def __init__(self) -> None:
         self.liveness = Liveness()
-        self._functions = Functions()
         self._bodies: dict[FuncOp, _Body] = {}
 
     def summary(self, function: FuncOp) -> Summary:
@@ -116,7 +116,7 @@ class Costs:
     def reached(self, function: FuncOp) -> dict[FuncOp, int]:
         """`function` and its callees, with the times that each runs."""
         self._body(function)
-        runs = dict.fromkeys(reversed(self._functions.callees_first(function)), 0) | {function: 1}
+        runs = dict.fromkeys(reversed(callees_first(function)), 0) | {function: 1}
         done = set()
         for caller in runs:
             done.add(caller)
@@ -137,44 +137,43 @@ class Costs:
         return [c for callee in self.reached(function) for c in self._bodies[callee].caveats]
 
     def _body(self, entry: FuncOp) -> _Body:
-        for function in self._functions.callees_first(entry, self._bodies):
+        for function in callees_first(entry, self._bodies):
             body = _Body()
-            body.totals = self._region(function, body, function.body, 1)
-            if any(is_dynamic(op.results or op.operands) for op in function.walk()) or is_dynamic(
-                function.args
-            ):
+            body.totals = self._region(body, function.body, 1)
+            values = (v for op in function.walk() for v in op.results or op.operands)
+            if is_dynamic(function.args) or is_dynamic(values):
                 body.doubt(function, "each `?` size counts as 1", ["peak_bytes"])
             self._bodies[function] = body
         return self._bodies[entry]
 
-    def _region(self, function: FuncOp, body: _Body, region: Region, runs: int) -> _Totals:
+    def _region(self, body: _Body, region: Region, runs: int) -> _Totals:
         """The totals of `runs` runs of `region`."""
         totals: _Totals = defaultdict(int)
         for block in region.blocks if runs else ():
             for op in block.ops:
-                for name, amount in self._op(function, body, op, runs).items():
+                for name, amount in self._op(body, op, runs).items():
                     if amount:
                         totals[name] += amount
-        if len(region.blocks) > 1:
+        if len(region.blocks) > 1 and region.parent is not None:
             message = "each block of this control-flow graph counts once"
-            body.doubt(region.parent or function, message, [*totals, "peak_bytes"])
+            body.doubt(region.parent, message, [*totals, "peak_bytes"])
         return totals
 
-    def _op(self, function: FuncOp, body: _Body, op: Operation, runs: int) -> _Totals:
+    def _op(self, body: _Body, op: Operation, runs: int) -> _Totals:
         if isinstance(op, CollectiveOp):
             return _collective(body, op, runs)
         if isinstance(op, CallOp):
-            return self._call(function, body, op, runs)
+            return self._call(body, op, runs)
         if is_control_flow(op):
-            return self._control_flow(function, body, op, runs)
+            return self._control_flow(body, op, runs)
         flops = {"dot_flops": dot_flops(op), "convolution_flops": convolution_flops(op)}
         totals = {name: amount * runs for name, amount in flops.items() if amount}
         if totals and is_dynamic((*op.operands, *op.results)):
             body.doubt(op, "each `?` size counts as 1", totals)
         return totals
 
-    def _call(self, function: FuncOp, body: _Body, call: CallOp, runs: int) -> _Totals:
-        callee = self._functions.callee(function, call)
+    def _call(self, body: _Body, call: CallOp, runs: int) -> _Totals:
+        callee = callee_of(call)
         if callee is None:
             body.doubt(call, f"{call.callee} has no body, so it counts as free", FIGURES)
             return {}
@@ -185,7 +184,7 @@ class Costs:
         body.inexact |= self._bodies[callee].inexact
         return {name: amount * runs for name, amount in self._bodies[callee].totals.items()}
 
-    def _control_flow(self, function: FuncOp, body: _Body, op: Operation, runs: int) -> _Totals:
+    def _control_flow(self, body: _Body, op: Operation, runs: int) -> _Totals:
         trips = trip_count(op)
         counts = [1] * len(op.regions)
         if trips is not None:
@@ -193,7 +192,7 @@ class Costs:
             counts = [trips + 1, trips][-len(op.regions) :]
         totals: _Totals = defaultdict(int)
         for region, count in zip(op.regions, counts, strict=True):
-            for name, amount in self._region(function, body, region, runs * count).items():
+            for name, amount in self._region(body, region, runs * count).items():
                 totals[name] = (
                     max(totals[name], amount) if op.name in BRANCHES else totals[name] + amount
                 )
@@ -219,7 +218,6 @@ def _collective(body: _Body, op: CollectiveOp, runs: int) -> _Totals:
 
 def summarize(module: ModuleOp, name: str) -> Summary:
     """The costs of the function `name` of a partitioned `module`."""
-    for op in module.ops:
-        if isinstance(op, FuncOp) and op.sym_name.data == name and op.body.blocks:
-            return Costs().summary(op)
-    raise MeshError(f"the module defines no function @{name}")
+    if (function := defined_functions(module).get(name)) is None:
+        raise MeshError(f"the module defines no function @{name}")
+    return Costs().summary(function)

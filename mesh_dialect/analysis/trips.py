@@ -3,12 +3,11 @@
 import operator
 from collections.abc import Callable
 
-from xdsl.dialects.builtin import IntegerType, Signedness
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from mesh_dialect.dialects.definitions import terminator_of
-from mesh_dialect.dialects.elements import bit_width
-from mesh_dialect.dialects.properties import constant_of, integer
+from mesh_dialect.dialects.elements import integer_range, is_boolean
+from mesh_dialect.dialects.properties import constant_of, integer, keyword_of
 from mesh_dialect.ir.queries import MeshShapeOp
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules.control import LOOPS
@@ -50,11 +49,8 @@ def _source(value: SSAValue) -> SSAValue:
 
 
 def _fits(number: int, value: SSAValue) -> bool:
-    element = element_of(value)
-    count = 2 ** bit_width(element)
-    if isinstance(element, IntegerType) and element.signedness.data is Signedness.UNSIGNED:
-        return 0 <= number < count
-    return -count // 2 <= number < count // 2
+    low, high = integer_range(element_of(value))
+    return low <= number <= high and not is_boolean(element_of(value))
 
 
 def _carry(loop: Operation, value: SSAValue) -> int | None:
@@ -145,7 +141,7 @@ def _while_trips(loop: Operation) -> int | None:
         predicate = integer(compare, "predicate")
         direction, unsigned = _CMPI_PREDICATES[predicate], predicate >= _FIRST_UNSIGNED_PREDICATE
     elif compare.name == "stablehlo.compare":
-        direction = str(compare.get_attr_or_prop("comparison_direction")).rstrip(">")[-2:]
+        direction = keyword_of(compare.get_attr_or_prop("comparison_direction"))
     else:
         return None
     counter, limit = compare.operands

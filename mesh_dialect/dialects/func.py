@@ -1,36 +1,14 @@
 """xDSL's func. Declarations keep their attributes, and a call finds its callee at once."""
 
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, SymbolRefAttr
-from xdsl.ir import Operation
 from xdsl.parser import Parser
-from xdsl.traits import SymbolTable
+from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.dialects.definitions import extended, require, require_types
-
-_functions: WeakKeyDictionary[Operation, WeakValueDictionary[str, func.FuncOp]] = (
-    WeakKeyDictionary()
-)
-
-
-def _find_function(user: Operation, name: str) -> func.FuncOp | None:
-    """The index is checked on each use, and built anew when the module has changed."""
-    table = user.parent_op()
-    while table is not None and not table.has_trait(SymbolTable, value_if_unregistered=False):
-        table = table.parent_op()
-    if table is None:
-        return None
-    found = _functions.get(table, {}).get(name)
-    if found is None or found.parent_op() is not table or found.sym_name.data != name:
-        ops = table.regions[0].block.ops
-        _functions[table] = WeakValueDictionary(
-            {op.sym_name.data: op for op in ops if isinstance(op, func.FuncOp)}
-        )
-        found = _functions[table].get(name)
-    return found
+from mesh_dialect.ir.symbols import lookup_function
 
 
 def _parse_argument_attributes(parser: Parser) -> DictionaryAttr:
@@ -81,9 +59,9 @@ class CallOp(func.CallOp):
         require(is_flat and len(self.properties) == 1, "its one property must be a callee")
         require(not self.regions and not self.successors, "it takes no region or successor")
         name = self.callee.root_reference.data
-        function = _find_function(self, name)
-        require(function, f"there is no function @{name}")
-        assert function is not None
+        function = lookup_function(self, name)
+        if function is None:
+            raise VerifyException(f"there is no function @{name}")
         signature = function.function_type
         require_types(self.operand_types, signature.inputs, f"the arguments of @{name}")
         require_types(self.result_types, signature.outputs, f"the results of @{name}")

@@ -1,5 +1,6 @@
 """An op's properties as plain values, by the names that MLIR's generic form gives them."""
 
+import re
 from typing import TYPE_CHECKING, Any, cast
 
 from xdsl.dialects.builtin import (
@@ -13,7 +14,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.dialects.dense import to_array
+from mesh_dialect.dialects.dense import splat_value, to_array
 
 if TYPE_CHECKING:
     import numpy as np
@@ -80,6 +81,12 @@ def constant_attr(value: SSAValue) -> Attribute | None:
     return value.op.get_attr_or_prop("values") if attr is None else attr
 
 
+def constant_number(value: SSAValue) -> Any:
+    """The number that fills `value`, if a constant op defines it so; otherwise None."""
+    attr = constant_attr(value)
+    return None if attr is None else splat_value(attr)
+
+
 def constant_of(value: SSAValue) -> "np.ndarray[Any, Any] | None":
     """The contents of `value` if a constant op defines it and the file holds its data."""
     if (attr := constant_attr(value)) is None:
@@ -93,3 +100,11 @@ def constant_of(value: SSAValue) -> "np.ndarray[Any, Any] | None":
 def data_of(op: Operation, name: str) -> Any:
     """The plain value of an enum, string or dimension-number property; None if it is absent."""
     return getattr(op.properties.get(name), "data", None)
+
+
+def keyword_of(attr: Attribute | None, default: str = "") -> str:
+    """The `add` of `#linalg.binary_fn<add>`, or the `LT` of `#stablehlo<... LT>`, in any class."""
+    if attr is None:
+        return default
+    data = getattr(attr, "data", None)
+    return re.findall(r"\w+", str(attr if data is None else data))[-1]

@@ -32,6 +32,7 @@ from mesh_dialect.dialects.definitions import (
 )
 from mesh_dialect.dialects.elements import bit_width
 from mesh_dialect.dialects.properties import integer, ints, ints_in
+from mesh_dialect.dialects.slices import static_slice_lists
 from mesh_dialect.ir.types import from_sentinels
 
 
@@ -70,7 +71,7 @@ def _check_expand(op: Any) -> None:
 def _check_slice(op: Operation, whole: SSAValue, part: SSAValue) -> None:
     _same_elements(op)
     shape = sizes_of(whole)
-    lists = [from_sentinels(ints(op, f"static_{name}")) for name in ("offsets", "sizes", "strides")]
+    lists = static_slice_lists(op)
     require(
         all(len(entries) == len(shape) for entries in lists),
         f"it needs {len(shape)} offsets, sizes and strides",

@@ -28,6 +28,8 @@ from mesh_dialect.ir.types import element_of, shape_of, with_shape
 from mesh_dialect.sharding.mesh import Axis, Shape, format_shape
 from mesh_dialect.sharding.reduction import Reduction
 
+REGATHERED = "regathered"
+"""A collective that is repeated to save memory has its own number here, so CSE leaves it."""
 _DEVICE_FIELDS = ("root", "destination", "source")
 _OPTIONAL_FIELDS = ("reduction", "source", "target_axes", "pairs")
 

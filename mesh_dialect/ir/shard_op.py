@@ -120,3 +120,10 @@ class ShardOp(IRDLOperation):
         printer.print_op_attributes(self.attributes)
         printer.print_string(" : ")
         printer.print_attribute(self.result.type)
+
+
+def unannotated(value: SSAValue) -> SSAValue:
+    """`value` before any annotations."""
+    while isinstance(value.owner, ShardOp):
+        value = value.owner.src
+    return value

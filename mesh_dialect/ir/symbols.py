@@ -1,17 +1,58 @@
-"""Finding meshes by name, and declaring new symbols."""
+"""Finding meshes and functions by name, and declaring new symbols."""
 
+from collections.abc import Container
 from itertools import count
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from xdsl.dialects.builtin import (
+    ArrayAttr,
     ModuleOp,
     StringAttr,
+    SymbolRefAttr,
 )
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.sharding.mesh import Mesh, format_shape
+
+_functions: WeakKeyDictionary[Operation, WeakValueDictionary[str, FuncOp]] = WeakKeyDictionary()
+
+
+def _table_around(user: Operation) -> Operation | None:
+    table: Operation | None = user
+    while table is not None and not table.has_trait(SymbolTable, value_if_unregistered=False):
+        table = table.parent_op()
+    return table
+
+
+def lookup_function(user: Operation, name: str) -> FuncOp | None:
+    """In constant time, where xDSL scans the module. A stale index is built anew."""
+    if (table := _table_around(user)) is None:
+        return None
+    found = _functions.get(table, {}).get(name)
+    if found is None or found.parent_op() is not table or found.sym_name.data != name:
+        _functions[table] = WeakValueDictionary(functions_of(table))
+        found = _functions[table].get(name)
+    return found
+
+
+def functions_of(module: Operation) -> dict[str, FuncOp]:
+    return {op.sym_name.data: op for op in module.regions[0].block.ops if isinstance(op, FuncOp)}
+
+
+def find_mesh_op(user: Operation, name: str) -> MeshOp:
+    """The declaration of the mesh that `user` calls `name`."""
+    table, declared = _table_around(user), []
+    for op in table.regions[0].block.ops if table else ():
+        if isinstance(op, MeshOp):
+            if op.sym_name.data == name:
+                return op
+            declared.append(f"@{op.sym_name.data}")
+    known = f"the meshes are {', '.join(declared)}" if declared else "no mesh is declared"
+    raise VerifyException(f"unknown mesh @{name}: {known}")
 
 
 def find_mesh(user: Operation, name: str) -> Mesh:
@@ -26,6 +67,17 @@ def meshes_of(module: ModuleOp) -> dict[str, Mesh]:
 def symbol_names(table: Operation) -> set[str]:
     names = (op.get_attr_or_prop("sym_name") for op in table.regions[0].block.ops)
     return {name.data for name in names if isinstance(name, StringAttr)}
+
+
+def symbols_used_by(root: Operation, skipped: Container[Operation] = ()) -> set[str]:
+    """What the ops in `root` name, as a callee or in any other way."""
+    names = set()
+    for op in root.walk():
+        if op not in skipped:
+            for attribute in (*op.properties.values(), *op.attributes.values()):
+                entries = attribute.data if isinstance(attribute, ArrayAttr) else (attribute,)
+                names.update(e.root_reference.data for e in entries if isinstance(e, SymbolRefAttr))
+    return names
 
 
 def unused_name(wanted: str, taken: set[str]) -> str:
@@ -47,21 +99,6 @@ def declare_view(base: MeshOp, view: Mesh) -> str:
     declaration.location = base.location
     base.parent.insert_op_after(declaration, last)
     return name
-
-
-def find_mesh_op(user: Operation, name: str) -> MeshOp:
-    """The declaration of the mesh that `user` calls `name`."""
-    table: Operation | None = user
-    while table is not None and not table.has_trait(SymbolTable, value_if_unregistered=False):
-        table = table.parent_op()
-    declared = []
-    for op in table.regions[0].block.ops if table else ():
-        if isinstance(op, MeshOp):
-            if op.sym_name.data == name:
-                return op
-            declared.append(f"@{op.sym_name.data}")
-    known = f"the meshes are {', '.join(declared)}" if declared else "no mesh is declared"
-    raise VerifyException(f"unknown mesh @{name}: {known}")
 
 
 def modules_in(module: ModuleOp) -> list[ModuleOp]:

@@ -1,5 +1,6 @@
 """Between xDSL's tensor types and plain shapes."""
 
+import math
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import cast
@@ -47,3 +48,11 @@ def with_shape(type_: Attribute, shape: Shape) -> Attribute:
     if type_.encoding == plain.encoding:
         return plain
     return TensorType(plain.element_type, plain.shape, type_.encoding)
+
+
+def known_product(sizes: Iterable[int | None]) -> int:
+    return math.prod(size for size in sizes if size is not None)
+
+
+def is_dynamic(values: Iterable[SSAValue]) -> bool:
+    return any(None in shape_of(value) for value in values)

@@ -53,11 +53,11 @@ def plan_resharding(
     return plan(Request(mesh, source, target, shape, element_bytes, portable, bound_memory))
 
 
-def check_plannable(mesh: Mesh, sharding: Sharding, shape: Shape) -> None:
+def check_plannable(mesh: Mesh, sharding: Sharding, shape: Shape | None = None) -> None:
     sharding.check(mesh, shape)
     if sharding.kind == Reduction.GENERIC:
         raise ValueError("`generic` names no operation, so a value cannot be partial in it")
-    for d, (axes, size) in enumerate(zip(sharding.split, shape, strict=False)):
+    for d, (axes, size) in enumerate(zip(sharding.split, shape or (), strict=False)):
         known = tuple(axis for axis in axes if mesh.axis_size(axis))
         if known != axes and is_padded(mesh, known, size):
             raise ValueError(

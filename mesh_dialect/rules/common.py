@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import gcd, prod
+from math import gcd
 
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.dialects.dense import from_bytes, splat_bytes, splat_value
 from mesh_dialect.dialects.elements import bit_width, is_boolean, is_float
-from mesh_dialect.ir.types import element_of, shape_of
+from mesh_dialect.ir.types import element_of, known_product, shape_of
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.rule import MOVES_DATA, Hook, Linear, Mask, Rule, linear_in, plain
 from mesh_dialect.sharding.mesh import Shape
@@ -105,11 +105,11 @@ def reshape(op: Operation, localize: Hook | None = None) -> Rule:
     # unless it is the leading dimension on both sides.
     pending = [[(d, size or 0) for d, size in enumerate(s) if size != 1][::-1] for s in shapes]
     leading = all(shape[:1] == (None,) and None not in shape[1:] for shape in shapes)
-    fewer, more = sorted(map(_count, shapes))
+    fewer, more = sorted(map(known_product, shapes))
     if leading and fewer and more % fewer == 0:
         add(None, (0, pending[0].pop()[0]), (1, pending[1].pop()[0]))
         if more > fewer:  # The side with less behind its `?` has the rest in it.
-            pending[_count(shapes[1]) == fewer].append((0, more // fewer))
+            pending[known_product(shapes[1]) == fewer].append((0, more // fewer))
     if any(size == 0 for side in pending for _, size in side):
         pending = [[], []]
     taken = [1, 1]
@@ -136,10 +136,6 @@ def reshape(op: Operation, localize: Hook | None = None) -> Rule:
         localize=localize,
         repeats=0,
     )
-
-
-def _count(shape: Shape) -> int:
-    return prod(size for size in shape if size is not None)
 
 
 def contraction_linearity(op: Operation, *accumulator: int) -> tuple[Linear, ...]:

@@ -6,11 +6,10 @@ from xdsl.dialects import tensor
 from xdsl.dialects.builtin import DYNAMIC_INDEX
 from xdsl.ir import Operation, SSAValue
 
-from mesh_dialect.dialects.dense import splat_value
 from mesh_dialect.dialects.elements import byte_size
-from mesh_dialect.dialects.properties import constant_attr, integer, ints
-from mesh_dialect.dialects.slices import mixed, slice_lists
-from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.dialects.properties import constant_number, integer, ints
+from mesh_dialect.dialects.slices import kept_dimensions, mixed, slice_lists, static_slice_lists
+from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.ir.types import element_of, from_sentinels, is_tensor, shape_of
 from mesh_dialect.rules import common, slicing
 from mesh_dialect.rules.local.context import LocalOp
@@ -33,11 +32,6 @@ def _local_sizes(local: LocalOp, sizes: Sequence[Index]) -> list[Index]:
     ]
 
 
-def _constant_number(value: SSAValue) -> object:
-    attr = constant_attr(value)
-    return None if attr is None else splat_value(attr)
-
-
 @register_rule("tensor.empty", "tensor.splat")
 def fill(op: Operation) -> Rule:
     """Each device makes its own tile."""
@@ -48,7 +42,7 @@ def fill(op: Operation) -> Rule:
         local.operands[fixed:] = dynamic_part(sizes)
         return local.clone()
 
-    number = _constant_number(op.operands[0]) if fixed else None
+    number = constant_number(op.operands[0]) if fixed else None
     return Rule((), (plain(range(len(shape))),), localize=localize, splat=number)
 
 
@@ -70,7 +64,7 @@ def dim(op: Operation) -> Rule | None:
     factors = range(len(shape))
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
-        build, asked = local.build, _constant_number(op.operands[1])
+        build, asked = local.build, constant_number(op.operands[1])
 
         def size(d: int) -> SSAValue:
             if (known := shape[d]) is not None:
@@ -108,24 +102,9 @@ def reshape(op: Operation) -> Rule:
     return Rule((joined,), (apart,), linear=MOVES_DATA, localize=localize, repeats=0)
 
 
-def _kept_dimensions(sizes: Sequence[int | None], shape: Sequence[int | None]) -> list[int]:
-    """Which of a slice's `sizes` remain in a result that has dropped some ones."""
-    kept: list[int] = []
-    for d, size in enumerate(sizes):
-        if len(kept) < len(shape) and size == shape[len(kept)]:
-            kept.append(d)
-    return kept
-
-
-def _unannotated(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, ShardOp):
-        value = value.owner.src
-    return value
-
-
 def _taken_whole(op: Operation) -> list[int]:
     """The dynamic dimensions of which a slice takes `tensor.dim` rows from 0 on."""
-    source, found = _unannotated(op.operands[0]), []
+    source, found = unannotated(op.operands[0]), []
     for d, (offset, size, stride) in enumerate(zip(*slice_lists(op, op.operands[1:]), strict=True)):
         query = None if isinstance(size, int) or shape_of(source)[d] else size.owner
         if (
@@ -134,17 +113,15 @@ def _taken_whole(op: Operation) -> list[int]:
             and (offset, stride) == (0, 1)
         ):
             measured, asked = query.operands
-            found += [d] * (_unannotated(measured) is source and _constant_number(asked) == d)
+            found += [d] * (unannotated(measured) is source and constant_number(asked) == d)
     return found
 
 
 @register_rule("tensor.extract_slice")
-def extract_slice(op: Operation) -> Rule | None:
+def extract_slice(op: Operation) -> Rule:
     """Along a split dimension, a small slice gives a partial sum and a large one shifts."""
-    static = [from_sentinels(ints(op, f"static_{n}")) for n in ("offsets", "sizes", "strides")]
-    kept = _kept_dimensions(static[1], shape_of(op.results[0]))
-    if len(kept) != len(shape_of(op.results[0])):
-        return None
+    static = static_slice_lists(op)
+    kept = kept_dimensions(op, op.results[0])
 
     def rebuild(local: LocalOp, changed: dict[int, slicing.Range]) -> Sequence[SSAValue]:
         offsets, sizes, strides = slice_lists(op, local.operands[1:])
@@ -197,8 +174,8 @@ def insert_slice(op: Operation) -> Rule | None:
     def start_of(local: LocalOp, d: int) -> Index:
         return slice_lists(op, local.operands[2:])[0][d]
 
-    kept = _kept_dimensions(sizes, shape_of(op.operands[0]))
-    if len(kept) != len(shape_of(op.operands[0])) or (len(kept) < len(sizes) and None in sizes):
+    kept = kept_dimensions(op, op.operands[0])
+    if len(kept) < len(sizes) and None in sizes:
         return None
     return slicing.update_rule(op, 0, 1, start_of, kept)
 

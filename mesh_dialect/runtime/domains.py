@@ -11,13 +11,11 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import DYNAMIC_INDEX
 from xdsl.ir import Operation, OpResult, SSAValue
 
-from mesh_dialect.dialects.elements import dtype_of
+from mesh_dialect.analysis.calls import callee_of
+from mesh_dialect.dialects.elements import is_float
 from mesh_dialect.dialects.properties import constant_of, ints, name_of
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.runtime.interpreter import callee_of
-from mesh_dialect.runtime.kernels.session import session
-from mesh_dialect.runtime.numbers import is_float
 from mesh_dialect.runtime.program import Program
 
 
@@ -63,13 +61,6 @@ _MOVES_OF_ALL = _names(
 
 def _short_name(op: Operation) -> str:
     return name_of(op).partition(".")[2]
-
-
-def _holds_floats(value: SSAValue) -> bool:
-    try:
-        return is_float(dtype_of(element_of(value)))
-    except ValueError:
-        return False
 
 
 def _greatest_constant(value: SSAValue) -> float | None:
@@ -152,7 +143,7 @@ def _links_across_regions(ops: Sequence[Operation]) -> dict[SSAValue, list[SSAVa
                 links[value].append(source)
 
     for op in ops:
-        regions = callee_of(op).regions if op.name == "func.call" else op.regions
+        regions = (callee_of(op) or op).regions
         if op.name == "func.func" or name_of(op) == "stablehlo.reduce":
             continue
         for block in (block for region in regions for block in region.blocks):
@@ -184,7 +175,9 @@ def _passed_to_operands(op: Operation, domain: Domain) -> Iterator[tuple[SSAValu
             return
         for operand, other in ((left, right), (right, left)):
             low, high = domain
-            constant = None if high is None or _holds_floats(other) else _greatest_constant(other)
+            constant = (
+                None if high is None or is_float(element_of(other)) else _greatest_constant(other)
+            )
             if constant and high is not None:
                 step = int(constant)
                 if name in _ADDITIONS:
@@ -197,8 +190,7 @@ def _passed_to_operands(op: Operation, domain: Domain) -> Iterator[tuple[SSAValu
 def argument_domains(program: Program, unknown_size: int) -> list[Domain | None]:
     """None where nothing is demanded. A dimension that is `?` counts as `unknown_size`."""
     pending = [demand for op in program.ops for demand in _demands(program, op, unknown_size)]
-    with session():
-        links = _links_across_regions(program.ops) if pending else {}
+    links = _links_across_regions(program.ops) if pending else {}
     domains: dict[SSAValue, Domain] = {}
     narrowings: Counter[SSAValue] = Counter()
     while pending:

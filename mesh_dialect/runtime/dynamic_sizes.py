@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from xdsl.ir import Operation, SSAValue
 from xdsl.ir.affine import AffineDimExpr
 
+from mesh_dialect.analysis.calls import callee_of
 from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS, indexing_maps
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.runtime.interpreter import callee_of
-from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.program import Program
 
 Dimension = tuple[SSAValue, int]
@@ -49,8 +48,8 @@ def _equal_dimensions(op: Operation) -> Iterator[list[Dimension]]:
     elif name == "tosa.matmul":
         a, b, c = op.operands[0], op.operands[1], op.results[0]
         yield from ([(a, 0), (b, 0), (c, 0)], [(a, 1), (c, 1)], [(a, 2), (b, 1)], [(b, 2), (c, 2)])
-    elif name == "func.call":
-        for pair in zip(op.operands, callee_of(op).args, strict=True):
+    elif callee := callee_of(op):
+        for pair in zip(op.operands, callee.args, strict=True):
             yield from alike(*pair)
     elif name.startswith(_SAME_SHAPE):
         yield from alike(*op.operands, *op.results)
@@ -76,11 +75,10 @@ def argument_shapes(program: Program, devices: int) -> list[tuple[int, ...]]:
 
 def _implied_sizes(program: Program) -> dict[Dimension, int]:
     peers: dict[Dimension, list[Dimension]] = defaultdict(list)
-    with session():
-        for op in program.ops:
-            for dimensions in _equal_dimensions(op):
-                for dimension in dimensions:
-                    peers[dimension] += dimensions
+    for op in program.ops:
+        for dimensions in _equal_dimensions(op):
+            for dimension in dimensions:
+                peers[dimension] += dimensions
     sizes = {(v, d): size for v, d in peers if (size := shape_of(v)[d]) is not None}
     pending = list(sizes)
     while pending:

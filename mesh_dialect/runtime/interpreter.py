@@ -15,6 +15,7 @@ from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.definitions import compatible
 from mesh_dialect.dialects.properties import ints, name_of
 from mesh_dialect.ir.on_mesh import OnMeshOp
+from mesh_dialect.ir.symbols import lookup_function
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.limits import MAX_CALL_DEPTH
 from mesh_dialect.runtime.kernels.registry import bound_kernel
@@ -28,21 +29,12 @@ Execution = Generator[tuple[OnMeshOp, Arrays], Arrays, Arrays]
 """Yields a mesh op with its operands, is sent its results, and returns the final results."""
 
 
-@once_per_session
-def _functions_in(table: Operation) -> dict[str, FuncOp]:
-    return {op.sym_name.data: op for op in table.regions[0].ops if isinstance(op, FuncOp)}
-
-
-def callee_of(call: Operation) -> FuncOp:
-    reference = call.get_attr_or_prop("callee")
+def function_named_by(op: Operation, key: str) -> FuncOp:
+    reference = op.get_attr_or_prop(key)
     assert isinstance(reference, SymbolRefAttr)
-    table = call.parent_op()
-    while table is not None and table.name != "builtin.module":
-        table = table.parent_op()
-    callee = _functions_in(table).get(reference.string_value()) if table else None
-    if callee is None:
-        raise MeshError(f"unknown function {reference}", call)
-    return callee
+    if (function := lookup_function(op, reference.string_value())) is None:
+        raise MeshError(f"unknown function {reference}", op)
+    return function
 
 
 def body_of(function: FuncOp) -> Block:
@@ -137,7 +129,7 @@ class Interpreter:
         if self._depth >= MAX_CALL_DEPTH:
             raise MeshError(f"calls nest deeper than the limit of {MAX_CALL_DEPTH}", op)
         self._depth += 1
-        results = yield from self.run_function(callee_of(op), operands)
+        results = yield from self.run_function(function_named_by(op, "callee"), operands)
         self._depth -= 1
         return results
 
@@ -192,14 +184,21 @@ _CONTROL_FLOW = {
 }
 
 
+def run_alone(execution: Execution, where: str) -> Arrays:
+    """Runs to the end inside a kernel, from where no other device can be reached."""
+    try:
+        stop, _ = next(execution)
+    except StopIteration as finished:
+        return finished.value
+    raise MeshError(f"{stop.name} cannot run inside {where}", stop)
+
+
 def run_op_alone(op: Operation, values: Values) -> Arrays:
-    """Runs a control-flow op inside a kernel, from where no other device can be reached."""
+    """Runs a control-flow op of a scalar body."""
     with session() as current:
         outer, operands = current.scope, [values[value] for value in op.operands]
         try:
-            stop, _ = next(_CONTROL_FLOW[name_of(op)](Interpreter(), op, operands, dict(values)))
-        except StopIteration as finished:
-            return finished.value
+            execution = _CONTROL_FLOW[name_of(op)](Interpreter(), op, operands, dict(values))
+            return run_alone(execution, "a scalar body")
         finally:
             current.scope = outer
-    raise MeshError(f"{stop.name} cannot run inside a scalar body", stop)

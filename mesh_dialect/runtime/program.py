@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, i64
 from xdsl.ir import Attribute, Operation
 
-from mesh_dialect.analysis.calls import find_function, functions_of, reachable_ops
+from mesh_dialect.analysis.calls import find_function, reachable_ops
 from mesh_dialect.analysis.dependence import elements_behind
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.diagnostics import MeshError
@@ -17,7 +17,7 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import MeshShapeOp
 from mesh_dialect.ir.shard_op import ShardOp
-from mesh_dialect.ir.symbols import meshes_of
+from mesh_dialect.ir.symbols import functions_of, meshes_of
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.limits import (
     MAX_SIMULATED_BYTES,
@@ -27,7 +27,7 @@ from mesh_dialect.runtime.interpreter import body_of
 from mesh_dialect.runtime.mesh_shapes import MeshShape, dividing_shape, match_mesh_shape
 from mesh_dialect.runtime.numbers import is_float
 from mesh_dialect.runtime.tolerance import tolerance_of
-from mesh_dialect.sharding.mesh import Mesh, Shape
+from mesh_dialect.sharding.mesh import Mesh, Shape, positions_in, same_devices
 
 
 def _dtype_or_none(type_: Attribute) -> np.dtype | None:
@@ -138,8 +138,7 @@ class Program:
                 self.function,
             )
         for name in others:
-            other = self.meshes[name]
-            if other.size != mesh.size or set(other.devices) != set(mesh.devices):
+            if not same_devices(mesh, self.meshes[name]):
                 raise MeshError(
                     f"@{self.name} uses both @{first} and @{name}, which lie on different devices",
                     users[name],
@@ -148,11 +147,7 @@ class Program:
 
     @cached_property
     def _positions(self) -> dict[str, dict[int, int]]:
-        return {
-            name: {device: position for position, device in enumerate(mesh.device_ids)}
-            for name, mesh in self.meshes.items()
-            if mesh.device_ids
-        }
+        return {name: positions_in(mesh) for name, mesh in self.meshes.items() if mesh.device_ids}
 
     def position_on(self, mesh_name: str, device: int) -> int:
         """Where the device with the global id `device` stands in a mesh."""

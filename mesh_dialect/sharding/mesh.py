@@ -131,11 +131,7 @@ class Mesh:
                 f"device_ids has {len(self.device_ids)} entries, but a mesh of shape "
                 f"{format_shape(self.shape)} has {self.size} devices"
             )
-        for device, count in Counter(self.device_ids).items():
-            if device < 0:
-                raise ValueError(f"device_ids holds the negative id {device}")
-            if count > 1:
-                raise ValueError(f"device_ids repeats device {device}")
+        check_ids("device_ids", self.device_ids)
 
     @property
     def rank(self) -> int:
@@ -245,3 +241,15 @@ def check_ids(name: str, ids: Sequence[int]) -> None:
             raise ValueError(f"{name} holds the negative id {device}")
         if count > 1:
             raise ValueError(f"{name} repeats device {device}")
+
+
+def positions_in(mesh: Mesh) -> dict[int, int]:
+    """The position of each global id."""
+    return {device: position for position, device in enumerate(mesh.devices)}
+
+
+def same_devices(first: Mesh, second: Mesh) -> bool:
+    """Whether both are known to hold the same devices, in any order."""
+    if not first.is_static or not second.is_static or first.size != second.size:
+        return False
+    return first.device_ids == second.device_ids or set(first.devices) == set(second.devices)

@@ -10,13 +10,13 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, SSAValue
 
 from mesh_dialect.analysis.calls import defined_functions, is_private
-from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import meshes_of, symbol_names
 from mesh_dialect.ir.types import is_tensor, shape_of
-from mesh_dialect.passes.annotate.plan import Plan, errors_at, read_plan
+from mesh_dialect.passes.annotate.plan import Plan, read_plan
 from mesh_dialect.passes.base import AtomicPass
 
 _NAME_ATTRIBUTES = ("jax.arg_info", "jax.result_info", "ml_program.identifier", "torch.name")

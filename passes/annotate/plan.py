@@ -4,13 +4,13 @@ import json
 import re
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mesh_dialect.diagnostics import MeshError, Position
+from mesh_dialect.diagnostics import MeshError, Position, errors_at
 from mesh_dialect.ir.attributes import Placement
+from mesh_dialect.resharding.planner import check_plannable
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding
@@ -37,14 +37,6 @@ class Plan:
     names: dict[str, list[str]]
     entries: dict[str, list[Entry]]
     """Both by side."""
-
-
-@contextmanager
-def errors_at(place: Position) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise MeshError(str(error), place) from None
 
 
 def _known_keys(table: Any, what: str, *keys: str) -> dict[str, Any]:
@@ -110,9 +102,7 @@ def _entry(table: Any, side: str, mesh: Mesh, place: Position) -> Entry:
     if not positions and not patterns:
         raise ValueError(f"an [[{side}]] needs a `position` or a `name`")
     sharding = _sharding(table, mesh)
-    sharding.check(mesh)
-    if sharding.kind == Reduction.GENERIC:
-        raise ValueError("`generic` names no operation, so a value cannot be partial in it")
+    check_plannable(mesh, sharding)
     return Entry(place, positions or [], patterns or [], sharding)
 
 

@@ -20,14 +20,14 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.dense import from_array, scalar_attr, splat, splat_value
-from mesh_dialect.dialects.elements import bit_width, is_unsigned
+from mesh_dialect.dialects.elements import bit_width, integer_range
 from mesh_dialect.dialects.properties import constant_of, integer, ints
 from mesh_dialect.dialects.tosa import shapes
 from mesh_dialect.dialects.tosa.dialect import ShapeType
 from mesh_dialect.dialects.tosa.parameters import zero_points
 from mesh_dialect.dialects.tosa.table import OPS
 from mesh_dialect.ir.attributes import Placement
-from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.shard_op import ShardOp, unannotated
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type, with_shape
 from mesh_dialect.sharding.sharding import REPLICATED
 
@@ -85,9 +85,7 @@ class _Upgrade:
         return [sum(first), sum(second)]  # An op has one name of each list.
 
     def constant_list(self, value: SSAValue) -> list[int]:
-        while isinstance(value.owner, ShardOp):
-            value = value.owner.src
-        if (array := constant_of(value)) is None:
+        if (array := constant_of(unannotated(value))) is None:
             raise MeshError(f"LLVM 22's {self.op.name} takes a constant list only", self.op)
         return array.ravel().tolist()
 
@@ -170,9 +168,8 @@ def _clamp(new: _Upgrade) -> None:
         whole, real = (splat_value(new.properties.pop(f"{end}_{kind}")) for kind in ("int", "fp"))
         bound = real
         if isinstance(element, IntegerType):
-            count = 2 ** bit_width(element)
-            lowest = 0 if is_unsigned(element) else -count // 2
-            bound = min(max(whole, lowest), lowest + count - 1)
+            lowest, highest = integer_range(element)
+            bound = min(max(whole, lowest), highest)
         new.properties[f"{end}_val"] = scalar_attr(bound, element)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.base import AtomicPass, move_contents
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,4 @@ class MeshToStableHLOPass(AtomicPass):
         # Imported here, since the lowerings need NumPy.
         from mesh_dialect.passes.mesh_to_stablehlo.functions import export_module
 
-        exported = export_module(module)
-        module.attributes = exported.attributes
-        module.body.detach_block(module.body.block)
-        module.body.add_block(exported.body.detach_block(exported.body.block))
+        move_contents(export_module(module), module)

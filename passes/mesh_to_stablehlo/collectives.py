@@ -15,7 +15,7 @@ from mesh_dialect.dialects.stablehlo.base import number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.checks import kind_of
 from mesh_dialect.dialects.stablehlo.dimensions import ChannelHandle
 from mesh_dialect.dialects.stablehlo.ops import make_op
-from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.ir.collective_base import REGATHERED, CollectiveOp
 from mesh_dialect.ir.collectives import CollectivePermuteOp, RecvOp, SendOp, ShiftOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import AxesQueryOp
@@ -23,7 +23,7 @@ from mesh_dialect.ir.types import element_of, tensor_type
 from mesh_dialect.passes.mesh_to_stablehlo.builder import hlo_element, sizes
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values, lowers
 from mesh_dialect.passes.mesh_to_stablehlo.scalars import wrapped
-from mesh_dialect.sharding.mesh import Axis, Mesh
+from mesh_dialect.sharding.mesh import Axis, Mesh, positions_in, same_devices
 from mesh_dialect.sharding.reduction import Reduction
 
 _COMBINERS = {
@@ -53,13 +53,13 @@ class _Group:
     def __init__(self, b: Converter, op: OnMeshOp, axes: Sequence[int]) -> None:
         self.b, self.mesh, self.axes = b, _mesh_of(b, op), axes
         self.size = math.prod(self.mesh.static_shape[axis] for axis in axes)
-        self.is_repeated = "regathered" in op.attributes
+        self.is_repeated = REGATHERED in op.attributes
         self.replica_at: np.ndarray | None = None
         """The replica at each position of the mesh, if that is not the position itself."""
         if self.mesh.size != b.mesh.size or self.mesh.device_ids != b.mesh.device_ids:
-            if sorted(self.mesh.devices) != sorted(b.mesh.devices):
+            if not same_devices(self.mesh, b.mesh):
                 raise ValueError(f"@{op.mesh_name} lies on other devices than the function does")
-            replica_of = {device: replica for replica, device in enumerate(b.mesh.devices)}
+            replica_of = positions_in(b.mesh)
             self.replica_at = np.array([replica_of[device] for device in self.mesh.devices])
 
     def members(self) -> np.ndarray:

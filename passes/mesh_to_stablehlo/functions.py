@@ -20,13 +20,13 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, Region
 from xdsl.traits import Pure
 
-from mesh_dialect.analysis.calls import entry_functions, find_function, functions_of, reachable_ops
+from mesh_dialect.analysis.calls import entry_functions, find_function, reachable_ops
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import GlobalTensor, read_interface
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import MeshShapeOp
-from mesh_dialect.ir.symbols import meshes_of, symbol_names, unused_name
+from mesh_dialect.ir.symbols import functions_of, meshes_of, symbol_names, unused_name
 from mesh_dialect.ir.types import shape_of, tensor_type
 from mesh_dialect.limits import MAX_CALL_DEPTH
 from mesh_dialect.passes.mesh_to_stablehlo import (  # noqa: F401  They register their lowerings.

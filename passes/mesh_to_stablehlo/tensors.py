@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.dialects.definitions import compatible
 from mesh_dialect.dialects.properties import integer, ints
-from mesh_dialect.dialects.slices import mixed, pad_lists, slice_lists
+from mesh_dialect.dialects.slices import kept_dimensions, mixed, pad_lists, slice_lists
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.passes.mesh_to_stablehlo.builder import Sizes, hlo_element, known, sizes, static
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, lowers
@@ -97,11 +97,7 @@ def _window(op: Operation, operands: Sequence[SSAValue]) -> tuple[Mixed, Sizes, 
 @lowers("tensor.extract_slice")
 def _extract_slice(b: Converter, op: Operation, source: SSAValue, *operands: SSAValue) -> SSAValue:
     offsets, shape, strides = _window(op, operands)
-    # A result of lower rank drops dimensions of static size 1.
-    wanted, kept = shape_of(op.results[0]), []
-    for written, size in zip(ints(op, "static_sizes"), shape, strict=True):
-        if written != 1 or wanted[len(kept) : len(kept) + 1] == (1,):
-            kept.append(size)
+    kept = [shape[d] for d in kept_dimensions(op, op.results[0])]
     return b.reshape(b.slice(source, offsets, shape, strides), kept)
 
 

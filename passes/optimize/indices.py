@@ -8,12 +8,11 @@ from xdsl.dialects.builtin import IndexType
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.dialects.dense import splat_value
-from mesh_dialect.dialects.properties import constant_attr
+from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.ir.collectives import AllReduceOp
 from mesh_dialect.ir.queries import AxesQueryOp, MeshShapeOp, ProcessLinearIndexOp
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.sharding.mesh import Axis, Mesh
+from mesh_dialect.sharding.mesh import Axis, Mesh, positions_in, same_devices
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -107,8 +106,8 @@ class Indices:
 
     def _expand(self, value: OpResult, depth: int) -> Polynomial | None:
         op = value.op
-        if (attr := constant_attr(value)) is not None:
-            return constant(splat_value(attr))
+        if (number := constant_number(value)) is not None:
+            return constant(number)
         if isinstance(op, AxesQueryOp) and op.mesh_name == self.name:
             axes = [op.asked_axes[value.index]]
             return self.group_size(axes) if isinstance(op, MeshShapeOp) else self.position(axes)
@@ -135,18 +134,17 @@ class Indices:
         """One number for each position of a static mesh, if the position alone decides it."""
         if value not in self._numbers:
             listable = self.mesh.is_static and self.mesh.size <= _MOST_DEVICES_TO_LIST
-            known = listable and depth and isinstance(value, OpResult)
-            self._numbers[value] = (
-                self._evaluate(value, depth - 1) if known and isinstance(value, OpResult) else None
-            )
+            self._numbers[value] = None
+            if listable and depth and isinstance(value, OpResult):
+                self._numbers[value] = self._evaluate(value, depth - 1)
         return self._numbers[value]
 
     def places(self, axes: Iterable[int], mesh: Mesh | None = None) -> "ndarray":
         import numpy as np
 
         mesh = mesh or self.mesh
-        position_of = {device: position for position, device in enumerate(mesh.device_ids or ())}
-        positions = np.array([position_of.get(device, device) for device in self.mesh.devices])
+        position_of = positions_in(mesh)
+        positions = np.array([position_of[device] for device in self.mesh.devices])
         return np.broadcast_to(mesh.index_along(map(Axis, axes), positions), positions.shape)  # pyright: ignore[reportArgumentType]
 
     def _evaluate(self, value: OpResult, depth: int) -> "ndarray | None":
@@ -159,7 +157,7 @@ class Indices:
             return np.array(number)
         if isinstance(op, AxesQueryOp | ProcessLinearIndexOp):
             mesh = op.find_mesh()
-            if not mesh.is_static or set(mesh.devices) != set(self.mesh.devices):
+            if not same_devices(mesh, self.mesh):
                 return None
             if isinstance(op, ProcessLinearIndexOp):
                 return self.places(range(mesh.rank), mesh)

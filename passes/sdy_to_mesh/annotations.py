@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.diagnostics import MeshError, warn
+from mesh_dialect.diagnostics import MeshError, errors_at, warn
 from mesh_dialect.dialects.properties import data_of
 from mesh_dialect.dialects.stablehlo.sdy_attributes import (
     SdyMesh,
@@ -50,14 +49,6 @@ class _Annotation(NamedTuple):
     number: int
     written: Written
     is_constraint: bool = False
-
-
-@contextmanager
-def _reported_at(op: Operation) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise MeshError(str(error), op) from None
 
 
 _parse_hlo = lru_cache(maxsize=256)(OpSharding.from_hlo)
@@ -244,7 +235,7 @@ def import_annotations(module: ModuleOp) -> None:
         if top.name == "sdy.mesh":
             declarations.append(top)
             declared[data_of(top, "sym_name")] = data_of(top, "mesh")
-            with _reported_at(top):
+            with errors_at(top):
                 mesh_of(data_of(top, "mesh"))
         elif not isinstance(top, ModuleOp):
             for op in list(top.walk()):
@@ -253,13 +244,13 @@ def import_annotations(module: ModuleOp) -> None:
                 except ValueError as error:
                     raise MeshError(str(error), op) from None
 
-    with _reported_at(module):
+    with errors_at(module):
         main = _main_mesh(module, declared, [annotation.written for annotation in annotations])
     meshes = Meshes(declared, main, symbol_names(module))
     layouts: dict[tuple[Written, int], Layout | None] = {}
     anchors: dict[Any, InsertPoint] = {}
     for annotation in annotations:
-        with _reported_at(annotation.at):
+        with errors_at(annotation.at):
             value, written = _subject(annotation), annotation.written
             key = written, len(shape_of(value))
             if is_tensor(value) and key not in layouts:

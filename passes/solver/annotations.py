@@ -3,7 +3,7 @@
 from xdsl.dialects.builtin import IndexType, IntegerType
 from xdsl.ir import SSAValue
 
-from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.dialects.elements import is_float
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.shard_op import ShardOp
@@ -17,10 +17,8 @@ from mesh_dialect.sharding.sharding import Sharding
 def check_annotation(op: ShardOp) -> None:
     name, sharding = op.placement
     element = element_of(op.src)
-    try:
+    with errors_at(op):
         check_plannable(find_mesh(op, name), sharding, shape_of(op.src))
-    except ValueError as error:
-        raise MeshError(str(error), op) from None
     is_integer = isinstance(element, IntegerType | IndexType)
     if sharding.kind == Reduction.AVERAGE and not is_float(element):
         raise MeshError(f"an average of {element} would round, so it cannot stay partial", op)

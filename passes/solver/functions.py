@@ -1,67 +1,50 @@
 """Which functions of a module are annotated, and how they call each other."""
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
-from mesh_dialect.analysis.calls import defined_functions, is_private
+from mesh_dialect.analysis.calls import callee_of, defined_functions, is_private
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.rules.control import LOOPS
 
+# By name, so that a program without StableHLO does not load that dialect.
+_STABLEHLO_PER_DEVICE = """all_gather all_reduce all_to_all collective_broadcast collective_permute
+    partition_id reduce_scatter replica_id"""
+_PER_DEVICE_OPS = {f"stablehlo.{name}" for name in _STABLEHLO_PER_DEVICE.split()}
+
 
 class _Summary:
     def __init__(self, function: FuncOp) -> None:
         self.annotations: list[ShardOp] = []
-        self.calls: list[CallOp] = []
+        self.callees: list[FuncOp] = []
         self.loops: list[Operation] = []
         self.per_device: Operation | None = function if is_partitioned(function) else None
         for op in function.walk():
             if isinstance(op, ShardOp):
                 self.annotations.append(op)
-            elif isinstance(op, CallOp):
-                self.calls.append(op)
+            elif callee := callee_of(op):
+                self.callees.append(callee)
             elif isinstance(op, OnMeshOp) or op.name in _PER_DEVICE_OPS:
                 self.per_device = self.per_device or op
             elif op.name in LOOPS:
                 self.loops.append(op)
 
 
-_PER_DEVICE_OPS = {
-    f"stablehlo.{name}"
-    for name in [
-        "all_gather",
-        "all_reduce",
-        "all_to_all",
-        "collective_broadcast",
-        "collective_permute",
-        "partition_id",
-        "reduce_scatter",
-        "replica_id",
-    ]
-}
-
-
 class CallGraph:
     def __init__(self, module: ModuleOp) -> None:
-        self.functions = defined_functions(module)
-        self.summaries = {function: _Summary(function) for function in self.functions.values()}
+        self.summaries = {f: _Summary(f) for f in defined_functions(module).values()}
         self._recursive: dict[FuncOp, bool] = {}
-
-    def callee(self, call: CallOp) -> FuncOp | None:
-        return self.functions.get(call.callee.string_value())
-
-    def callees(self, function: FuncOp) -> list[FuncOp]:
-        return list(filter(None, map(self.callee, self.summaries[function].calls)))
 
     def reached_from(self, *starts: FuncOp) -> list[FuncOp]:
         """`starts` first."""
         reached = list(dict.fromkeys(starts))
         seen = set(starts)
         for function in reached:
-            for callee in self.callees(function):
+            for callee in self.summaries[function].callees:
                 if callee not in seen:
                     seen.add(callee)
                     reached.append(callee)
@@ -69,7 +52,9 @@ class CallGraph:
 
     def is_recursive(self, function: FuncOp) -> bool:
         if function not in self._recursive:
-            self._recursive[function] = function in self.reached_from(*self.callees(function))
+            self._recursive[function] = function in self.reached_from(
+                *self.summaries[function].callees
+            )
         return self._recursive[function]
 
     def annotations(self, root: FuncOp) -> list[ShardOp]:
@@ -77,7 +62,7 @@ class CallGraph:
 
     def roots(self) -> list[FuncOp]:
         """The annotated functions that the outside may call."""
-        called = {c for f in self.summaries for c in self.callees(f) if c is not f}
+        called = {c for f in self.summaries for c in self.summaries[f].callees if c is not f}
         roots = [
             function
             for function in self.summaries

@@ -9,7 +9,7 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh, find_mesh_op
 from mesh_dialect.resharding.atoms import atoms_in, coarsest_atoms, prime_atoms
-from mesh_dialect.sharding.mesh import Axes, Axis, Mesh
+from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, positions_in, same_devices
 from mesh_dialect.sharding.sharding import Sharding
 
 _MOST_IDS_SHOWN = 16
@@ -22,12 +22,6 @@ def _describe(name: str, mesh: Mesh) -> str:
     return f"@{name} (devices {ids}{', ...' * (mesh.size > _MOST_IDS_SHOWN)})"
 
 
-def _same_devices(first: Mesh, second: Mesh) -> bool:
-    if not first.is_static or not second.is_static or first.size != second.size:
-        return False
-    return first.device_ids == second.device_ids or set(first.devices) == set(second.devices)
-
-
 def home_mesh(annotations: Sequence[ShardOp]) -> tuple[MeshOp, tuple[str, ...]]:
     """The mesh that most annotations name, and all the names with that one first."""
     counts = Counter(op.placement.mesh for op in annotations)
@@ -35,7 +29,7 @@ def home_mesh(annotations: Sequence[ShardOp]) -> tuple[MeshOp, tuple[str, ...]]:
     for name in counts:
         op = next(op for op in annotations if op.placement.mesh == name)
         here, there = find_mesh(op, first), find_mesh(op, name)
-        if name != first and not _same_devices(here, there):
+        if name != first and not same_devices(here, there):
             raise MeshError(
                 f"cannot move data between {_describe(first, here)} and {_describe(name, there)}: "
                 "the meshes of one function must have the same devices",
@@ -70,7 +64,7 @@ def _exactly(home: Mesh, other: Mesh, axis: Axis) -> list[Axis] | None:
     size = other.axis_size(axis) or 1
     if home.device_ids == other.device_ids:
         return _parts_at(home, other.stride(axis), size)
-    position_of = {device: position for position, device in enumerate(other.devices)}
+    position_of = positions_in(other)
     parts: list[Axis] = []
     for atom in prime_atoms(other, (axis,)):
         digits = [other.index_along([atom], position_of[device]) for device in home.devices]
@@ -110,6 +104,6 @@ def bring_home(home: Mesh, other: Mesh, sharding: Sharding) -> tuple[Sharding, l
         ours.append(next(a for a in spare if home.axis_size(a) == other.axis_size(atom)))
         spare.remove(ours[-1])
     table = {axis: [ours[i] for i in atoms_in([axis], theirs)] or None for axis in sharding.axes}
-    position_of = {device: position for position, device in enumerate(home.devices)}
+    position_of = positions_in(home)
     holders = [position_of[other.devices[home.index_along(ours, p)]] for p in range(home.size)]
     return translated(table).normalized(home), holders

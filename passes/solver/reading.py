@@ -7,6 +7,7 @@ from typing import NamedTuple
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from mesh_dialect.analysis.calls import callee_of
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.elements import byte_size, is_float
@@ -227,7 +228,7 @@ class GraphReader:
 
     def _followed(self, call: CallOp) -> FuncOp | None:
         """A callee that is recursive or has several blocks is an op without a rule."""
-        callee = self.calls.callee(call)
+        callee = callee_of(call)
         if callee is None or (len(callee.body.blocks) == 1 and not self.calls.is_recursive(callee)):
             return callee
         if self.calls.annotations(callee):

@@ -2,16 +2,15 @@
 
 from abc import ABC, abstractmethod
 
-from xdsl.dialects.builtin import ArrayAttr, FunctionType, ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.dialects.builtin import FunctionType, ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from mesh_dialect.analysis.calls import is_private
+from mesh_dialect.analysis.calls import defined_functions, is_private
 from mesh_dialect.ir.shard_op import ShardOp
-from mesh_dialect.ir.symbols import symbol_names, unused_name
+from mesh_dialect.ir.symbols import symbol_names, symbols_used_by, unused_name
 from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.passes.solver import Solution
-from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.graph import Frame, Node
 from mesh_dialect.rules.control import Use
 
@@ -137,11 +136,9 @@ class Specializations:
         self.written[key][2].append(call)
 
 
-def install(
-    module: ModuleOp, calls: CallGraph, roots: dict[FuncOp, tuple[FuncOp, Specializations]]
-) -> None:
+def install(module: ModuleOp, roots: dict[FuncOp, tuple[FuncOp, Specializations]]) -> None:
     """Puts the new functions in place of the old, and drops the callees that nothing needs now."""
-    block = module.body.block
+    block, functions = module.body.block, defined_functions(module)
     written = [entry for _, callees in roots.values() for entry in callees.written.values()]
     replaced = {old for old, _, _ in written if is_private(old)} | set(roots)
     staying = [
@@ -151,8 +148,8 @@ def install(
     staying += [new for _, new, _ in written]
     relinked = {call for _, _, sites in written for call in sites}
     for op in staying:  # It grows, since what a kept function calls is kept too.
-        for name in _symbols_used_by(op, relinked):
-            function = calls.functions.get(name)
+        for name in symbols_used_by(op, relinked):
+            function = functions.get(name)
             if function is not None and function in replaced and function not in roots:
                 replaced.remove(function)
                 staying.append(function)
@@ -171,13 +168,3 @@ def install(
         block.insert_op_before(new, old)
     for old in replaced:
         block.detach_op(old)
-
-
-def _symbols_used_by(root: Operation, skipped: set[CallOp]) -> set[str]:
-    names = set()
-    for op in root.walk():
-        if op not in skipped:
-            for attribute in (*op.properties.values(), *op.attributes.values()):
-                entries = attribute.data if isinstance(attribute, ArrayAttr) else (attribute,)
-                names.update(e.root_reference.data for e in entries if isinstance(e, SymbolRefAttr))
-    return names

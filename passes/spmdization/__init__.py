@@ -89,7 +89,7 @@ class SpmdizationPass(AtomicPass):
             write_interface(function, connect_interface(solution, function))
             written[root] = function, callees
             found += costly_fallbacks(solution)
-        install(module, calls, written)
+        install(module, written)
         unwrap_rolls(module)
         total_excess = 0
         for function, callees in written.values():

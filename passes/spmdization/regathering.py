@@ -9,13 +9,12 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue, Use
 
 from mesh_dialect.analysis.memory import is_control_flow, live_bytes
 from mesh_dialect.analysis.sizes import tensor_bytes
+from mesh_dialect.ir.collective_base import REGATHERED
 from mesh_dialect.ir.collectives import AllGatherOp, PureCollectiveOp
 from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.passes.support.dead_code import erase_dead_ops
 from mesh_dialect.rules.registry import is_repeatable
 
-REGATHERED = "regathered"
-"""Each repeated collective has this attribute with a number of its own, so CSE leaves it."""
 _LONGEST_CHAIN = 12
 
 

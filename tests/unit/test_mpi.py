@@ -11,11 +11,11 @@ import pytest
 from support import BIN, peer_module, run_tool
 
 from mesh_dialect import simulate
-from mesh_dialect.analysis.calls import functions_of
 from mesh_dialect.backends.mpi import run_on_mpi
 from mesh_dialect.backends.mpi.job import Job
 from mesh_dialect.backends.mpi.launch import find_mpiexec
 from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.numbers import is_float
 from mesh_dialect.runtime.program import Program

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from mlir_runner import run_on_mlir
 
-from mesh_dialect.analysis.calls import functions_of
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.numbers import float_info, is_float
 from mesh_dialect.runtime.simulator import simulate

@@ -8,9 +8,9 @@ from mlir_runner import run_on_mlir
 from support import shared
 
 from mesh_dialect import MeshError, register_kernel, simulate
-from mesh_dialect.analysis.calls import functions_of
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.kernels import loop_nest
 from mesh_dialect.runtime.program import Program

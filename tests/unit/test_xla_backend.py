@@ -11,13 +11,13 @@ from jax_support import assert_same_values, jax, jaxlib_form, lowered_text
 from support import run_tool, shared
 
 from mesh_dialect import MeshError, MeshWarning, simulate
-from mesh_dialect.analysis.calls import functions_of
 from mesh_dialect.backends.xla import run_on_xla
 from mesh_dialect.backends.xla.executable import Executable
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.passes.mesh_to_stablehlo import MeshToStableHLOPass, scalars
 from mesh_dialect.runtime.inputs import random_inputs

@@ -1,6 +1,5 @@
 """Every structured op of linalg seen as the `linalg.generic` that it stands for."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from xdsl.ir.affine import AffineExpr, AffineMap
 
 from mesh_dialect.dialects.linalg.bodies import UNARY, build_body
 from mesh_dialect.dialects.linalg.loops import LOOP_NESTS, STRIDED_OPS, default_maps, window_count
-from mesh_dialect.dialects.properties import ints
+from mesh_dialect.dialects.properties import ints, keyword_of
 
 _BINARY_OPS = ("add", "sub", "mul", "div", "div_unsigned", "max", "min", "powf")
 
@@ -112,13 +111,6 @@ def iterator_types(op: Operation, maps: Sequence[AffineMap]) -> tuple[str, ...]:
     return tuple("parallel" if loop in kept else "reduction" for loop in range(maps[-1].num_dims))
 
 
-def _keyword(attr: Any, default: str) -> str:
-    """The `add` of `#linalg.binary_fn<add>`, whichever class holds it."""
-    if attr is None:
-        return default
-    return str(attr.data) if hasattr(attr, "data") else re.split("[<>]", str(attr))[-2]
-
-
 def body_recipe(
     name: str, operands: Sequence[SSAValue], properties: Mapping[str, Attribute]
 ) -> tuple[str, tuple[Attribute, ...], str, bool]:
@@ -126,8 +118,8 @@ def body_recipe(
     function = name.removeprefix("linalg.") if name in FUNCTION_OPS else ""
     if name in _FUNCTION_PROPERTY:
         key, default = _FUNCTION_PROPERTY[name]
-        function = _keyword(properties.get(key), default)
-    unsigned = _keyword(properties.get("cast"), "") == "cast_unsigned"
+        function = keyword_of(properties.get(key), default)
+    unsigned = keyword_of(properties.get("cast")) == "cast_unsigned"
     return name, tuple(map(scalar_of, operands)), function, unsigned
 
 

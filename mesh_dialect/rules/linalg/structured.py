@@ -6,7 +6,6 @@ from dataclasses import replace
 from xdsl.ir import Operation, SSAValue
 from xdsl.ir.affine import AffineDimExpr
 
-from mesh_dialect.dialects.dense import splat_value
 from mesh_dialect.dialects.elements import byte_size
 from mesh_dialect.dialects.linalg.structured import (
     OPS_WITH_WRITTEN_BODY,
@@ -14,7 +13,7 @@ from mesh_dialect.dialects.linalg.structured import (
     Structured,
     structured,
 )
-from mesh_dialect.dialects.properties import constant_attr
+from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.rules import arith, common
@@ -116,8 +115,8 @@ def _with_copying(rule: Rule, op: Operation, nest: Structured) -> Rule:
     inputs: list[SSAValue] = list(nest.body.args[: len(nest.inputs)])
     if len(op.results) != 1 or source not in inputs or not _overwrites(nest, 0):
         return rule
-    number = constant_attr(op.operands[repeats := inputs.index(source)])
-    return replace(rule, repeats=repeats, splat=None if number is None else splat_value(number))
+    repeats = inputs.index(source)
+    return replace(rule, repeats=repeats, splat=constant_number(op.operands[repeats]))
 
 
 @register_rule(*STRUCTURED_OPS, takes_constants=True)

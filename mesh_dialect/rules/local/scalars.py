@@ -17,7 +17,11 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mesh_dialect.dialects.dense import scalar_attr, splat
-from mesh_dialect.dialects.elements import bit_width, dtype_of, is_boolean, is_float, is_unsigned
+from mesh_dialect.dialects.elements import (
+    dtype_of,
+    integer_range,
+    is_float,
+)
 from mesh_dialect.ir.types import tensor_type
 from mesh_dialect.sharding.reduction import Reduction
 
@@ -41,9 +45,7 @@ def neutral_element(kind: Reduction, element: Attribute) -> Any:
         import ml_dtypes
 
         return sign * float(ml_dtypes.finfo(dtype_of(element)).max)
-    if is_unsigned(element) or is_boolean(element):
-        return -1 if kind == Reduction.MIN else 0
-    return sign * 2 ** (bit_width(element) - 1) - (kind == Reduction.MIN)
+    return integer_range(element)[kind == Reduction.MIN]
 
 
 class ScalarBuilder:

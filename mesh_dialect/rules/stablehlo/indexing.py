@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from mesh_dialect.dialects.properties import data_of, ints
 from mesh_dialect.dialects.stablehlo.attributes import ComparisonDirectionAttr
 from mesh_dialect.dialects.stablehlo.dimensions import GatherDimensionNumbers
-from mesh_dialect.ir.types import element_of, shape_of
+from mesh_dialect.ir.types import element_of, is_dynamic, shape_of
 from mesh_dialect.rules.common import lookup_kind
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import neutral_element
@@ -75,7 +75,7 @@ class _Access:
 @register_rule("stablehlo.gather")
 def gather(op: Operation) -> Rule | None:
     """In a table split by rows, a masked local lookup gives a partial sum."""
-    if any(None in shape_of(value) for value in op.operands):
+    if is_dynamic(op.operands):
         return None
     numbers = data_of(op, "dimension_numbers")
     access = _Access.of(numbers, op.operands[0], op.operands[1], op.results[0])
@@ -136,7 +136,7 @@ def gather(op: Operation) -> Rule | None:
 @register_rule("stablehlo.scatter")
 def scatter(op: Operation) -> Rule | None:
     """Each device updates its own rows. Split updates give a partial value, if they combine."""
-    if any(None in shape_of(value) for value in op.operands):
+    if is_dynamic(op.operands):
         return None
     count = len(op.results)
     numbers = data_of(op, "scatter_dimension_numbers").as_gather()

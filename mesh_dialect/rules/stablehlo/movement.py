@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.dialects.properties import integer, ints
-from mesh_dialect.ir.types import shape_of
+from mesh_dialect.ir.types import is_dynamic, shape_of
 from mesh_dialect.rules import common, slicing
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import Index
@@ -115,7 +115,7 @@ def dynamic_slice(op: Operation) -> Rule:
 @register_rule("stablehlo.dynamic_update_slice")
 def dynamic_update_slice(op: Operation) -> Rule | None:
     """Each device writes what falls into its tile."""
-    if any(None in shape_of(value) for value in op.operands):
+    if is_dynamic(op.operands):
         return None
     return slicing.update_rule(op, 1, 0, _start_of(op, op.operands[1]))
 

@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 from mesh_dialect.runtime.kernels.registry import register_kernel
 
 
-@register_kernel("mesh.shard", "sdy.propagation_barrier")
+@register_kernel("mesh.shard", "sdy.propagation_barrier", "sdy.reshard", "sdy.sharding_constraint")
 def _annotation(op: Operation, value: np.ndarray) -> np.ndarray:
     return value
 

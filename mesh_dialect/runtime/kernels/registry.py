@@ -28,7 +28,7 @@ _MODULE_OF_PREFIX = {
     "linalg": "linalg",
     "math": "math",
     "mesh": "passthrough",
-    "sdy": "stablehlo",
+    "sdy": "passthrough",
     "stablehlo": "stablehlo",
     "tensor": "tensor",
     "tosa": "tosa",

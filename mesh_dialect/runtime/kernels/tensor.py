@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.properties import integer, ints
-from mesh_dialect.dialects.slices import mixed, pad_lists, slice_lists
+from mesh_dialect.dialects.slices import kept_dimensions, mixed, pad_lists, slice_lists
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.runtime.guards import check_indices, check_size
 from mesh_dialect.runtime.kernels.evaluation import evaluate_block
@@ -112,14 +112,7 @@ def _window(op: Operation, shape: Sequence[int], operands: Sequence[np.ndarray])
 @register_kernel("tensor.extract_slice")
 def _extract_slice(op: Operation, source: np.ndarray, *operands: np.ndarray) -> np.ndarray:
     piece = source[(*_window(op, source.shape, operands), ...)]
-    # A result of lower rank drops dimensions of static size 1.
-    wanted, kept = list(shape_of(op.results[0])), []
-    if len(wanted) == piece.ndim:
-        return piece
-    for static, size in zip(ints(op, "static_sizes"), piece.shape, strict=True):
-        if static != 1 or wanted[len(kept) : len(kept) + 1] == [1]:
-            kept.append(size)
-    return piece.reshape(kept)
+    return piece.reshape([piece.shape[d] for d in kept_dimensions(op, op.results[0])])
 
 
 @register_kernel("tensor.insert_slice")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import chain, pairwise
 
-from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, format_shape
+from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, format_shape, positions_in
 from mesh_dialect.sharding.op_sharding.proto import OpShardingProto, ShardingType
 from mesh_dialect.sharding.op_sharding.text import to_text
 from mesh_dialect.sharding.reduction import Reduction
@@ -135,7 +135,7 @@ def sharding_on(mesh: Mesh, proto: OpShardingProto, devices: Sequence[int]) -> S
         return Sharding((), range(mesh.rank)).normalized(mesh)
     if proto.type is not ShardingType.OTHER:
         return REPLICATED
-    position_of = {device: position for position, device in enumerate(mesh.devices)}
+    position_of = positions_in(mesh)
     sharding = _untile(proto, mesh, [position_of[device] for device in devices])
     if sharding is None:
         raise ValueError(
