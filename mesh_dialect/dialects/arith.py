@@ -22,6 +22,7 @@ from xdsl.parser import Parser
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.printer import Printer
 from xdsl.traits import HasCanonicalizationPatternsTrait, NoMemoryEffect, Pure
+from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.dialects.definitions import (
     compatible,
@@ -134,7 +135,7 @@ class _Cast(IRDLOperation):
             if fits and not isinstance(source, UnrankedTensorType):
                 fits = compatible(sizes_of(self.input), sizes_of(self.result))
         if not fits:
-            require(False, f"it cannot turn {source} into {target}")
+            raise VerifyException(f"it cannot turn {source} into {target}")
         mode = integer(self, "roundingmode", 0)
         require(0 <= mode < len(_ROUNDING_MODES), f"there is no rounding mode {mode}")
 
@@ -199,7 +200,7 @@ class _Comparison(IRDLOperation):
         require(self.rhs.type == type_, "its operands differ in type")
         takes = IntegerType | IndexType if self.name == "arith.cmpi" else AnyFloat
         if not isinstance(_element(type_), takes):
-            require(False, f"it cannot compare values of type {type_}")
+            raise VerifyException(f"it cannot compare values of type {type_}")
         require(self.result.type == booleans_like(type_), "it must give an i1 for each element")
 
 

@@ -7,13 +7,16 @@ Our printer and verifier also call a subclass's methods on instances of xDSL's o
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from xdsl.dialects.builtin import DYNAMIC_INDEX, ShapedType
+from xdsl.dialects.builtin import (
+    ShapedType,
+)
 from xdsl.ir import Attribute, Data, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_op_definition
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+from mesh_dialect.ir.types import from_sentinels
 from mesh_dialect.sharding.mesh import Shape
 
 
@@ -91,7 +94,7 @@ def sizes_of(value: SSAValue) -> Shape:
     """The shape of a ranked tensor, memref or vector, with None for `?`."""
     if not isinstance(value.type, ShapedType):
         raise VerifyException(f"expected a ranked tensor, but got {value.type}")
-    return tuple(None if size == DYNAMIC_INDEX else size for size in value.type.get_shape())
+    return from_sentinels(value.type.get_shape())
 
 
 def show(shape: Sequence[int | None]) -> str:
@@ -137,3 +140,9 @@ def terminator_of(region: Region, name: str | None = None) -> Operation:
     if last is None or name not in (None, last.name):
         raise VerifyException(f"a region of it must end with {name or 'a terminator'}")
     return last
+
+
+def parse_block_argument(parser: Parser) -> Parser.Argument:
+    argument = parser.parse_argument()
+    argument.location = parser.parse_optional_location()
+    return argument

@@ -63,6 +63,11 @@ def byte_size(element_type: Attribute) -> int:
     return (bit_width(element_type) + 7) // 8
 
 
+def real_part(element: Attribute) -> Any:
+    """The type of each half of a complex number, and any other type itself."""
+    return element.element_type if isinstance(element, ComplexType) else element
+
+
 def is_float(element: Attribute) -> bool:
     return isinstance(element, AnyFloat)
 

@@ -102,7 +102,7 @@ class _ExactPrinter(Printer):
             self._print_generic_form(op)
         if isolated:
             self.exit_scope()
-        if self.print_debuginfo or (op.name.startswith("mesh.") and read_cause(op)):
+        if self.print_debuginfo or read_cause(op):
             self.parts.append(" ")
             self.print_attribute(position_and_written(op.location)[1])
 

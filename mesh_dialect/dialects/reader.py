@@ -40,6 +40,6 @@ def read_module(
         raise MeshError(message, parser.position_at(parser.failed_at)) from error
     for op, written in parser.written_locations:
         position, op.location = op.location, written
-        if not (op.name.startswith("mesh.") and read_cause(op)):
+        if read_cause(op) is None:
             op.location = read_at(position, written)
     return module

@@ -19,6 +19,7 @@ from xdsl.irdl import (
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.dialects.definitions import (
     extended,
@@ -36,12 +37,15 @@ from mesh_dialect.dialects.slices import static_slice_lists
 from mesh_dialect.ir.types import from_sentinels
 
 
-def _element(value: Any) -> Any:
+def _elements_in(value: Any) -> Any:
+    """Unlike `element_of`, also of an unranked tensor."""
     return value.type.element_type
 
 
 def _same_elements(op: Operation) -> None:
-    require(_element(op.operands[0]) == _element(op.results[0]), "it changes the element type")
+    require(
+        _elements_in(op.operands[0]) == _elements_in(op.results[0]), "it changes the element type"
+    )
 
 
 def _product(sizes: Sequence[Any]) -> int | None:
@@ -89,7 +93,7 @@ def _check_slice(op: Operation, whole: SSAValue, part: SSAValue) -> None:
         elif size != 1:
             unmatched.append(-1)
     if unmatched:
-        require(False, f"a slice of sizes {show(lists[1])} cannot have type {part.type}")
+        raise VerifyException(f"a slice of sizes {show(lists[1])} cannot have type {part.type}")
 
 
 def _check_body(op: Operation) -> None:
@@ -98,7 +102,7 @@ def _check_body(op: Operation) -> None:
     require_types(block.arg_types, [IndexType()] * len(sizes_of(result)), "the body's arguments")
     last = block.last_op
     require(isinstance(last, tensor.YieldOp), "its body must end with tensor.yield")
-    require_types(last.operand_types if last else (), [_element(result)], "the yielded values")
+    require_types(last.operand_types if last else (), [_elements_in(result)], "the yielded values")
 
 
 def _check_pad(op: Any) -> None:
@@ -175,7 +179,7 @@ class BitcastOp(IRDLOperation):
 
     def verify_(self) -> None:
         require_shape(self.dest, sizes_of(self.source))
-        widths = {bit_width(_element(value)) for value in (self.source, self.dest)}
+        widths = {bit_width(_elements_in(value)) for value in (self.source, self.dest)}
         require(len(widths) == 1, "it changes the width of the elements")
 
 

@@ -40,7 +40,7 @@ def place_of(at: Operation | Position | None) -> str:
 
 
 def read_cause(op: Operation) -> Cause | None:
-    if not isinstance(op.location, NameLoc):
+    if not op.name.startswith("mesh.") or not isinstance(op.location, NameLoc):
         return None
     try:
         place, tensor, target, reason = op.location.desc.data.split(_SEPARATOR, 3)

@@ -36,6 +36,18 @@ _OPTIONAL_FIELDS = ("reduction", "source", "target_axes", "pairs")
 FieldValue = int | bool | Reduction | Sequence[int]
 
 
+def shape_after(shape: Shape, cut: int | None, joined: int | None, count: int | None) -> Shape:
+    """With one dimension cut into `count` pieces, and `count` pieces joined along another."""
+    sizes = list(shape)
+    if cut is not None and cut != joined:
+        size = sizes[cut]
+        sizes[cut] = None if size is None or not count or size % count else size // count
+    if joined is not None and cut != joined:
+        size = sizes[joined]
+        sizes[joined] = None if size is None or count is None else size * count
+    return tuple(sizes)
+
+
 def _field_attr(field: str, value: FieldValue) -> Attribute:
     if isinstance(value, Reduction):
         return ReductionAttr(value)
@@ -142,17 +154,8 @@ class CollectiveOp(OnMeshOp):
 
     def inferred_shape(self) -> Shape:
         """The most exact result shape that follows from the operand."""
-        shape = list(shape_of(self.input))
-        cut, joined, count = self.cut_dimension, self.joined_dimension, self.group_size()
-        if cut == joined:
-            return tuple(shape)
-        if cut is not None:
-            size = shape[cut]
-            shape[cut] = None if size is None or not count or size % count else size // count
-        if joined is not None:
-            size = shape[joined]
-            shape[joined] = None if size is None or count is None else size * count
-        return tuple(shape)
+        cut, joined = self.cut_dimension, self.joined_dimension
+        return shape_after(shape_of(self.input), cut, joined, self.group_size())
 
     def verify_(self) -> None:
         self.verify_axes(self.axes)

@@ -126,8 +126,14 @@ class ReduceScatterOp(PureCollectiveOp):
     scatter_axis = prop_def(_INDEX)
 
 
+class _RootedOp(PureCollectiveOp):
+    root = prop_def(_INTEGERS)
+    input = operand_def(TensorType)
+    root_dynamic = var_operand_def(IndexType)
+
+
 @irdl_op_definition
-class BroadcastOp(PureCollectiveOp):
+class BroadcastOp(_RootedOp):
     """Every device gets the root's input.
 
     ```mlir
@@ -139,13 +145,9 @@ class BroadcastOp(PureCollectiveOp):
     name = "mesh.broadcast"
     FIELDS: ClassVar = ("root",)
 
-    root = prop_def(_INTEGERS)
-    input = operand_def(TensorType)
-    root_dynamic = var_operand_def(IndexType)
-
 
 @irdl_op_definition
-class GatherOp(PureCollectiveOp):
+class GatherOp(_RootedOp):
     """The root gets the joined inputs. Elsewhere the result is undefined.
 
     ```mlir
@@ -159,13 +161,10 @@ class GatherOp(PureCollectiveOp):
     JOIN_FIELD: ClassVar = "gather_axis"
 
     gather_axis = prop_def(_INDEX)
-    root = prop_def(_INTEGERS)
-    input = operand_def(TensorType)
-    root_dynamic = var_operand_def(IndexType)
 
 
 @irdl_op_definition
-class ScatterOp(PureCollectiveOp):
+class ScatterOp(_RootedOp):
     """The device at position k gets piece k of the root's input.
 
     ```mlir
@@ -179,13 +178,10 @@ class ScatterOp(PureCollectiveOp):
     CUT_FIELD: ClassVar = "scatter_axis"
 
     scatter_axis = prop_def(_INDEX)
-    root = prop_def(_INTEGERS)
-    input = operand_def(TensorType)
-    root_dynamic = var_operand_def(IndexType)
 
 
 @irdl_op_definition
-class ReduceOp(PureCollectiveOp):
+class ReduceOp(_RootedOp):
     """The root gets the reduction of the inputs. Elsewhere the result is undefined.
 
     ```mlir
@@ -198,9 +194,6 @@ class ReduceOp(PureCollectiveOp):
     FIELDS: ClassVar = ("reduction", "root")
 
     reduction = opt_prop_def(ReductionAttr)
-    root = prop_def(_INTEGERS)
-    input = operand_def(TensorType)
-    root_dynamic = var_operand_def(IndexType)
 
 
 @irdl_op_definition

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from xdsl.dialects.builtin import I16, DenseArrayBase, i16
-from xdsl.parser import Parser
+from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 
 
@@ -11,16 +11,15 @@ def axes_attr(axes: Iterable[int]) -> DenseArrayBase[I16]:
     return DenseArrayBase.from_list(i16, list(axes))
 
 
-def parse_integers(parser: Parser, bits: int = 64) -> list[int]:
-    return parser.parse_comma_separated_list(
-        parser.Delimiter.SQUARE, lambda: parse_integer(parser, bits)
-    )
+def parse_integers(parser: AttrParser, bits: int = 64) -> tuple[int, ...]:
+    square = parser.Delimiter.SQUARE
+    return tuple(parser.parse_comma_separated_list(square, lambda: parse_integer(parser, bits)))
 
 
-def parse_integer(parser: Parser, bits: int = 64) -> int:
+def parse_integer(parser: AttrParser, bits: int = 64) -> int:
     start = parser.pos
     value = parser.parse_integer(allow_boolean=False)
-    if abs(value) >= 2 ** (bits - 1):
+    if not -(2 ** (bits - 1)) <= value < 2 ** (bits - 1):
         parser.raise_error(f"{value} does not fit into {bits} bits", start)
     return value
 

@@ -6,7 +6,7 @@ from mesh_dialect.dialects.elements import is_boolean
 from mesh_dialect.ir.types import element_of, is_tensor
 from mesh_dialect.rules import common
 from mesh_dialect.rules.registry import register_rule
-from mesh_dialect.rules.rule import ALL_KINDS, Linear, Mask, Rule
+from mesh_dialect.rules.rule import Linear, Mask, Rule
 from mesh_dialect.sharding.reduction import Reduction
 
 _COMBINERS = {
@@ -32,7 +32,7 @@ _LINEAR = {
     **dict.fromkeys(("arith.subf", "arith.subi"), common.ADDS),
     **dict.fromkeys(("arith.negf", "arith.extf"), common.SCALES),
     "arith.divf": common.DIVIDES,
-    "arith.select": (Linear(ALL_KINDS, (1, 2)),),
+    "arith.select": common.SELECTS,
 }
 _DIVISIONS = ("divsi", "divui", "ceildivsi", "ceildivui", "floordivsi", "remsi", "remui")
 DIVISOR_OF = {**{f"arith.{name}": 1 for name in _DIVISIONS}, "math.ipowi": 0}

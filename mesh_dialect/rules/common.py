@@ -11,13 +11,23 @@ from mesh_dialect.dialects.dense import from_bytes, splat_bytes, splat_value
 from mesh_dialect.dialects.elements import bit_width, is_boolean, is_float
 from mesh_dialect.ir.types import element_of, known_product, shape_of
 from mesh_dialect.rules.local.context import LocalOp
-from mesh_dialect.rules.rule import MOVES_DATA, Hook, Linear, Mask, Rule, linear_in, plain
+from mesh_dialect.rules.rule import (
+    ALL_KINDS,
+    MOVES_DATA,
+    Hook,
+    Linear,
+    Mask,
+    Rule,
+    linear_in,
+    plain,
+)
 from mesh_dialect.sharding.mesh import Shape
 from mesh_dialect.sharding.reduction import Reduction
 
 SUM, PRODUCT = Reduction.SUM, Reduction.PRODUCT
 
 ADDS = (linear_in(SUM, 0, 1),)
+SELECTS = (Linear(ALL_KINDS, (1, 2)),)
 SCALES = (linear_in(SUM, 0),)
 DIVIDES = (linear_in(SUM, 0)._replace(divides=True),)
 MULTIPLIES = (linear_in(SUM, 0), linear_in(SUM, 1), linear_in(PRODUCT, 0, 1))

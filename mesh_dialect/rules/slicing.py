@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation, SSAValue
 
+from mesh_dialect.dialects.properties import ints
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.resharding.halo import Halo
 from mesh_dialect.rules.common import lookup_kind
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import Index
+from mesh_dialect.rules.local.tensors import index_list
 from mesh_dialect.rules.rule import (
     ALL_KINDS,
     MOVES_DATA,
@@ -59,8 +61,8 @@ def rows_under_windows(
     build, d, value = local.build, shifted.dimension, local.operands[shifted.operand]
     size, edges = shape_of(local.op.operands[shifted.operand])[d] or 0, _halo(local, shifted, value)
     value = build.retile(value, d, axes, edges)
-    place = d if shifted.result_dimension is None else shifted.result_dimension
-    last_start = ((shape_of(local.op.results[0])[place] or 0) - 1) * shifted.stride + shifted.shift
+    count = shape_of(local.op.results[0])[shifted.place] or 0
+    last_start = (count - 1) * shifted.stride + shifted.shift
     if shifted.shift < 0 or last_start + shifted.span > size:
         value = build.keep_rows(value, {d: (axes, -shifted.shift, size)}, fill(), edges.new)
     local.operands[shifted.operand] = value
@@ -233,6 +235,12 @@ def update_rule(
         static_hook=True,
         localize=localize,
     )
+
+
+def without_margins(local: LocalOp, done: list[int], names: Sequence[str]) -> Sequence[SSAValue]:
+    """A `rebuild` for a pad whose properties `names` list a margin for each dimension."""
+    rest = {n: [0 if d in done else x for d, x in enumerate(ints(local.op, n))] for n in names}
+    return local.clone(**{name: index_list(entries) for name, entries in rest.items()})
 
 
 def pad_rule(

@@ -1,6 +1,7 @@
 """The tensor dialect."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from xdsl.dialects import tensor
 from xdsl.dialects.builtin import DYNAMIC_INDEX
@@ -194,7 +195,7 @@ def pad(op: Operation) -> Rule | None:
         return None
     if any(is_tensor(value) for inner in body.walk() for value in inner.operands):
         return None
-    margins = {name: ints(op, name) for name in ("static_low", "static_high")}
+    names = ("static_low", "static_high")
 
     def fill_of(local: LocalOp) -> SSAValue:
         values = dict(local.captured)
@@ -203,16 +204,12 @@ def pad(op: Operation) -> Rule | None:
             local.build.add(inner.clone(values))
         return values[terminator.operands[0]]
 
-    def rebuild(local: LocalOp, done: list[int]) -> Sequence[SSAValue]:
-        rest = {n: [0 if d in done else x for d, x in enumerate(m)] for n, m in margins.items()}
-        return local.clone(**{name: index_list(entries) for name, entries in rest.items()})
-
     shape = shape_of(op.operands[0])
     lows = [
         None if DYNAMIC_INDEX in (low, high) or (size is None and (low or high)) else low
-        for size, low, high in zip(shape, *margins.values(), strict=True)
+        for size, low, high in zip(shape, *(ints(op, name) for name in names), strict=True)
     ]
-    return slicing.pad_rule(op, lows, fill_of, rebuild)
+    return slicing.pad_rule(op, lows, fill_of, partial(slicing.without_margins, names=names))
 
 
 @register_rule("tensor.extract")

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
-from xdsl.ir import Attribute, Operation, OpResult, SSAValue
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.dialects.elements import byte_size, is_boolean, is_float
-from mesh_dialect.dialects.properties import constant_attr, constant_of, integer, ints
+from mesh_dialect.dialects.properties import constant_attr, constant_of, integer
+from mesh_dialect.dialects.tosa.parameters import ignores_nan, known_list
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules import common, slicing
 from mesh_dialect.rules.local.context import LocalOp
@@ -18,7 +19,6 @@ from mesh_dialect.rules.local.scalars import INDEX
 from mesh_dialect.rules.local.tensors import index_list, static_shape
 from mesh_dialect.rules.registry import Constants, register_rule
 from mesh_dialect.rules.rule import (
-    ALL_KINDS,
     MOVES_DATA,
     Linear,
     Mask,
@@ -29,7 +29,6 @@ from mesh_dialect.rules.rule import (
 )
 from mesh_dialect.sharding.reduction import Reduction
 
-SUM = Reduction.SUM
 _UNARY = """abs bitwise_not cast ceil clamp clz cos erf exp floor identity log logical_not negate
     reciprocal rsqrt sigmoid sin tanh"""
 _BINARY = """add arithmetic_right_shift bitwise_and bitwise_or bitwise_xor equal greater
@@ -41,7 +40,7 @@ _ARITY = {
     "tosa.select": 3,
 }
 _KINDS = {
-    **dict.fromkeys(("add", "sub", "reduce_sum"), SUM),
+    **dict.fromkeys(("add", "sub", "reduce_sum"), Reduction.SUM),
     **dict.fromkeys(("mul", "reduce_prod", "reduce_product"), Reduction.PRODUCT),
     **dict.fromkeys(("maximum", "reduce_max"), Reduction.MAX),
     **dict.fromkeys(("minimum", "reduce_min"), Reduction.MIN),
@@ -53,7 +52,7 @@ _KINDS = {
 
 def _kind(op: Operation) -> Reduction | None:
     kind = _KINDS.get(op.name.removeprefix("tosa."))
-    if "IGNORE" in str(op.get_attr_or_prop("nan_mode")):  # Collectives propagate NaN.
+    if ignores_nan(op):  # Collectives propagate NaN.
         return None
     return None if kind and is_boolean(element_of(op.results[0])) and not kind.is_bitwise else kind
 
@@ -69,35 +68,23 @@ def _is_unquantized(op: Operation, first_parameter: int) -> bool:
     return plain_attributes and all(p is not None and not p.any() for p in parameters)
 
 
-def _list(op: Operation, name: str, operand: int) -> list[int] | None:
-    if operand >= len(op.operands):
-        return list(ints(op, name))
-    array = constant_of(op.operands[operand])
-    return None if array is None else array.ravel().tolist()
-
-
 def _with_lists(local: LocalOp, **lists: Sequence[int]) -> Sequence[SSAValue]:
     """The op with new `lists`: attributes in LLVM 19, its constant operands in turn in 22."""
     if len(local.operands) == 1:
         return local.clone(**{name: index_list(entries) for name, entries in lists.items()})
-    for i, entries in enumerate(lists.values(), 1):
-        old = local.op.operands[i]
-        attr = constant_attr(old)
-        assert isinstance(old, OpResult) and attr is not None
-        if _list(local.op, "", i) != list(entries):
-            type_: Attribute = attr.get_type()  # pyright: ignore[reportAttributeAccessIssue]
-            new: DenseIntOrFPElementsAttr = from_array(_shaped(entries, type_), type_)
-            constant = old.op.clone()
-            for holder in (constant.properties, constant.attributes):
-                holder.update({name: new for name, value in holder.items() if value is attr})
-            local.operands[i] = local.build.value(constant)
-    return local.clone()
-
-
-def _shaped(entries: Sequence[int], type_: Attribute) -> object:
     import numpy as np
 
-    return np.reshape(entries, [size or 0 for size in shape_of(type_)])
+    for i, (name, entries) in enumerate(lists.items(), 1):
+        old = local.op.operands[i]
+        attr: Any = constant_attr(old)
+        assert isinstance(old, OpResult)
+        if known_list(local.op, name, [old]) != tuple(entries):
+            new = from_array(np.reshape(entries, attr.type.get_shape()), attr.type)
+            constant = old.op.clone()
+            for holder in (constant.properties, constant.attributes):
+                holder.update({key: new for key, value in holder.items() if value is attr})
+            local.operands[i] = local.build.value(constant)
+    return local.clone()
 
 
 @register_rule(*_ARITY)
@@ -106,7 +93,7 @@ def elementwise(op: Operation) -> Rule:
     source, result = element_of(op.operands[0]), element_of(op.results[0])
     linear: tuple[Linear, ...] = ()
     if op.name == "tosa.select":
-        linear = (Linear(ALL_KINDS, (1, 2)),)
+        linear = common.SELECTS
     elif op.name == "tosa.identity":
         linear = MOVES_DATA
     elif op.name in ("tosa.negate", "tosa.cast"):
@@ -126,7 +113,9 @@ def matmul(op: Operation) -> Rule:
     """Splits batch, rows and columns; a split of the inner dimension gives a partial sum."""
     if not _is_unquantized(op, 2):
         return Rule.parse("bmk, bkn -> bmn", heavy=True)
-    rule = Rule.parse("bmk, bkn -> bmn", reduce={"k": SUM}, neutral_padding=True, heavy=True)
+    rule = Rule.parse(
+        "bmk, bkn -> bmn", reduce={"k": Reduction.SUM}, neutral_padding=True, heavy=True
+    )
     return replace(rule, linear=common.contraction_linearity(op))
 
 
@@ -138,7 +127,9 @@ def convolution(op: Operation) -> Rule:
     text = f"b{space}c, f{space}c, {bias} -> b{space}f"
     if not _is_unquantized(op, 3) or element_of(op.operands[2]) != element_of(op.results[0]):
         return Rule.parse(text, heavy=True)
-    rule = Rule.parse(text, reduce={"c": SUM}, neutral_padding=True, accumulator=2, heavy=True)
+    rule = Rule.parse(
+        text, reduce={"c": Reduction.SUM}, neutral_padding=True, accumulator=2, heavy=True
+    )
     return replace(rule, linear=common.contraction_linearity(op, 2))
 
 
@@ -228,7 +219,7 @@ def argmax(op: Operation) -> Rule:
 @register_rule("tosa.reshape")
 def reshape(op: Operation) -> Rule | None:
     """A split survives where it can, on parts of an axis or behind an unsplit factor."""
-    if (written := _list(op, "new_shape", 1)) is None:
+    if (written := known_list(op, "new_shape", op.operands[1:])) is None:
         return None
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
@@ -248,7 +239,7 @@ def reshape(op: Operation) -> Rule | None:
 @register_rule("tosa.transpose")
 def transpose(op: Operation) -> Rule | None:
     """Keeps any sharding."""
-    order = _list(op, "perms", 1)
+    order = known_list(op, "perms", op.operands[1:])
     return None if order is None else common.transpose(order)
 
 
@@ -267,7 +258,10 @@ def concat(op: Operation) -> Rule:
 @register_rule("tosa.slice")
 def slice_(op: Operation) -> Rule | None:
     """Along a split dimension, a small slice gives a partial sum and a large one shifts."""
-    starts, sizes = _list(op, "start", 1), _list(op, "size", 2)
+    starts, sizes = (
+        known_list(op, "start", op.operands[1:]),
+        known_list(op, "size", op.operands[2:]),
+    )
     if starts is None or sizes is None:
         return None
 
@@ -286,7 +280,7 @@ def slice_(op: Operation) -> Rule | None:
 @register_rule("tosa.pad")
 def pad(op: Operation) -> Rule | None:
     """Splits on any dimension; along a padded one, neighbours exchange edges."""
-    margins = _list(op, "padding", 1)
+    margins = known_list(op, "padding", op.operands[1:])
     if margins is None or op.get_attr_or_prop("quantization_info") is not None:
         return None
 
@@ -308,7 +302,9 @@ def pad(op: Operation) -> Rule | None:
 @register_rule("tosa.tile")
 def tile(op: Operation) -> Rule | None:
     """Splits a dimension that it broadcasts, or each of the copies alike."""
-    if (multiples := _list(op, "multiples", 1)) is None or min(multiples, default=1) < 1:
+    if (multiples := known_list(op, "multiples", op.operands[1:])) is None or min(
+        multiples, default=1
+    ) < 1:
         return None
     shape, rank = shape_of(op.operands[0]), len(multiples)
     spread = [d for d in range(rank) if shape[d] == 1 < multiples[d] and shape_of(op.results[0])[d]]
@@ -368,7 +364,7 @@ def gather(op: Operation, constants: Constants) -> Rule:
     return replace(
         rule,
         linear=MOVES_DATA,
-        masks=(Mask(1, SUM, reduced_only=False),),
+        masks=(Mask(1, Reduction.SUM, reduced_only=False),),
         in_blocks=rule.reduced,
         static_hook=True,
         localize=localize,

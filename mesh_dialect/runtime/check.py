@@ -11,9 +11,8 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.runtime.inputs import prepared_inputs
-from mesh_dialect.runtime.interpreter import Arrays
 from mesh_dialect.runtime.mesh_shapes import MeshShape
-from mesh_dialect.runtime.numbers import float_info, generator, is_float
+from mesh_dialect.runtime.numbers import Arrays, float_info, generator, is_float
 from mesh_dialect.runtime.poison import other_poison
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.simulator import Run, require_global_signature, run_program

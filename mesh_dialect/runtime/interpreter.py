@@ -3,7 +3,7 @@
 The driver answers each stop: the simulator from its other devices, a back end over the network.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +20,9 @@ from mesh_dialect.ir.types import shape_of
 from mesh_dialect.limits import MAX_CALL_DEPTH
 from mesh_dialect.runtime.kernels.registry import bound_kernel
 from mesh_dialect.runtime.kernels.session import Values, once_per_session, session
-from mesh_dialect.runtime.numbers import converter_to
+from mesh_dialect.runtime.numbers import Arrays, converter_to
 from mesh_dialect.sharding.mesh import Shape, format_shape
 
-Arrays = Sequence[np.ndarray]
 Environment = dict[SSAValue, np.ndarray]
 Execution = Generator[tuple[OnMeshOp, Arrays], Arrays, Arrays]
 """Yields a mesh op with its operands, is sent its results, and returns the final results."""

@@ -20,8 +20,9 @@ from mesh_dialect.runtime.collectives import (
     exchange,
     named_member,
 )
-from mesh_dialect.runtime.interpreter import Arrays, Execution, Interpreter
+from mesh_dialect.runtime.interpreter import Execution, Interpreter
 from mesh_dialect.runtime.kernels.session import session
+from mesh_dialect.runtime.numbers import Arrays
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.sharding.mesh import format_shape
 

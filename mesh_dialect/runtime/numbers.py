@@ -1,6 +1,6 @@
 """MLIR's scalar semantics on NumPy arrays: widths, signs, conversions and combiners."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +12,9 @@ from xdsl.ir import Attribute
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.guards import check_divisor
+
+Arrays = Sequence[np.ndarray]
+Function = Callable[..., np.ndarray]
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -31,6 +34,13 @@ def generator(purpose: str, *keys: int) -> np.random.Generator:
 def widened(array: np.ndarray) -> np.ndarray:
     """Floats narrower than f32 as f32, the type in which their sums are formed."""
     return array.astype(np.float32) if is_float(array.dtype) and array.itemsize < 4 else array
+
+
+def in_double(function: Function) -> Function:
+    """Computes in 64 bits, so that the result is rounded once."""
+    return lambda *arrays: function(
+        *(a.astype(np.complex128 if a.dtype.kind == "c" else np.float64) for a in arrays)
+    )
 
 
 def as_signed(array: np.ndarray) -> np.ndarray:

@@ -10,9 +10,9 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.runtime.inputs import prepared_inputs
-from mesh_dialect.runtime.interpreter import Arrays
 from mesh_dialect.runtime.lockstep import LockStep, ReplicaGroups
 from mesh_dialect.runtime.mesh_shapes import MeshShape
+from mesh_dialect.runtime.numbers import Arrays
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 

@@ -8,8 +8,7 @@ import numpy as np
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import GlobalTensor
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.runtime.interpreter import Arrays
-from mesh_dialect.runtime.numbers import generator
+from mesh_dialect.runtime.numbers import Arrays, generator
 from mesh_dialect.runtime.poison import poison
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.reductions import combined, random_pieces

@@ -3,10 +3,10 @@
 from xdsl.dialects.builtin import AffineMapAttr, ModuleOp
 from xdsl.dialects.linalg.attrs import IteratorType, IteratorTypeAttr
 from xdsl.dialects.linalg.ops import GenericOp
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir import Operation, Region
 from xdsl.rewriter import Rewriter
 
-from mesh_dialect.dialects.linalg.structured import scalar_of, structured
+from mesh_dialect.dialects.linalg.structured import copy_body, scalar_of, structured
 
 _REMOVED = (
     "linalg.batch_matmul_transpose_a",
@@ -18,13 +18,6 @@ _REMOVED = (
 )
 
 
-def _copy(block: Block) -> Region:
-    copy = Block(arg_types=block.arg_types)
-    values: dict[SSAValue, SSAValue] = dict(zip(block.args, copy.args, strict=True))
-    copy.add_ops([op.clone(values) for op in block.ops])
-    return Region(copy)
-
-
 def _is_converting_fill(op: Operation) -> bool:
     return op.name == "linalg.fill" and len(set(map(scalar_of, op.operands))) > 1
 
@@ -33,7 +26,7 @@ def upgrade_linalg(module: ModuleOp) -> None:
     for op in list(module.walk()):
         if op.name == "linalg.map":
             # Its body has gained an argument for the output.
-            body = _copy(structured(op).body)
+            body = Region(copy_body(op.regions[0].block, op.operands))
             op.regions[0].detach_block(0).drop_all_references()
             body.move_blocks(op.regions[0])
         elif op.name in _REMOVED or _is_converting_fill(op):
@@ -41,7 +34,7 @@ def upgrade_linalg(module: ModuleOp) -> None:
             generic = GenericOp(
                 nest.inputs,
                 nest.outputs,
-                _copy(nest.body),
+                Region(copy_body(nest.body, op.operands)),
                 [AffineMapAttr(indexing) for indexing in nest.maps],
                 [IteratorTypeAttr(IteratorType(kind)) for kind in nest.iterators],
                 op.result_types,

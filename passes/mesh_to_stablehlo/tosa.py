@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from xdsl.dialects.builtin import IntegerType, i1, i64
 from xdsl.ir import Attribute, Operation, SSAValue
@@ -17,8 +16,8 @@ from mesh_dialect.dialects.stablehlo.dimensions import (
     DotDimensionNumbers,
     ScatterDimensionNumbers,
 )
-from mesh_dialect.dialects.stablehlo.windows import Window
-from mesh_dialect.dialects.tosa.parameters import int_list, zero_points
+from mesh_dialect.dialects.stablehlo.windows import UNIT_WINDOW, Window
+from mesh_dialect.dialects.tosa.parameters import clamp_bounds, ignores_nan, int_list, zero_points
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.passes.mesh_to_stablehlo.builder import (
     FULL_PRECISION,
@@ -73,8 +72,7 @@ def _bounds(element: Attribute) -> tuple[int | float, int | float]:
 
 
 def _extreme(op: Operation, name: str, value: SSAValue) -> Function:
-    ignores = _is_float(value) and "IGNORE" in str(op.get_attr_or_prop("nan_mode"))
-    return ignoring_nan(name) if ignores else name
+    return ignoring_nan(name) if _is_float(value) and ignores_nan(op) else name
 
 
 def _centered(b: Builder, value: SSAValue, zero_point: int, element: Attribute) -> SSAValue:
@@ -125,11 +123,8 @@ def _shift(b: Converter, op: Operation, *operands: SSAValue) -> SSAValue:
 
 @lowers("tosa.clamp")
 def _clamp(b: Converter, op: Operation, value: SSAValue) -> SSAValue:
-    old_suffix = "fp" if _is_float(value) else "int"
-    suffix = old_suffix if op.get_attr_or_prop("min_val") is None else "val"
-    ends: list[Any] = [op.get_attr_or_prop(f"{end}_{suffix}") for end in ("min", "max")]
     least, most = _bounds(element_of(value))
-    low, high = (min(max(splat_value(end), least), most) for end in ends)
+    low, high = (min(max(splat_value(end), least), most) for end in clamp_bounds(op))
     raised = call(b, _extreme(op, "maximum", value), value, b.constant(low, element_of(value)))
     return b.apply("minimum", raised, high)
 
@@ -280,8 +275,8 @@ def _convolution(b: Converter, op: Operation, *operands: SSAValue) -> SSAValue:
 
 
 def _pool(b: Converter, op: Operation, image: SSAValue, how: Function, identity: float) -> SSAValue:
-    unit, element = Window(1, 1, 0, 0, 1, 1), element_of(image)
-    windows = [unit, *_windows(op, ints(op, "kernel")), unit]
+    element = element_of(image)
+    windows = [UNIT_WINDOW, *_windows(op, ints(op, "kernel")), UNIT_WINDOW]
     return b.emit(
         "reduce_window",
         [image, b.constant(identity, element)],

@@ -15,7 +15,7 @@ from mesh_dialect.backends.mpi.transport import raw
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.runtime.interpreter import Arrays
+from mesh_dialect.runtime.numbers import Arrays
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.sharding.mesh import Mesh
 

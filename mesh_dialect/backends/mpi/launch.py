@@ -21,7 +21,7 @@ from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.limits import MAX_LOCAL_RANKS
-from mesh_dialect.runtime.interpreter import Arrays
+from mesh_dialect.runtime.numbers import Arrays
 from mesh_dialect.sharding.mesh import Mesh
 
 _SECONDS_TO_END = 5

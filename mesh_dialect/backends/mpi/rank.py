@@ -19,9 +19,9 @@ from mesh_dialect.ir.collectives import (
 )
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.runtime.collectives import answer_query, cut_evenly, named_member
-from mesh_dialect.runtime.interpreter import Arrays, Interpreter
+from mesh_dialect.runtime.interpreter import Interpreter
 from mesh_dialect.runtime.kernels.session import session
-from mesh_dialect.runtime.numbers import converter_to, widened
+from mesh_dialect.runtime.numbers import Arrays, converter_to, widened
 from mesh_dialect.runtime.poison import poison
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.reductions import divided

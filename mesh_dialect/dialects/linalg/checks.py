@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import MemRefType, TensorType
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineMap
 from xdsl.traits import EffectInstance, MemoryEffect, get_effects
+from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.dialects.definitions import require, require_types, sizes_of
 from mesh_dialect.dialects.linalg.structured import Structured, rank_of, scalar_of
@@ -72,7 +73,9 @@ def _check_bounds(operands: Sequence[SSAValue], maps: Sequence[AffineMap], loops
                 bounds[index.position] = size
             elif size not in (known, None):
                 message = f"dimension {dimension} of operand {number} has size {size}, not {known}"
-                require(False, f"{message} like the others that loop {index.position} runs over")
+                raise VerifyException(
+                    f"{message} like the others that loop {index.position} runs over"
+                )
     require(len(bounds) == loops, "every loop must index some operand's dimension directly")
     ends = [(bounds[loop] or 0) - 1 for loop in range(loops)]
     for number, dimension, index, size in windows if 0 not in bounds.values() else ():

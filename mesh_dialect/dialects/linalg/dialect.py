@@ -38,6 +38,7 @@ from mesh_dialect.dialects.definitions import (
     create_parsed,
     extended,
     parse_arrow_types,
+    parse_block_argument,
     require,
     require_dimension,
     require_shape,
@@ -147,12 +148,8 @@ def _print_payload(printer: Printer, block: Block, operands: Sequence[SSAValue])
 
 
 def _parse_long_body(parser: Parser) -> Region:
-    def parse_argument() -> Parser.Argument:
-        argument = parser.parse_argument()
-        argument.location = parser.parse_optional_location()
-        return argument
-
-    return parser.parse_region(parser.parse_list(parser.Delimiter.PAREN, parse_argument))
+    arguments = parser.parse_list(parser.Delimiter.PAREN, lambda: parse_block_argument(parser))
+    return parser.parse_region(arguments)
 
 
 def _print_long_body(op: Operation, printer: Printer) -> None:

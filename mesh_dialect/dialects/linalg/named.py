@@ -13,6 +13,7 @@ from xdsl.ir.affine import AffineMap
 from xdsl.irdl import irdl_attr_definition, opt_prop_def, prop_def, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.dialects.definitions import (
     KeywordAttr,
@@ -165,7 +166,7 @@ class _Named(StructuredView, NamedOperation):
 
     def verify_(self) -> None:
         if problem := _count_problem(self.name, len(self.inputs), len(self.outputs)):
-            require(False, problem)
+            raise VerifyException(problem)
         if self.name in STRIDED_OPS:
             count = window_count(self.name)
             for key in ("strides", "dilations"):

@@ -6,10 +6,16 @@ from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import MemRefType, TensorType
 from xdsl.ir import Attribute, Block, Operation, SSAValue
-from xdsl.ir.affine import AffineExpr, AffineMap
+from xdsl.ir.affine import AffineMap
 
 from mesh_dialect.dialects.linalg.bodies import UNARY, build_body
-from mesh_dialect.dialects.linalg.loops import LOOP_NESTS, STRIDED_OPS, default_maps, window_count
+from mesh_dialect.dialects.linalg.loops import (
+    LOOP_NESTS,
+    STRIDED_OPS,
+    default_maps,
+    projection,
+    window_count,
+)
 from mesh_dialect.dialects.properties import ints, keyword_of
 
 _BINARY_OPS = ("add", "sub", "mul", "div", "div_unsigned", "max", "min", "powf")
@@ -74,11 +80,6 @@ def scalar_of(value: SSAValue) -> Attribute:
     return type_.element_type if isinstance(type_, TensorType | MemRefType) else type_
 
 
-@lru_cache(maxsize=1024)
-def _projection(loops: int, kept: tuple[int, ...]) -> AffineMap:
-    return AffineMap(loops, 0, tuple(map(AffineExpr.dimension, kept)))
-
-
 def indexing_maps(op: Operation) -> tuple[AffineMap, ...]:
     written: Any = op.properties.get("indexing_maps")
     if written is not None:
@@ -90,17 +91,17 @@ def indexing_maps(op: Operation) -> tuple[AffineMap, ...]:
         return default_maps(op.name)
     inputs, outputs = inputs_and_outputs(op)
     rank = rank_of(inputs[0] if op.name == "linalg.reduce" else outputs[0])
-    identity = _projection(rank, tuple(range(rank)))
+    identity = projection(rank, tuple(range(rank)))
     if op.name == "linalg.transpose":
         permutation = ints(op, "permutation")
-        return _projection(rank, tuple(map(permutation.index, range(rank)))), identity
+        return projection(rank, tuple(map(permutation.index, range(rank)))), identity
     if op.name in ("linalg.broadcast", "linalg.reduce"):
         dimensions = ints(op, "dimensions")
-        fewer = _projection(rank, tuple(d for d in range(rank) if d not in dimensions))
+        fewer = projection(rank, tuple(d for d in range(rank) if d not in dimensions))
         if op.name == "linalg.broadcast":
             return fewer, identity
         return (identity,) * len(inputs) + (fewer,) * len(outputs)
-    return tuple(identity if rank_of(value) else _projection(rank, ()) for value in op.operands)
+    return tuple(identity if rank_of(value) else projection(rank, ()) for value in op.operands)
 
 
 def iterator_types(op: Operation, maps: Sequence[AffineMap]) -> tuple[str, ...]:
@@ -133,8 +134,12 @@ def _body(op: Operation) -> Block:
     block = op.regions[0].block
     if len(block.args) == len(op.operands):
         return block
-    # LLVM 19's linalg.map has no argument for its output.
-    copy = Block(arg_types=[scalar_of(value) for value in op.operands])
+    return copy_body(block, op.operands)  # LLVM 19's linalg.map has no argument for its output.
+
+
+def copy_body(block: Block, operands: Sequence[SSAValue]) -> Block:
+    """With an argument for each of `operands`, whether or not `block` has them all."""
+    copy = Block(arg_types=map(scalar_of, operands))
     values: dict[SSAValue, SSAValue] = dict(zip(block.args, copy.args, strict=False))
     copy.add_ops([inner.clone(values) for inner in block.ops])
     return copy

@@ -22,21 +22,9 @@ from mesh_dialect.dialects.stablehlo.dimensions import (
     GatherDimensionNumbers,
     ScatterDimensionNumbers,
 )
+from mesh_dialect.ir.syntax import parse_integer, parse_integers
 
 _Record = TypeVar("_Record")
-
-
-def parse_int64(parser: AttrParser) -> int:
-    start = parser.pos
-    value = parser.parse_integer(allow_boolean=False)
-    if not -(2**63) <= value < 2**63:
-        parser.raise_error(f"{value} does not fit in 64 bits", start)
-    return value
-
-
-def parse_ints(parser: AttrParser) -> Dimensions:
-    square = parser.Delimiter.SQUARE
-    return tuple(parser.parse_comma_separated_list(square, lambda: parse_int64(parser)))
 
 
 class EnumAttr(Data[str], SpacedOpaqueSyntaxAttribute):
@@ -107,7 +95,7 @@ class RecordAttr(Data[_Record]):
             if key not in defaults or key in values:
                 parser.raise_error(f"#{cls.name} takes {', '.join(defaults)}, once each", start)
             parser.parse_punctuation("=")
-            values[key] = parse_ints(parser) if defaults[key] == () else parse_int64(parser)
+            values[key] = parse_integers(parser) if defaults[key] == () else parse_integer(parser)
 
         parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parse_field)
         return cls.record(**values)

@@ -81,7 +81,7 @@ class TableOp(Operation):
             try:
                 self.check()  # pyright: ignore[reportCallIssue]
             except ValueError as error:
-                raise VerifyException(f"{self.name}: {error}") from None
+                raise VerifyException(str(error)) from None
 
     def _verify_counts(self, actual: tuple[int, int, int]) -> None:
         nouns = ("operands", "results", "regions")
@@ -119,7 +119,7 @@ def define(
     traits: tuple[OpTrait, ...] = (Pure(),),
     tensors_only: bool = True,
 ) -> type[TableOp]:
-    """`check` raises ValueError, and may rely on all the rest. No `syntax` means generic form."""
+    """`check` runs last, and may raise a ValueError. No `syntax` means generic form."""
     members: dict[str, Any] = {
         "name": name,
         "counts": (operands, results, regions),

@@ -1,14 +1,14 @@
-"""What the verifiers share. Each raises a ValueError; a `?` fits any size."""
+"""What the verifiers share. A `?` fits any size."""
 
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import AnyFloat, ComplexType, IntegerType, TensorType
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from mesh_dialect.dialects.definitions import compatible
+from mesh_dialect.dialects.definitions import compatible, require
 from mesh_dialect.dialects.properties import ints
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.sharding.mesh import format_shape
+from mesh_dialect.sharding.mesh import Shape, format_shape
 
 KIND_NAMES = {"b": "i1", "i": "integers", "f": "floats", "c": "complex numbers"}
 
@@ -20,11 +20,6 @@ def kind_of(element: Attribute) -> str:
     if isinstance(element, ComplexType):
         return "c"
     return "f" if isinstance(element, AnyFloat) else "?"
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
 
 
 def expect_shape(value: SSAValue, shape: Sequence[int | None], what: str = "the result") -> None:
@@ -94,3 +89,9 @@ def check_region(
     same_types(block.arg_types, arguments, f"the arguments of {what}")
     same_types(end.operand_types, results, f"the results of {what}")
     return block
+
+
+def check_slice_fits(sizes: Shape, shape: Shape) -> None:
+    for size, whole in zip(sizes, shape, strict=True):
+        if size is not None and whole is not None:
+            require(0 <= size <= whole, f"a slice of {size} does not fit a dimension of {whole}")

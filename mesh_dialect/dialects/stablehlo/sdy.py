@@ -8,12 +8,11 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, Pure, SymbolOpInterface
 
+from mesh_dialect.dialects.definitions import parse_block_argument, require
 from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.dialects.stablehlo import sdy_attributes as attrs
 from mesh_dialect.dialects.stablehlo import syntax, verify_shapes
 from mesh_dialect.dialects.stablehlo.base import ANY, INT, TableOp, define
-from mesh_dialect.dialects.stablehlo.checks import require
-from mesh_dialect.dialects.stablehlo.special_syntax import parse_block_argument
 from mesh_dialect.dialects.stablehlo.syntax import SAME, parse_tail, print_tail, print_values
 from mesh_dialect.ir.types import shape_of
 

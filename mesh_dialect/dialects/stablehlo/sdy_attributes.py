@@ -9,7 +9,8 @@ from xdsl.ir import Attribute, Data, OpaqueSyntaxAttribute
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from mesh_dialect.dialects.stablehlo.attributes import VerbatimAttr, parse_int64, parse_ints
+from mesh_dialect.dialects.stablehlo.attributes import VerbatimAttr
+from mesh_dialect.ir.syntax import parse_integer, parse_integers
 
 
 def _quoted(name: str) -> str:
@@ -69,7 +70,7 @@ def parse_mesh(parser: AttrParser) -> SdyMesh:
     def parse_axis() -> tuple[str, int]:
         name = parser.parse_str_literal()
         parser.parse_punctuation("=")
-        return name, parse_int64(parser)
+        return name, parse_integer(parser)
 
     with parser.in_angle_brackets():
         axes = tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parse_axis))
@@ -77,7 +78,7 @@ def parse_mesh(parser: AttrParser) -> SdyMesh:
             return SdyMesh(axes)
         parser.parse_keyword("device_ids")
         parser.parse_punctuation("=")
-        return SdyMesh(axes, parse_ints(parser))
+        return SdyMesh(axes, parse_integers(parser))
 
 
 def _parse_axis_ref(parser: AttrParser) -> AxisRef:
@@ -85,8 +86,8 @@ def _parse_axis_ref(parser: AttrParser) -> AxisRef:
     if parser.parse_optional_punctuation(":") is None:
         return AxisRef(name)
     with parser.in_parens():
-        before = parse_int64(parser)
-    return AxisRef(name, (before, parse_int64(parser)))
+        before = parse_integer(parser)
+    return AxisRef(name, (before, parse_integer(parser)))
 
 
 def _parse_dimension(parser: AttrParser) -> DimensionSharding:

@@ -14,6 +14,7 @@ from xdsl.ir import Attribute, Block, Operation, Region
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
+from mesh_dialect.dialects.definitions import parse_block_argument
 from mesh_dialect.dialects.properties import integer, ints, ints_in
 from mesh_dialect.dialects.stablehlo import syntax
 from mesh_dialect.dialects.stablehlo.attributes import (
@@ -21,8 +22,6 @@ from mesh_dialect.dialects.stablehlo.attributes import (
     ComparisonTypeAttr,
     ConvAttr,
     DotAttr,
-    parse_int64,
-    parse_ints,
 )
 from mesh_dialect.dialects.stablehlo.base import TableOp, bool_array, int_array, pairs_attr
 from mesh_dialect.dialects.stablehlo.dimensions import DotDimensionNumbers
@@ -35,6 +34,7 @@ from mesh_dialect.dialects.stablehlo.syntax import (
     print_tail,
     print_values,
 )
+from mesh_dialect.ir.syntax import parse_integer, parse_integers
 from mesh_dialect.ir.types import element_of, tensor_type
 
 
@@ -82,13 +82,13 @@ class Slice:
 
     def parse(self, cls: type[TableOp], parser: Parser) -> Operation:
         def parse_range() -> tuple[int, int, int]:
-            start = parse_int64(parser)
+            start = parse_integer(parser)
             parser.parse_punctuation(":")
-            limit = parse_int64(parser)
+            limit = parse_integer(parser)
             return (
                 start,
                 limit,
-                parse_int64(parser) if parser.parse_optional_punctuation(":") else 1,
+                parse_integer(parser) if parser.parse_optional_punctuation(":") else 1,
             )
 
         operand = parser.parse_unresolved_operand()
@@ -117,9 +117,9 @@ class DotGeneral:
     def parse(self, cls: type[TableOp], parser: Parser) -> Operation:
         def parse_pair() -> tuple[tuple[int, ...], tuple[int, ...]]:
             parser.parse_punctuation("=")
-            lhs = parse_ints(parser)
+            lhs = parse_integers(parser)
             parser.parse_keyword("x")
-            rhs = parse_ints(parser)
+            rhs = parse_integers(parser)
             parser.parse_optional_punctuation(",")
             return lhs, rhs
 
@@ -141,7 +141,9 @@ class DotGeneral:
 
 def _parse_padding(parser: Parser) -> Attribute:
     start = parser.pos
-    pairs = parser.parse_comma_separated_list(parser.Delimiter.SQUARE, lambda: parse_ints(parser))
+    pairs = parser.parse_comma_separated_list(
+        parser.Delimiter.SQUARE, lambda: parse_integers(parser)
+    )
     if any(len(pair) != 2 for pair in pairs):
         parser.raise_error("expected a [low, high] pair for each spatial dimension", start)
     return pairs_attr(pairs)
@@ -189,12 +191,6 @@ class Convolution:
         print_tail(op, printer, ["dimension_numbers", *(name for name, _ in self.WINDOW.values())])
 
 
-def parse_block_argument(parser: Parser) -> Parser.Argument:
-    argument = parser.parse_argument()
-    parser.parse_optional_location()
-    return argument
-
-
 _COMMUTATIVE = {
     f"stablehlo.{name}" for name in ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 }
@@ -219,7 +215,7 @@ class Reduce:
         parser.parse_keyword("across")
         parser.parse_keyword("dimensions")
         parser.parse_punctuation("=")
-        properties: dict[str, Attribute] = {"dimensions": int_array(parse_ints(parser))}
+        properties: dict[str, Attribute] = {"dimensions": int_array(parse_integers(parser))}
         operands = [pair[side] for side in (0, 1) for pair in pairs]
         op = parse_tail(cls, parser, operands, properties)
         if applied is None:

@@ -1,22 +1,16 @@
 """The custom form that most ops share: `%a, %b, key = value {attributes} : types`."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ArrayAttr, BoolAttr, ComplexType, IntegerAttr, TupleType, i64
-from xdsl.ir import Attribute, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 
-from mesh_dialect.dialects.stablehlo.attributes import (
-    DotAlgorithmAttr,
-    EnumAttr,
-    PrecisionAttr,
-    parse_int64,
-    parse_ints,
-)
+from mesh_dialect.dialects.stablehlo.attributes import DotAlgorithmAttr, EnumAttr, PrecisionAttr
 from mesh_dialect.dialects.stablehlo.base import TableOp, int_array
+from mesh_dialect.ir.syntax import parse_integer, parse_integers
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
 
 Signature = tuple[Sequence[Attribute], Sequence[Attribute]]
@@ -164,7 +158,6 @@ def create(
     signature: Signature,
     properties: dict[str, Attribute],
     attributes: dict[str, Attribute],
-    regions: Sequence[Region] = (),
 ) -> Operation:
     inputs, outputs = signature
     if len(inputs) != len(operands):
@@ -175,7 +168,6 @@ def create(
         result_types=outputs,
         properties=properties,
         attributes=attributes,
-        regions=regions,
     )
 
 
@@ -220,8 +212,10 @@ def _parse_precisions(parser: Parser) -> Attribute:
     )
 
 
-NUMBER = Value(lambda parser: IntegerAttr(parse_int64(parser), i64), lambda a: str(a.value.data))
-NUMBERS = Value(lambda parser: int_array(parse_ints(parser)), lambda a: str(list(a.get_values())))
+NUMBER = Value(lambda parser: IntegerAttr(parse_integer(parser), i64), lambda a: str(a.value.data))
+NUMBERS = Value(
+    lambda parser: int_array(parse_integers(parser)), lambda a: str(list(a.get_values()))
+)
 FLAG = Value(
     lambda parser: BoolAttr.from_bool(parser.parse_boolean()),
     lambda attr: "true" if attr.value.data else "false",
@@ -277,7 +271,6 @@ class Keywords:
         print_tail(op, printer, self.shown, self.types)
 
 
-@dataclass(frozen=True)
 class Return:
     def parse(self, cls: type[TableOp], parser: Parser) -> Operation:
         if operands := parse_operands(parser):

@@ -1,26 +1,25 @@
 """Verifiers of the elementwise ops, and of those that only move elements."""
 
-import math
 from collections.abc import Callable
 
-from xdsl.dialects.builtin import ComplexType, TupleType
+from xdsl.dialects.builtin import TupleType
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from mesh_dialect.dialects.definitions import compatible
-from mesh_dialect.dialects.elements import bit_width
+from mesh_dialect.dialects.definitions import compatible, require, total
+from mesh_dialect.dialects.elements import bit_width, real_part
 from mesh_dialect.dialects.properties import data_of, integer, ints
 from mesh_dialect.dialects.stablehlo.checks import (
     check_dimensions,
+    check_slice_fits,
     expect_kind,
     expect_shape,
     kind_of,
-    require,
     same_elements,
     same_shapes,
     same_types,
     sized,
 )
-from mesh_dialect.ir.types import element_of, shape_of
+from mesh_dialect.ir.types import element_of, known_product, shape_of
 
 Check = Callable[[Operation], None]
 
@@ -37,15 +36,11 @@ def elementwise(kinds: str) -> Check:
     return check
 
 
-def _real_part(element: Attribute) -> Attribute:
-    return element.element_type if isinstance(element, ComplexType) else element
-
-
 def to_real(kinds: str) -> Check:
     def check(op: Operation) -> None:
         expect_kind(op.operands[0], kinds)
         convert(op)
-        real = _real_part(element_of(op.operands[0]))
+        real = real_part(element_of(op.operands[0]))
         require(element_of(op.results[0]) == real, f"the result must hold {real}")
 
     return check
@@ -65,7 +60,7 @@ def complex_(op: Operation) -> None:
     convert(op)
     same_elements(*op.operands)
     expect_kind(op.results[0], "c", "the result")
-    real = _real_part(element_of(op.results[0]))
+    real = real_part(element_of(op.results[0]))
     require(element_of(op.operands[0]) == real, f"the operands must hold {real}")
 
 
@@ -140,7 +135,7 @@ def reshape(op: Operation) -> None:
     same_elements(op.results[0], op.operands[0])
     source, target = shape_of(op.operands[0]), shape_of(op.results[0])
     if None not in source and None not in target:
-        before, after = (math.prod(size or 0 for size in shape) for shape in (source, target))
+        before, after = known_product(source), known_product(target)
         require(before == after, f"the operand has {before} elements, but the result has {after}")
 
 
@@ -153,7 +148,7 @@ def transpose(op: Operation) -> None:
 
 
 def reverse(op: Operation) -> None:
-    same_types(op.result_types, op.operand_types, "the results")
+    pass_through(op)
     check_dimensions(ints(op, "dimensions"), len(shape_of(op.operands[0])), "dimensions")
 
 
@@ -177,8 +172,7 @@ def concatenate(op: Operation) -> None:
     shape[dimension] = None
     for operand in op.operands:
         expect_shape(operand, shape, "an operand")
-    sizes = [shape_of(operand)[dimension] for operand in op.operands]
-    shape[dimension] = None if None in sizes else sum(filter(None, sizes))
+    shape[dimension] = total(shape_of(operand)[dimension] for operand in op.operands)
     expect_shape(op.results[0], shape)
 
 
@@ -202,9 +196,7 @@ def _check_window(operand: SSAValue, sizes: tuple[int | None, ...], starts: list
         expect_shape(start, (), "a start index")
         expect_kind(start, "i", "a start index")
         same_elements(starts[0], start)
-    for size, whole in zip(sizes, shape, strict=True):
-        if size is not None and whole is not None:
-            require(0 <= size <= whole, f"a slice of {size} does not fit a dimension of {whole}")
+    check_slice_fits(sizes, shape)
 
 
 def dynamic_slice(op: Operation) -> None:

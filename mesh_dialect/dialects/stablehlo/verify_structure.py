@@ -6,15 +6,15 @@ from typing import Any
 from xdsl.dialects.builtin import i1
 from xdsl.ir import Operation, Region, SSAValue
 
-from mesh_dialect.dialects.definitions import compatible
+from mesh_dialect.dialects.definitions import compatible, require
 from mesh_dialect.dialects.properties import data_of, integer, ints
 from mesh_dialect.dialects.stablehlo.attributes import PrecisionAttr
 from mesh_dialect.dialects.stablehlo.checks import (
     check_dimensions,
     check_region,
+    check_slice_fits,
     expect_kind,
     expect_shape,
-    require,
     same_elements,
     same_shapes,
     same_types,
@@ -182,19 +182,13 @@ def _interleave(batch: Shape, window: Shape, window_dims: Sequence[int]) -> list
     return shape
 
 
-def _check_slice_fits(sizes: Shape, shape: Shape) -> None:
-    for size, whole in zip(sizes, shape, strict=True):
-        if size is not None and whole is not None:
-            require(0 <= size <= whole, f"a slice of {size} does not fit a dimension of {whole}")
-
-
 def gather(op: Operation) -> None:
     numbers: GatherDimensionNumbers = data_of(op, "dimension_numbers")
     operand = shape_of(op.operands[0])
     same_elements(op.results[0], op.operands[0])
     batch = _check_indexing(numbers, operand, op.operands[1])
     sizes = sized(op, "slice_sizes", len(operand))
-    _check_slice_fits(sizes, operand)
+    check_slice_fits(sizes, operand)
     units = numbers.collapsed_slice_dims + numbers.operand_batching_dims
     require(all(sizes[d] <= 1 for d in units), "collapsed and batching dimensions take slices of 1")
     window = _pick(sizes, numbers.window_dims(len(operand)))
@@ -215,7 +209,7 @@ def scatter(op: Operation) -> None:
     unknown = (None,) * len(numbers.offset_dims)
     expect_shape(updates[0], _interleave(batch, unknown, numbers.offset_dims), "the update")
     window = _pick(shape_of(updates[0]), numbers.offset_dims)
-    _check_slice_fits(window, _pick(operand, numbers.window_dims(len(operand))))
+    check_slice_fits(window, _pick(operand, numbers.window_dims(len(operand))))
     _check_reducer(op.regions[0], op.results)
 
 

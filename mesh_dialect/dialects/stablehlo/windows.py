@@ -29,6 +29,10 @@ class Window(NamedTuple):
         return 0 if padded <= 0 or self.span > padded else (padded - self.span) // self.stride + 1
 
 
+UNIT_WINDOW = Window(1, 1, 0, 0, 1, 1)
+"""Along such a dimension nothing slides."""
+
+
 def _windows(op: Operation, sizes: tuple[int, ...], base: str, dilation: str) -> list[Window]:
     rank = len(sizes)
     padding = sized(op, "padding", 2 * rank, 0)

@@ -24,7 +24,7 @@ from xdsl.dialects.builtin import (
 from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 
 from mesh_dialect.dialects.dense import float_attr, from_bytes
-from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.elements import byte_size, real_part
 from mesh_dialect.dialects.resources import blob_size, store_blob
 from mesh_dialect.dialects.text import literals
 from mesh_dialect.dialects.text.attribute_parser import STRING_OR_COMMENT, AttributeParser
@@ -122,7 +122,7 @@ class ConstantParser(AttributeParser):
             parts = 2 if isinstance(type.element_type, ComplexType) else 1
             if shape is not None and len(texts) != parts * prod(shape):
                 raise ValueError(f"the literal's elements are not of type {type.element_type}")
-            scalar = literals.scalar_type(type.element_type)
+            scalar = real_part(type.element_type)
             return from_bytes(literals.pack_literals(texts, scalar), type)
 
     # Resources. Their blobs stand at the end of the file, but a handle depends on its blob.

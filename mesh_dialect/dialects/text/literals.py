@@ -6,7 +6,6 @@ from typing import Any
 
 from xdsl.dialects.builtin import (
     AnyFloat,
-    ComplexType,
     DenseIntOrFPElementsAttr,
     IndexType,
     IntegerType,
@@ -14,7 +13,13 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute
 
 from mesh_dialect.dialects.dense import element_bytes, from_bytes, splat_bytes
-from mesh_dialect.dialects.elements import bit_width, byte_size, float_from_bits, float_to_bits
+from mesh_dialect.dialects.elements import (
+    bit_width,
+    byte_size,
+    float_from_bits,
+    float_to_bits,
+    real_part,
+)
 
 _LONGEST_LIST = 100
 _WHOLE_WIDTHS = (8, 16, 32, 64)
@@ -60,10 +65,6 @@ def pack_literals(literals: Sequence[str], type_: Any) -> bytes:
     return type_.pack([values[text] for text in literals])
 
 
-def scalar_type(element_type: Attribute) -> Any:
-    return element_type.element_type if isinstance(element_type, ComplexType) else element_type
-
-
 def dense_from_hex(text: str, type_: Any) -> DenseIntOrFPElementsAttr:
     """MLIR packs i1 eight to a byte, and pads other narrow integers with zeros."""
     if not text.startswith("0x") or not text.isalnum():
@@ -72,7 +73,7 @@ def dense_from_hex(text: str, type_: Any) -> DenseIntOrFPElementsAttr:
     count, element = math.prod(type_.get_shape()), type_.element_type
     if bit_width(element) == 1:
         return from_bytes(_unpack_booleans(data, count, element), type_)
-    scalar = scalar_type(element)
+    scalar = real_part(element)
     if bit_width(scalar) > 64:
         raise ValueError(f"dense constants of type {scalar} are not supported")
     size = byte_size(scalar)
@@ -113,7 +114,7 @@ def float_text(bits: int, type_: AnyFloat) -> str:
 
 
 def element_texts(data: bytes, element_type: Attribute) -> list[str]:
-    scalar = scalar_type(element_type)
+    scalar = real_part(element_type)
     if isinstance(scalar, AnyFloat):
         size = scalar.compile_time_size
         bits = (int.from_bytes(data[i : i + size], "little") for i in range(0, len(data), size))
@@ -135,7 +136,7 @@ def dense_text(attr: DenseIntOrFPElementsAttr) -> str:
     if one := splat_bytes(attr):
         return element_texts(one, element)[0]
     # Readers disagree on the hexadecimal layout of the other widths.
-    if len(attr) > _LONGEST_LIST and bit_width(scalar_type(element)) in _WHOLE_WIDTHS:
+    if len(attr) > _LONGEST_LIST and bit_width(real_part(element)) in _WHOLE_WIDTHS:
         return f'"0x{data.hex().upper()}"'
     texts = element_texts(data, element)
     for size in reversed(attr.get_shape()):

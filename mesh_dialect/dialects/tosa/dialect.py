@@ -29,6 +29,7 @@ from xdsl.irdl import (
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.dialects.definitions import (
     KeywordAttr,
@@ -188,7 +189,7 @@ def _check_value(value: SSAValue, letter: str, own: Attribute, role: str) -> Non
         wanted = "a tensor of one element"
     else:
         return
-    require(False, f"{role} must be {wanted}, but is {value.type}")
+    raise VerifyException(f"{role} must be {wanted}, but is {value.type}")
 
 
 class _TableOperation(_TosaOperation):
@@ -200,7 +201,7 @@ class _TableOperation(_TosaOperation):
             _check_value(value, letter, own, f"operand {number}")
         _check_value(self.output, spec.result_element, own, "the result")
         if not isinstance(own, _ELEMENTS[spec.elements]):
-            require(False, f"it takes {spec.elements}s, but got {own}")
+            raise VerifyException(f"it takes {spec.elements}s, but got {own}")
         require_shape(self.output, spec.result_shape(self))
 
 
@@ -218,7 +219,7 @@ class ConstOp(IRDLOperation):
         require(len(self.properties) == 1, "it needs either value or values")
         contents: Any = next(iter(self.properties.values()))
         if contents.type != self.output.type:
-            require(False, f"it holds {contents.type}, but gives {self.output.type}")
+            raise VerifyException(f"it holds {contents.type}, but gives {self.output.type}")
 
 
 @irdl_op_definition

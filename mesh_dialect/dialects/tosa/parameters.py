@@ -1,4 +1,4 @@
-"""Lists and zero points, which are properties in one LLVM spelling and operands in the other.
+"""What the two LLVM spellings say differently: lists, zero points, bounds and the NaN mode.
 
 `operands` are those that hold the parameter, as IR values or as the arrays of a run. Where there
 are none, the property is read.
@@ -7,9 +7,12 @@ are none, the property is read.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from xdsl.dialects.builtin import DenseResourceAttr
 from xdsl.ir import Operation, SSAValue
 
-from mesh_dialect.dialects.properties import constant_attr, constant_of, ints, ints_in
+from mesh_dialect.dialects.elements import is_float
+from mesh_dialect.dialects.properties import constant_attr, constant_of, ints, ints_in, keyword_of
+from mesh_dialect.ir.types import element_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -18,13 +21,15 @@ Operands: TypeAlias = "Sequence[SSAValue | np.ndarray[Any, Any]]"
 
 
 def known_list(op: Operation, name: str, operands: Operands) -> tuple[int, ...] | None:
-    """None if the first of `operands` is computed, or its data lies elsewhere."""
+    """None if the first of `operands` is computed, or the file lacks its data."""
     if not operands:
         return ints(op, name)
     if not isinstance(operand := operands[0], SSAValue):
         return tuple(operand.ravel().tolist())
-    attr = constant_attr(operand)
-    return None if attr is None or attr.name == "dense_resource" else ints_in(attr) or ()
+    if not isinstance(attr := constant_attr(operand), DenseResourceAttr):
+        return None if attr is None else ints_in(attr) or ()
+    array = constant_of(operand)
+    return None if array is None else tuple(array.ravel().tolist())
 
 
 def int_list(op: Operation, name: str, operands: Operands) -> tuple[int, ...]:
@@ -45,3 +50,14 @@ def zero_points(op: Operation, operands: Operands, *names: str) -> list[int]:
             raise ValueError("its zero point must be a constant")
         points.append(int(array.item()))
     return points
+
+
+def clamp_bounds(op: Operation) -> list[Any]:
+    """The attributes of the lower and the upper bound."""
+    old_suffix = "fp" if is_float(element_of(op.operands[0])) else "int"
+    suffix = old_suffix if op.get_attr_or_prop("min_val") is None else "val"
+    return [op.get_attr_or_prop(f"{end}_{suffix}") for end in ("min", "max")]
+
+
+def ignores_nan(op: Operation) -> bool:
+    return keyword_of(op.get_attr_or_prop("nan_mode")) == "IGNORE"

@@ -1,7 +1,6 @@
 """What each tosa op demands of its operands, and the shape of its result."""
 
 from collections.abc import Sequence
-from math import prod
 
 from xdsl.ir import Operation, SSAValue
 
@@ -16,6 +15,7 @@ from mesh_dialect.dialects.definitions import (
 )
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.dialects.tosa.parameters import known_list
+from mesh_dialect.ir.types import known_product
 
 Sizes = Sequence[int | None]
 
@@ -94,7 +94,7 @@ def reshape(op: Operation) -> Sizes:
     stated = _or_unknown(_sized_list(op, "new_shape", 1, len(result)))
     if None not in source:
         target = [r if s is None else s for s, r in zip(stated, result, strict=True)]
-        count, known = prod(source), prod(s for s in target if s is not None)  # pyright: ignore
+        count, known = known_product(source), known_product(target)
         fits = count % known == 0 if None in target and known else count == known
         require(fits, f"{count} elements do not make shape {show(target)}")
     return stated

@@ -5,15 +5,17 @@ from dataclasses import replace
 
 from xdsl.dialects.linalg.ops import YieldOp
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir.affine import AffineMap
 
 from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.linalg.loops import projection
 from mesh_dialect.dialects.linalg.structured import Structured
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules import arith
 from mesh_dialect.rules.linalg.body import yielded
 from mesh_dialect.rules.local.context import LocalOp
-from mesh_dialect.rules.local.tensors import projection, static_shape
+from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.rule import Mask, Rule, Statistic
 from mesh_dialect.sharding.reduction import Reduction
 
@@ -55,9 +57,9 @@ def with_argmax(rule: Rule, nest: Structured) -> Rule | None:
     if len(loops) != 1 or (found := _match(nest, loops[0])) is None:
         return None
     (loop,), (combiner, compare, cast) = loops, found
-    if nest.maps[0] != projection(rank, range(rank)) or None in shape_of(nest.inputs[0]):
+    if nest.maps[0] != AffineMap.identity(rank) or None in shape_of(nest.inputs[0]):
         return None
-    rows = projection(rank, [d for d in range(rank) if d != loop])
+    rows = projection(rank, tuple(d for d in range(rank) if d != loop))
     if nest.maps[1:] != (rows, rows):
         return None
 
@@ -66,18 +68,15 @@ def with_argmax(rule: Rule, nest: Structured) -> Rule | None:
         if not axes:
             return local.clone()
 
-        def like(op: Operation, *operands: SSAValue) -> SSAValue:
-            return build.value(op.clone(dict(zip(op.operands, operands, strict=True))))
-
         # After a NaN the best value is NaN and the index stays, so the value at it goes along.
         offset = local.offset(loop, static_shape(tile)[loop])
         own = Block(arg_types=[*map(element_of, (tile, start, start, first))])
         with build.inside(own):
             element, best, at_index, index = own.args
-            better = like(compare, element, best)
-            here = like(cast, build.index(build.plus(build.loop_index(loop), offset)))
+            better = build.like(compare, element, best)
+            here = build.like(cast, build.index(build.plus(build.loop_index(loop), offset)))
             chosen = build.select(better, element, at_index), build.select(better, here, index)
-            build.add(YieldOp(like(combiner, element, best), *chosen))
+            build.add(YieldOp(build.like(combiner, element, best), *chosen))
         maps = [nest.maps[0], rows, rows, rows]
         results = build.generic([tile], [start, start, first], maps, nest.iterators, own).results
         shape = [1 if d == loop else size for d, size in enumerate(static_shape(tile))]
@@ -85,8 +84,8 @@ def with_argmax(rule: Rule, nest: Structured) -> Rule | None:
         joint = Block(arg_types=[*map(element_of, (*candidates, start, first))])
         with build.inside(joint):
             their_best, at_index, their_index, best, index = joint.args
-            index = build.select(like(compare, at_index, best), their_index, index)
-            build.add(YieldOp(like(combiner, their_best, best), index))
+            index = build.select(build.like(compare, at_index, best), their_index, index)
+            build.add(YieldOp(build.like(combiner, their_best, best), index))
         maps = [nest.maps[0]] * 3 + [rows] * 2
         return build.generic(candidates, [start, first], maps, nest.iterators, joint).results
 

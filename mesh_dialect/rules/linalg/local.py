@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.dialects.builtin import i1
 from xdsl.ir import Block, Operation, SSAValue
@@ -62,13 +63,11 @@ class LoopNest:
         axes = local.axes_of(sorted(local.rule.reduced))
         if self.candidates is None or not axes:
             return results
-        build, shape, combiner = local.build, static_shape(results[0]), self.candidates
+        build, shape = local.build, static_shape(results[0])
         own = build.reshape(results[0], [1, *shape])
-
-        def combine(a: SSAValue, b: SSAValue) -> SSAValue:
-            return build.value(combiner.clone(dict(zip(combiner.operands, (a, b), strict=True))))
-
-        return [build.reshape(build.reduce(build.all_gather(own, axes, 0), 0, own, combine), shape)]
+        gathered = build.all_gather(own, axes, 0)
+        best = build.reduce(gathered, 0, own, partial(build.like, self.candidates))
+        return [build.reshape(best, shape)]
 
 
 class _BodyWriter:

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, SSAValue
 
 from mesh_dialect.ir import collectives
-from mesh_dialect.ir.collective_base import CollectiveOp, FieldValue
+from mesh_dialect.ir.collective_base import CollectiveOp, FieldValue, shape_after
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.queries import MeshShapeOp, ProcessMultiIndexOp
 from mesh_dialect.ir.symbols import declare_view
@@ -91,17 +91,13 @@ class DeviceBuilder(TensorBuilder):
     def collective(
         self, kind: type[CollectiveOp], value: SSAValue, axes: Axes, **fields: FieldValue
     ) -> SSAValue:
-        shape, count = list(shape_of(value)), self.mesh.group_size(axes)
-        cut, joined = fields.get(kind.CUT_FIELD), fields.get(kind.JOIN_FIELD)
-        if isinstance(cut, int) and cut != joined:
+        named = map(fields.get, (kind.CUT_FIELD, kind.JOIN_FIELD))
+        cut, joined = (d if isinstance(d, int) else None for d in named)
+        if cut is not None and cut != joined:
             self.require_multiple(self.size(value, cut), self.group_size(axes))
-            size = shape[cut]
-            shape[cut] = None if size is None or count is None else size // count
-        if isinstance(joined, int) and cut != joined:
-            size = shape[joined]
-            shape[joined] = None if size is None or count is None else size * count
+        shape = shape_after(shape_of(value), cut, joined, self.mesh.group_size(axes))
         name, (numbers,) = self.resolve(axes)
-        return self._emit(kind.get(value, name, numbers, tuple(shape), **fields))
+        return self._emit(kind.get(value, name, numbers, shape, **fields))
 
     def all_reduce(self, value: SSAValue, axes: Axes, kind: Reduction) -> SSAValue:
         return self.collective(collectives.AllReduceOp, value, axes, reduction=kind)

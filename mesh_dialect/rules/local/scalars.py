@@ -72,6 +72,10 @@ class ScalarBuilder:
     def value(self, op: Operation) -> SSAValue:
         return self.add(op).results[0]
 
+    def like(self, op: Operation, *operands: SSAValue) -> SSAValue:
+        """What a copy of `op` gives for other operands."""
+        return self.value(op.clone(dict(zip(op.operands, operands, strict=True))))
+
     def scalar(self, number: Any, element: Attribute) -> SSAValue:
         has_sign = (
             isinstance(element, IntegerType) and element.signedness.data != Signedness.SIGNLESS

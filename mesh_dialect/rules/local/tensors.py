@@ -38,10 +38,6 @@ def static_shape(value: SSAValue) -> list[int]:
     return [size or 0 for size in shape]
 
 
-def projection(loops: int, kept: Sequence[int]) -> AffineMap:
-    return AffineMap(loops, 0, tuple(map(AffineExpr.dimension, kept)))
-
-
 def _reassociation(
     fewer: Sequence[int], more: Sequence[int]
 ) -> ArrayAttr[ArrayAttr[IntegerAttr]] | None:
@@ -209,7 +205,7 @@ class TensorBuilder(ScalarBuilder):
         kept = (
             AffineExpr.constant(0) if d == dimension else AffineExpr.dimension(d) for d in loops
         )
-        maps = [projection(len(loops), loops), AffineMap(len(loops), 0, tuple(kept))]
+        maps = [AffineMap.identity(len(loops)), AffineMap(len(loops), 0, tuple(kept))]
         iterators = ["reduction" if d == dimension else "parallel" for d in loops]
         body = self._body((value, start), combine, 2)
         return self.generic([value], [start], maps, iterators, body).results[0]

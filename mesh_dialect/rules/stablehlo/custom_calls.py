@@ -21,14 +21,11 @@ def _batch_dimensions(op: Operation) -> list[int]:
     if isinstance(count, StringAttr) and re.fullmatch(r"[0-9]{1,2}", count.data):
         return list(range(int(count.data)))
     reduced = _entry(op, "mhlo.backend_config", "reduction_dim")
-    if op.get_attr_or_prop("call_target_name") == StringAttr("ApproxTopK") and op.operands:
-        rank = len(shape_of(op.operands[0])) if isinstance(reduced, IntegerAttr) else 0
-        return [
-            d
-            for d in range(rank)
-            if isinstance(reduced, IntegerAttr) and d != reduced.value.data % rank
-        ]
-    return []
+    is_top_k = op.get_attr_or_prop("call_target_name") == StringAttr("ApproxTopK")
+    if not is_top_k or not op.operands or not isinstance(reduced, IntegerAttr):
+        return []
+    rank = len(shape_of(op.operands[0]))
+    return [d for d in range(rank) if d != reduced.value.data % rank]
 
 
 @register_rule("stablehlo.custom_call")

@@ -12,7 +12,7 @@ from mesh_dialect.ir.types import element_of, shape_of, tensor_type
 from mesh_dialect.rules import common
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import register_rule
-from mesh_dialect.rules.rule import ALL_KINDS, MOVES_DATA, Linear, Rule, plain
+from mesh_dialect.rules.rule import MOVES_DATA, Linear, Rule, plain
 from mesh_dialect.rules.stablehlo.common import combiner_kind, emit, spread
 
 _OTHERS = "abs clamp compare complex convert imag is_finite map real reduce_precision select"
@@ -31,7 +31,7 @@ def _linearity(op: Operation) -> tuple[Linear, ...]:
         case "divide" if is_float(result):
             return common.DIVIDES
         case "select":
-            return (Linear(ALL_KINDS, (1, 2)),)
+            return common.SELECTS
         case "convert" if source == result:
             return MOVES_DATA
         case "convert" if common.keeps_sums(source, result):

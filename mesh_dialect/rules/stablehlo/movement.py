@@ -1,6 +1,7 @@
 """Ops that only move elements about."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from xdsl.ir import Operation, SSAValue
 
@@ -123,17 +124,10 @@ def dynamic_update_slice(op: Operation) -> Rule | None:
 @register_rule("stablehlo.pad")
 def pad(op: Operation) -> Rule:
     """Splits where there is no interior padding; along a padded dimension, edges are exchanged."""
-    margins = {name: ints(op, name) for name in ("edge_padding_low", "edge_padding_high")}
-
-    def rebuild(local: LocalOp, done: list[int]) -> Sequence[SSAValue]:
-        rest = {n: [0 if d in done else x for d, x in enumerate(m)] for n, m in margins.items()}
-        return local.clone(**{name: index_list(entries) for name, entries in rest.items()})
-
+    names = ("edge_padding_low", "edge_padding_high")
+    rebuild = partial(slicing.without_margins, names=names)
     sides = zip(
-        shape_of(op.operands[0]),
-        margins["edge_padding_low"],
-        ints(op, "interior_padding"),
-        strict=True,
+        shape_of(op.operands[0]), ints(op, names[0]), ints(op, "interior_padding"), strict=True
     )
     lows = [None if interior or size is None else low for size, low, interior in sides]
     linear = (Linear(ALL_KINDS, (0, 1)),)

@@ -9,15 +9,18 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.dialects.properties import data_of, integer
-from mesh_dialect.dialects.stablehlo.windows import Window, convolution_windows, reduction_windows
+from mesh_dialect.dialects.stablehlo.windows import (
+    UNIT_WINDOW,
+    Window,
+    convolution_windows,
+    reduction_windows,
+)
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import register_rule
 from mesh_dialect.rules.rule import Factors, Rule, Shifted, plain
 from mesh_dialect.rules.slicing import rows_under_windows
 from mesh_dialect.rules.stablehlo.reductions import contraction
-
-_ONE_BY_ONE = Window(1, 1, 0, 0, 1, 1)
 
 
 def _takes_a_halo(op: Operation, window: Window, dimension: int, result_dimension: int) -> bool:
@@ -96,9 +99,9 @@ def reduce_window(op: Operation) -> Rule:
     halos = {
         d: [Shifted(i, d, -window.low, window.stride, window.span) for i in range(count)]
         for d, window in enumerate(windows)
-        if window != _ONE_BY_ONE and _takes_a_halo(op, window, d, d)
+        if window != UNIT_WINDOW and _takes_a_halo(op, window, d, d)
     }
-    own = plain(d if d in halos or w == _ONE_BY_ONE else None for d, w in enumerate(windows))
+    own = plain(d if d in halos or w == UNIT_WINDOW else None for d, w in enumerate(windows))
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         split = [d for d in halos if local.shares[d]]

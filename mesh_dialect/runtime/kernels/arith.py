@@ -1,18 +1,16 @@
 """The arith dialect. Each op reads the bits of an integer with its own signedness."""
 
-from collections.abc import Callable
-
 import numpy as np
 from xdsl.ir import Operation
 
-from mesh_dialect.dialects.dense import to_array
-from mesh_dialect.dialects.elements import bit_width, dtype_of
-from mesh_dialect.dialects.properties import constant_attr, integer
+from mesh_dialect.dialects.elements import bit_width
+from mesh_dialect.dialects.properties import integer
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.guards import check_divisor
-from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.kernels.session import once_per_session
+from mesh_dialect.runtime.kernels.common import bitcast, constant
+from mesh_dialect.runtime.kernels.registry import register_functions, register_kernel
 from mesh_dialect.runtime.numbers import (
+    Function,
     as_signed,
     as_unsigned,
     divide_toward_zero,
@@ -21,8 +19,6 @@ from mesh_dialect.runtime.numbers import (
     saturated,
     width_of,
 )
-
-Function = Callable[..., np.ndarray]
 
 
 def _floor_divide(dividend: np.ndarray, divisor: np.ndarray) -> np.ndarray:
@@ -91,21 +87,15 @@ _AS_UNSIGNED: dict[str, Function] = {
 }
 
 
-for _name, _f in _AS_HELD.items():
-    register_kernel(f"arith.{_name}")(lambda op, *xs, f=_f: f(*xs))
-for _name, _f in _AS_SIGNED.items():
-    register_kernel(f"arith.{_name}")(lambda op, *xs, f=_f: f(*map(as_signed, xs)))
-for _name, _f in _AS_UNSIGNED.items():
-    register_kernel(f"arith.{_name}")(lambda op, *xs, f=_f: f(*map(as_unsigned, xs)))
+def _reading(read: Function, functions: dict[str, Function]) -> dict[str, Function]:
+    return {name: lambda *xs, f=f: f(*map(read, xs)) for name, f in functions.items()}
 
 
-@register_kernel("arith.constant")
-@once_per_session
-def constant(op: Operation) -> np.ndarray:
-    attribute = constant_attr(op.results[0])
-    assert attribute is not None
-    return to_array(attribute)
-
+register_functions(_AS_HELD, "arith.")
+register_functions(_reading(as_signed, _AS_SIGNED), "arith.")
+register_functions(_reading(as_unsigned, _AS_UNSIGNED), "arith.")
+register_kernel("arith.constant")(constant)
+register_kernel("arith.bitcast")(bitcast)
 
 _ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 
@@ -148,11 +138,6 @@ def _float_to_signed(op: Operation, value: np.ndarray) -> np.ndarray:
 @register_kernel("arith.fptoui")
 def _float_to_unsigned(op: Operation, value: np.ndarray) -> np.ndarray:
     return saturated(value, 0, 2 ** bit_width(element_of(op.results[0])) - 1)
-
-
-@register_kernel("arith.bitcast")
-def _bitcast(op: Operation, value: np.ndarray) -> np.ndarray:
-    return value.view(dtype_of(element_of(op.results[0])))
 
 
 @register_kernel("arith.addui_extended")

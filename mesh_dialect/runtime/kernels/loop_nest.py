@@ -16,6 +16,7 @@ from mesh_dialect.dialects.linalg.structured import structured
 from mesh_dialect.dialects.properties import integer, name_of
 from mesh_dialect.runtime.guards import check_indices
 from mesh_dialect.runtime.kernels.affine import evaluate_affine
+from mesh_dialect.runtime.kernels.common import grouped
 from mesh_dialect.runtime.kernels.evaluation import evaluate_block, evaluate_ops, visible_value
 from mesh_dialect.runtime.kernels.registry import bound_kernel
 from mesh_dialect.runtime.kernels.session import once_per_session
@@ -105,11 +106,7 @@ def _contract(left: np.ndarray, right: np.ndarray, summed: Sequence[int]) -> np.
     rows = [d for d in kept if left.shape[d] > right.shape[d]]
     columns = [d for d in kept if left.shape[d] < right.shape[d]]
 
-    def matrices(array: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
-        sizes = [math.prod(array.shape[d] for d in group) for group in groups]
-        return array.transpose([d for group in groups for d in group]).reshape(sizes)
-
-    result = matrices(left, batch, rows + columns, summed) @ matrices(
+    result = grouped(left, batch, rows + columns, summed) @ grouped(
         right, batch, summed, rows + columns
     )
     order = [*batch, *rows, *columns, *summed]

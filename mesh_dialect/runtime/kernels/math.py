@@ -7,8 +7,15 @@ import numpy as np
 from xdsl.ir import Operation
 
 from mesh_dialect.runtime.guards import check_divisor
-from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.numbers import as_signed, as_unsigned, float_info, width_of
+from mesh_dialect.runtime.kernels.registry import register_functions, register_kernel
+from mesh_dialect.runtime.numbers import (
+    Function,
+    as_signed,
+    as_unsigned,
+    float_info,
+    in_double,
+    width_of,
+)
 
 
 def _from_python(function: Callable[[float], float]) -> Callable[[np.ndarray], np.ndarray]:
@@ -24,7 +31,7 @@ def _round_half_away(value: np.ndarray) -> np.ndarray:
     return np.where(np.abs(value - whole) >= 0.5, whole + np.sign(value), whole)
 
 
-FLOAT_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+_FUNCTIONS: dict[str, Function] = {
     "absf": np.abs,
     "acos": np.arccos,
     "acosh": np.arccosh,
@@ -66,18 +73,14 @@ FLOAT_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-def in_f64(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
-    """A kernel that applies `function` to its operands as f64."""
-    return lambda op, *operands: function(*(operand.astype(np.float64) for operand in operands))
-
-
-for _name, _function in FLOAT_FUNCTIONS.items():
-    register_kernel(f"math.{_name}")(in_f64(_function))
+FLOAT_FUNCTIONS = {name: in_double(function) for name, function in _FUNCTIONS.items()}
+register_functions(FLOAT_FUNCTIONS, "math.")
+logistic = in_double(lambda x: 1 / (1 + np.exp(-x)))
 
 
 @register_kernel("math.sincos")
 def _sine_and_cosine(op: Operation, value: np.ndarray) -> list[np.ndarray]:
-    return [in_f64(function)(op, value) for function in (np.sin, np.cos)]
+    return [FLOAT_FUNCTIONS[name](value) for name in ("sin", "cos")]
 
 
 @register_kernel("math.isnormal")

@@ -4,7 +4,7 @@ A kernel gets arrays (rank 0 for scalars) and must not change them. What it retu
 to the op's result types. It raises ValueError for operands that the op does not define.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from xdsl.ir import Operation
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.runtime.kernels.session import once_per_session
-from mesh_dialect.runtime.numbers import converter_to
+from mesh_dialect.runtime.numbers import Function, converter_to
 
 Kernel = Callable[..., Any]
 _K = TypeVar("_K", bound=Kernel)
@@ -50,6 +50,12 @@ def register_kernel(*names: str) -> Callable[[_K], _K]:
         return kernel
 
     return register
+
+
+def register_functions(functions: Mapping[str, Function], prefix: str = "") -> None:
+    """For ops whose operands alone decide the result."""
+    for name, function in functions.items():
+        register_kernel(prefix + name)(lambda op, *operands, f=function: f(*operands))
 
 
 def has_kernel(name: str) -> bool:

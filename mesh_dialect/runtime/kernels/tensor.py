@@ -7,11 +7,11 @@ import numpy as np
 from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Operation
 
-from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.dialects.slices import kept_dimensions, mixed, pad_lists, slice_lists
-from mesh_dialect.ir.types import element_of, shape_of
+from mesh_dialect.ir.types import shape_of
 from mesh_dialect.runtime.guards import check_indices, check_size
+from mesh_dialect.runtime.kernels.common import bitcast, result_dtype
 from mesh_dialect.runtime.kernels.evaluation import evaluate_block
 from mesh_dialect.runtime.kernels.registry import register_kernel
 from mesh_dialect.runtime.poison import poison
@@ -23,7 +23,7 @@ def _numbers(operands: Sequence[np.ndarray]) -> list[int]:
 
 def _result_shape(op: Operation, sizes: Sequence[np.ndarray]) -> list[int]:
     shape = mixed(shape_of(op.results[0]), _numbers(sizes))
-    check_size(shape, dtype_of(element_of(op.results[0])))
+    check_size(shape, result_dtype(op))
     return shape
 
 
@@ -35,7 +35,7 @@ def _generated(op: Operation, shape: Sequence[int]) -> np.ndarray:
 
 @register_kernel("tensor.empty")
 def _empty(op: Operation, *sizes: np.ndarray) -> np.ndarray:
-    return poison(_result_shape(op, sizes), dtype_of(element_of(op.results[0])))
+    return poison(_result_shape(op, sizes), result_dtype(op))
 
 
 @register_kernel("tensor.splat")
@@ -59,9 +59,7 @@ def _cast(op: Operation, value: np.ndarray) -> np.ndarray:
     return value
 
 
-@register_kernel("tensor.bitcast")
-def _bitcast(op: Operation, value: np.ndarray) -> np.ndarray:
-    return value.view(dtype_of(element_of(op.results[0])))
+register_kernel("tensor.bitcast")(bitcast)
 
 
 @register_kernel("tensor.dim")

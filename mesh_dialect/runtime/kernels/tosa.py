@@ -1,6 +1,6 @@
 """The tosa dialect. Where LLVM 19 has an attribute, LLVM 22 often has a further operand."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 import numpy as np
@@ -9,15 +9,17 @@ from xdsl.ir import Operation
 from mesh_dialect.dialects.dense import to_array
 from mesh_dialect.dialects.elements import dtype_of, integer_range
 from mesh_dialect.dialects.properties import integer, ints, name_of
-from mesh_dialect.dialects.tosa.parameters import int_list, zero_points
+from mesh_dialect.dialects.tosa.parameters import clamp_bounds, ignores_nan, int_list, zero_points
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.guards import check_indices, check_size
-from mesh_dialect.runtime.kernels.arith import constant
-from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS, count_leading_zeros, in_f64
-from mesh_dialect.runtime.kernels.registry import register_kernel
+from mesh_dialect.runtime.kernels.common import constant, padded
+from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS, count_leading_zeros, logistic
+from mesh_dialect.runtime.kernels.registry import register_functions, register_kernel
 from mesh_dialect.runtime.numbers import (
+    Function,
     as_unsigned,
     divide_toward_zero,
+    in_double,
     is_float,
     maximum,
     minimum,
@@ -25,7 +27,7 @@ from mesh_dialect.runtime.numbers import (
     widened,
 )
 
-_ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
+_ELEMENTWISE: dict[str, Function] = {
     "abs": np.abs,
     "add": np.add,
     "bitwise_and": np.bitwise_and,
@@ -45,27 +47,18 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "logical_xor": np.logical_xor,
     "select": np.where,
     "sub": np.subtract,
-}
-_FLOAT_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     **{
         name: FLOAT_FUNCTIONS[name]
         for name in ("ceil", "cos", "erf", "exp", "floor", "log", "rsqrt", "sin", "tanh")
     },
-    "pow": np.power,
-    "reciprocal": np.reciprocal,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "pow": FLOAT_FUNCTIONS["powf"],
+    "reciprocal": in_double(np.reciprocal),
+    "sigmoid": logistic,
 }
 
-for _name, _f in _ELEMENTWISE.items():
-    register_kernel(f"tosa.{_name}")(lambda op, *operands, f=_f: f(*operands))
-for _name, _f in _FLOAT_FUNCTIONS.items():
-    register_kernel(f"tosa.{_name}")(in_f64(_f))
+register_functions(_ELEMENTWISE, "tosa.")
 register_kernel("tosa.const", "tosa.const_shape")(constant)
 register_kernel("tosa.clz")(count_leading_zeros)
-
-
-def _ignores_nan(op: Operation) -> bool:
-    return "IGNORE" in str(op.get_attr_or_prop("nan_mode"))
 
 
 def _centered(array: np.ndarray, zero_point: int) -> np.ndarray:
@@ -81,12 +74,12 @@ def _clipped(op: Operation, value: np.ndarray) -> np.ndarray:
 
 @register_kernel("tosa.maximum")
 def _maximum(op: Operation, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.fmax(left, right) if _ignores_nan(op) else maximum(left, right)
+    return np.fmax(left, right) if ignores_nan(op) else maximum(left, right)
 
 
 @register_kernel("tosa.minimum")
 def _minimum(op: Operation, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.fmin(left, right) if _ignores_nan(op) else minimum(left, right)
+    return np.fmin(left, right) if ignores_nan(op) else minimum(left, right)
 
 
 @register_kernel("tosa.mul")
@@ -120,13 +113,10 @@ def _arithmetic_right_shift(op: Operation, value: np.ndarray, bits: np.ndarray) 
 
 @register_kernel("tosa.clamp")
 def _clamp(op: Operation, value: np.ndarray) -> np.ndarray:
-    old_suffix = "fp" if is_float(value.dtype) else "int"
-    suffix = old_suffix if op.get_attr_or_prop("min_val") is None else "val"
-    bounds = [op.get_attr_or_prop(f"{end}_{suffix}") for end in ("min", "max")]
-    low, high = (to_array(bound) for bound in bounds if bound is not None)
+    low, high = map(to_array, clamp_bounds(op))
     if not is_float(value.dtype):
         return np.clip(value.astype(np.int64), low.astype(np.int64), high.astype(np.int64))
-    raised = (np.fmax if _ignores_nan(op) else np.maximum)(value, low.astype(value.dtype))
+    raised = (np.fmax if ignores_nan(op) else np.maximum)(value, low.astype(value.dtype))
     return np.minimum(raised, high.astype(value.dtype))
 
 
@@ -167,7 +157,7 @@ _REDUCTIONS = {
 @register_kernel(*_REDUCTIONS)
 def _reduce(op: Operation, value: np.ndarray) -> np.ndarray:
     combine = _REDUCTIONS[name_of(op)]
-    if _ignores_nan(op):
+    if ignores_nan(op):
         combine = np.fmax if combine is np.maximum else np.fmin
     return combine.reduce(widened(value), integer(op, "axis"), keepdims=True)
 
@@ -175,7 +165,7 @@ def _reduce(op: Operation, value: np.ndarray) -> np.ndarray:
 @register_kernel("tosa.argmax")
 def _argmax(op: Operation, value: np.ndarray) -> np.ndarray:
     value = widened(value)
-    if _ignores_nan(op) and is_float(value.dtype):
+    if ignores_nan(op) and is_float(value.dtype):
         value = np.where(np.isnan(value), -np.inf, value)
     return value.argmax(integer(op, "axis"))
 
@@ -226,12 +216,8 @@ def _padded(value: np.ndarray, margins: Sequence[int], fill: np.ndarray | float)
     """`margins` has the padding before and after each dimension, in turn."""
     if min(margins, default=0) < 0:
         raise ValueError(f"the padding {min(margins)} is negative")
-    lows, highs = margins[::2], margins[1::2]
-    shape = [sum(parts) for parts in zip(lows, value.shape, highs, strict=True)]
-    check_size(shape, value.dtype)
-    result = np.full(shape, fill, value.dtype)
-    result[tuple(slice(low, low + n) for low, n in zip(lows, value.shape, strict=True))] = value
-    return result
+    edges = [(low, high, 0) for low, high in zip(margins[::2], margins[1::2], strict=True)]
+    return padded(value, fill, edges)
 
 
 @register_kernel("tosa.pad")
@@ -294,7 +280,7 @@ def _depthwise_convolution(
 def _max_pool(op: Operation, image: np.ndarray) -> np.ndarray:
     lowest = -np.inf if is_float(image.dtype) else np.iinfo(image.dtype).min
     taps = [pixels for _, pixels in _taps(op, widened(image), ints(op, "kernel"), lowest)]
-    return (np.fmax if _ignores_nan(op) else np.maximum).reduce(taps)
+    return (np.fmax if ignores_nan(op) else np.maximum).reduce(taps)
 
 
 @register_kernel("tosa.avg_pool2d")

@@ -8,9 +8,9 @@ from xdsl.ir import Operation
 
 from mesh_dialect.dialects.properties import data_of
 from mesh_dialect.runtime.interpreter import Interpreter, function_named_by, run_alone
-from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS, in_f64
+from mesh_dialect.runtime.kernels.common import result_shape
+from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS
 from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.kernels.results import result_shape
 from mesh_dialect.runtime.kernels.stablehlo.sorting import top_k
 
 
@@ -26,8 +26,8 @@ def _composite(op: Operation, *operands: np.ndarray) -> Sequence[np.ndarray]:
 _TARGETS = {
     "LayoutConstraint": lambda op, value: value,
     "Sharding": lambda op, value: value,
-    "mhlo.erf": in_f64(FLOAT_FUNCTIONS["erf"]),
-    "mhlo.tan": in_f64(FLOAT_FUNCTIONS["tan"]),
+    "mhlo.erf": lambda op, value: FLOAT_FUNCTIONS["erf"](value),
+    "mhlo.tan": lambda op, value: FLOAT_FUNCTIONS["tan"](value),
     "mhlo.topk": lambda op, value: top_k(value, result_shape(op)[-1]),
 }
 

@@ -1,16 +1,13 @@
 """Dots, convolutions and the linear algebra ops."""
 
-import math
-from collections.abc import Sequence
-
 import numpy as np
 from xdsl.ir import Operation
 
 from mesh_dialect.dialects.properties import data_of, integer, ints
 from mesh_dialect.dialects.stablehlo.dimensions import ConvDimensionNumbers, DotDimensionNumbers
-from mesh_dialect.dialects.stablehlo.windows import Window, convolution_windows
+from mesh_dialect.dialects.stablehlo.windows import UNIT_WINDOW, convolution_windows
+from mesh_dialect.runtime.kernels.common import grouped, result_dtype
 from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.kernels.results import result_dtype
 from mesh_dialect.runtime.kernels.stablehlo.reductions import window_view
 from mesh_dialect.runtime.numbers import widened
 
@@ -24,16 +21,10 @@ def _for_summing(op: Operation, *operands: np.ndarray) -> list[np.ndarray]:
     return [operand.astype(dtype, copy=False) for operand in wide]
 
 
-def _grouped(value: np.ndarray, *groups: Sequence[int]) -> np.ndarray:
-    """One dimension for each group of dimensions."""
-    sizes = [math.prod(value.shape[d] for d in group) for group in groups]
-    return value.transpose([d for group in groups for d in group]).reshape(sizes)
-
-
 def _contract(lhs: np.ndarray, rhs: np.ndarray, numbers: DotDimensionNumbers) -> np.ndarray:
     batch = numbers.lhs_batching_dimensions
     rows, columns = numbers.lhs_free(lhs.ndim), numbers.rhs_free(rhs.ndim)
-    product = _grouped(lhs, batch, rows, numbers.lhs_contracting_dimensions) @ _grouped(
+    product = grouped(lhs, batch, rows, numbers.lhs_contracting_dimensions) @ grouped(
         rhs, numbers.rhs_batching_dimensions, numbers.rhs_contracting_dimensions, columns
     )
     return product.reshape([lhs.shape[d] for d in batch + rows] + [rhs.shape[d] for d in columns])
@@ -69,8 +60,8 @@ def _convolution(op: Operation, *operands: np.ndarray) -> np.ndarray:
         window._replace(size=size)
         for window, size in zip(convolution_windows(op), kernel.shape[1:-1], strict=True)
     ]
-    count, unit = len(spatial), Window(1, 1, 0, 0, 1, 1)
-    patches = window_view(image, np.zeros((), image.dtype), [unit, unit, *spatial])
+    count = len(spatial)
+    patches = window_view(image, np.zeros((), image.dtype), [UNIT_WINDOW] * 2 + spatial)
     patches = patches.squeeze((2 + count, 3 + count))  # batch, feature, places, offsets
 
     by_feature, by_batch = integer(op, "feature_group_count"), integer(op, "batch_group_count")

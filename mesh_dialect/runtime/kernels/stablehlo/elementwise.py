@@ -1,43 +1,31 @@
 """Elementwise ops. They broadcast, so that they serve in vectorized bodies too."""
 
-from collections.abc import Callable
-
 import numpy as np
 from xdsl.ir import Operation
 
 from mesh_dialect.dialects.elements import integer_range
 from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.ir.types import element_of
+from mesh_dialect.runtime.kernels.common import result_dtype
 from mesh_dialect.runtime.kernels.evaluation import evaluate_block
-from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS, count_leading_zeros
-from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.kernels.results import result_dtype
+from mesh_dialect.runtime.kernels.math import FLOAT_FUNCTIONS, count_leading_zeros, logistic
+from mesh_dialect.runtime.kernels.registry import register_functions, register_kernel
 from mesh_dialect.runtime.numbers import (
+    Function,
     as_signed,
+    as_unsigned,
     divide_toward_zero,
     float_info,
+    in_double,
     is_float,
     maximum,
     minimum,
     saturated,
 )
 
-Function = Callable[..., np.ndarray]
-
-
-def _bits(array: np.ndarray) -> np.ndarray:
-    return array.view(f"u{array.itemsize}")
-
 
 def _is_integer(array: np.ndarray) -> bool:
     return array.dtype.kind in "iu"
-
-
-def in_double(function: Function) -> Function:
-    """Computes in 64 bits, so that the result is rounded once."""
-    return lambda *arrays: function(
-        *(a.astype(np.complex128 if a.dtype.kind == "c" else np.float64) for a in arrays)
-    )
 
 
 def _divide(dividend: np.ndarray, divisor: np.ndarray) -> np.ndarray:
@@ -64,7 +52,7 @@ def _sign(value: np.ndarray) -> np.ndarray:
 
 
 def _shift_right_arithmetic(value: np.ndarray, amount: np.ndarray) -> np.ndarray:
-    return as_signed(value) >> as_signed(np.asarray(np.minimum(_bits(amount), 64)))
+    return as_signed(value) >> as_signed(np.asarray(np.minimum(as_unsigned(amount), 64)))
 
 
 def _multiply_high(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -100,7 +88,7 @@ _FROM_MATH = {
 
 _FUNCTIONS: dict[str, Function] = {
     **{
-        f"{dialect}.{name}": in_double(FLOAT_FUNCTIONS[math_name])
+        f"{dialect}.{name}": FLOAT_FUNCTIONS[math_name]
         for dialect, names in _FROM_MATH.items()
         for name, math_name in names.items()
     },
@@ -119,32 +107,27 @@ _FUNCTIONS: dict[str, Function] = {
     "stablehlo.divide": _divide,
     "stablehlo.imag": np.imag,
     "stablehlo.is_finite": np.isfinite,
-    "stablehlo.logistic": in_double(lambda x: 1 / (1 + np.exp(-x))),
+    "stablehlo.logistic": logistic,
     "stablehlo.maximum": maximum,
     "stablehlo.minimum": minimum,
     "stablehlo.multiply": np.multiply,
     "stablehlo.negate": np.negative,
     "stablehlo.not": np.invert,
     "stablehlo.or": np.bitwise_or,
-    "stablehlo.popcnt": lambda x: np.bitwise_count(_bits(x)),
+    "stablehlo.popcnt": lambda x: np.bitwise_count(as_unsigned(x)),
     "stablehlo.power": _power,
     "stablehlo.real": np.real,
     "stablehlo.remainder": _remainder,
     "stablehlo.select": np.where,
     # NumPy shifts everything out when an unsigned amount is the width or more, as XLA does.
-    "stablehlo.shift_left": lambda x, amount: _bits(x) << _bits(amount),
+    "stablehlo.shift_left": lambda x, amount: as_unsigned(x) << as_unsigned(amount),
     "stablehlo.shift_right_arithmetic": _shift_right_arithmetic,
-    "stablehlo.shift_right_logical": lambda x, amount: _bits(x) >> _bits(amount),
+    "stablehlo.shift_right_logical": lambda x, amount: as_unsigned(x) >> as_unsigned(amount),
     "stablehlo.sign": _sign,
     "stablehlo.sqrt": np.sqrt,
     "stablehlo.subtract": np.subtract,
     "stablehlo.xor": np.bitwise_xor,
 }
-
-
-def register_functions(functions: dict[str, Function]) -> None:
-    for name, function in functions.items():
-        register_kernel(name)(lambda op, *operands, function=function: function(*operands))
 
 
 register_functions(_FUNCTIONS)
@@ -204,7 +187,7 @@ def _bitcast(op: Operation, value: np.ndarray) -> np.ndarray:
 @register_kernel("stablehlo.reduce_precision")
 def _reduce_precision(op: Operation, value: np.ndarray) -> np.ndarray:
     """Rounds the mantissa to even, then sends too large to infinity and too small to zero."""
-    info, bits = float_info(value.dtype), _bits(value)
+    info, bits = float_info(value.dtype), as_unsigned(value)
     if (dropped := info.nmant - integer(op, "mantissa_bits")) > 0:
         bias = (1 << dropped - 1) - 1 + (bits >> dropped & 1)
         bits = np.asarray((bits + bias) >> dropped << dropped)

@@ -5,19 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from xdsl.ir import Operation
 
-from mesh_dialect.dialects.dense import to_array
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.runtime.guards import check_size
+from mesh_dialect.runtime.kernels.common import constant, padded, result_dtype, result_shape
 from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.kernels.results import result_dtype, result_shape
-from mesh_dialect.runtime.kernels.session import once_per_session
 
-
-@register_kernel("stablehlo.constant")
-@once_per_session
-def _constant(op: Operation) -> np.ndarray:
-    return to_array(op.properties["value"])
+register_kernel("stablehlo.constant")(constant)
 
 
 @register_kernel("stablehlo.iota")
@@ -71,23 +64,6 @@ def _slice(op: Operation, value: np.ndarray) -> np.ndarray:
 @register_kernel("stablehlo.concatenate")
 def _concatenate(op: Operation, *operands: np.ndarray) -> np.ndarray:
     return np.concatenate(operands, integer(op, "dimension"))
-
-
-def padded(value: np.ndarray, fill: np.ndarray, edges: Sequence[Sequence[int]]) -> np.ndarray:
-    """`edges` has (low, high, interior) for each dimension. A negative edge cuts."""
-    shape, sources, targets = [], [], []
-    for size, (low, high, interior) in zip(value.shape, edges, strict=True):
-        step = interior + 1
-        length = max(low + size + max(size - 1, 0) * interior + high, 0)
-        first = max(-(low // step), 0)
-        count = max(min(size, -((low - length) // step)) - first, 0)
-        shape.append(length)
-        sources.append(slice(first, first + count))
-        targets.append(slice(low + first * step, low + (first + count) * step, step))
-    check_size(shape, value.dtype)
-    result = np.full(shape, fill, value.dtype)
-    result[tuple(targets)] = value[tuple(sources)]
-    return result
 
 
 @register_kernel("stablehlo.pad")

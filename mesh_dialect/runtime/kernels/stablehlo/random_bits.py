@@ -6,8 +6,8 @@ import numpy as np
 from xdsl.ir import Operation
 
 from mesh_dialect.dialects.properties import data_of
+from mesh_dialect.runtime.kernels.common import result_dtype, result_shape
 from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.kernels.results import result_dtype, result_shape
 
 _LOW = 2**32 - 1
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

@@ -1,7 +1,6 @@
 """Applies the body of a reduce or scatter: as one NumPy call if it is a single known op."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from xdsl.ir import Block
@@ -10,9 +9,7 @@ from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.kernels.evaluation import evaluate_block
 from mesh_dialect.runtime.kernels.session import once_per_session
-from mesh_dialect.runtime.numbers import is_float, widened
-
-Arrays = Sequence[np.ndarray]
+from mesh_dialect.runtime.numbers import Arrays, is_float, widened
 
 _UFUNCS = {
     "stablehlo.add": np.add,

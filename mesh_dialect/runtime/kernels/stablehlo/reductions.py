@@ -7,9 +7,9 @@ from xdsl.ir import Operation
 
 from mesh_dialect.dialects.properties import ints
 from mesh_dialect.dialects.stablehlo.windows import Window, reduction_windows
+from mesh_dialect.runtime.kernels.common import padded
 from mesh_dialect.runtime.kernels.evaluation import evaluate_block
 from mesh_dialect.runtime.kernels.registry import register_kernel
-from mesh_dialect.runtime.kernels.stablehlo.movement import padded
 from mesh_dialect.runtime.kernels.stablehlo.reducers import combine_at, reduce_over
 
 

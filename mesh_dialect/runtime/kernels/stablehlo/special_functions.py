@@ -5,7 +5,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from mesh_dialect.runtime.kernels.stablehlo.elementwise import in_double, register_functions
+from mesh_dialect.runtime.kernels.registry import register_functions
+from mesh_dialect.runtime.numbers import in_double
 
 # B(2), B(4), ...
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
