@@ -11,7 +11,7 @@ from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of, shape_of
 
 PIPELINE = (
-    "builtin.module(func.func(tosa-to-linalg-named,tosa-to-linalg,tosa-to-arith,tosa-to-tensor,"
+    "builtin.module(func.func(tosa-to-scf,tosa-to-linalg-named,tosa-to-linalg,tosa-to-arith,tosa-to-tensor,"
     "tosa-to-arith{include-apply-rescale},convert-elementwise-to-linalg,"
     "empty-tensor-to-alloc-tensor),one-shot-bufferize{bufferize-function-boundaries},"
     "convert-linalg-to-loops,expand-strided-metadata,lower-affine,convert-scf-to-cf,"

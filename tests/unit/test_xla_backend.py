@@ -293,3 +293,16 @@ def test_tosa_broadcasts_operands_of_lower_rank():
     module = function_of(", ".join(f"{name}: {t}" for name, t in types.items()), ops)
     x, y = np.arange(24, dtype=np.int32).reshape(4, 6), np.int32([0, 1, 2, 3, 2, 7])
     assert_xla_agrees(module, "f", [x, y], labels=ops)
+
+
+def test_ops_that_mlir_cannot_run_agree_with_the_simulator():
+    x, rows, ints = "tensor<3x5xf32>", "tensor<3x2xf32>", "tensor<3x5xi32>"
+    ops = [
+        (f"linalg.softmax dimension(1) ins(%x : {x}) outs(%x : {x}) -> {x}", x),
+        (
+            f"tosa.fully_connected %x, %w, %b : ({x}, tensor<2x5xf32>, tensor<2xf32>) -> {rows}",
+            rows,
+        ),
+        (f"tensor.bitcast %x : {x} to {ints}", ints),
+    ]
+    assert_xla_agrees(function_of(f"%x: {x}, %w: tensor<2x5xf32>, %b: tensor<2xf32>", ops))

@@ -57,3 +57,29 @@ func.func @loops(%n: tensor<i32>) -> tensor<2xi32> {
   %r = tensor.from_elements %sum, %last : tensor<2xi32>
   return %r : tensor<2xi32>
 }
+
+func.func @retyped(%x: tensor<4x6xf32>) -> (tensor<4x6xi32>, tensor<3x8xf32>, tensor<4x6xi8>) {
+  %unsized = tensor.cast %x : tensor<4x6xf32> to tensor<?x6xf32>
+  %sized = tensor.cast %unsized : tensor<?x6xf32> to tensor<4x6xf32>
+  %bits = arith.bitcast %sized : tensor<4x6xf32> to tensor<4x6xi32>
+  %shape = arith.constant dense<[3, 8]> : tensor<2xi64>
+  %reshaped = tensor.reshape %x(%shape) : (tensor<4x6xf32>, tensor<2xi64>) -> tensor<3x8xf32>
+  %size = math.absf %x : tensor<4x6xf32>
+  %whole = arith.fptoui %size : tensor<4x6xf32> to tensor<4x6xi8>
+  return %bits, %reshaped, %whole : tensor<4x6xi32>, tensor<3x8xf32>, tensor<4x6xi8>
+}
+
+func.func @generated(%x: tensor<5x2xi64>) -> tensor<2x5xi64> {
+  %rank = tensor.rank %x : tensor<5x2xi64>
+  %factor = scf.execute_region -> i64 {
+    %cast = arith.index_cast %rank : index to i64
+    scf.yield %cast : i64
+  }
+  %r = tensor.generate {
+  ^bb0(%i: index, %j: index):
+    %v = tensor.extract %x[%j, %i] : tensor<5x2xi64>
+    %scaled = arith.muli %v, %factor : i64
+    tensor.yield %scaled : i64
+  } : tensor<2x5xi64>
+  return %r : tensor<2x5xi64>
+}

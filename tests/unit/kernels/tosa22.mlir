@@ -64,3 +64,9 @@ func.func @gather(%table: tensor<2x7x3xf32>, %ids: tensor<2x4xi32>) -> tensor<2x
   %2 = tosa.concat %1, %table {axis = 1 : i32} : (tensor<2x4x3xf32>, tensor<2x7x3xf32>) -> tensor<2x11x3xf32>
   return %2 : tensor<2x11x3xf32>
 }
+
+func.func @scatter(%table: tensor<2x7x3xf32>, %rows: tensor<2x4x3xf32>) -> tensor<2x7x3xf32> {
+  %ids = "tosa.const"() <{values = dense<[[6, 0, 3, 1], [2, 5, 4, 0]]> : tensor<2x4xi32>}> : () -> tensor<2x4xi32>
+  %0 = tosa.scatter %table, %ids, %rows : (tensor<2x7x3xf32>, tensor<2x4xi32>, tensor<2x4x3xf32>) -> tensor<2x7x3xf32>
+  return %0 : tensor<2x7x3xf32>
+}
