@@ -1,17 +1,20 @@
 """`sharding-propagation`: the solver's choice, written as annotations."""
 
+import warnings
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from mesh_dialect.diagnostics import MeshWarning
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.passes.base import AtomicPass
 from mesh_dialect.passes.solver import solve
+from mesh_dialect.passes.solver.fallbacks import costly_fallbacks
 from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.graph import Frame, Node, Role
 from mesh_dialect.passes.solver.rebuilding import FunctionWriter, Specializations, install
@@ -51,21 +54,18 @@ class _Annotator(FunctionWriter):
             new = self._annotate(
                 new, claim.placement, False, self.blocks[self.frame.function.body.block]
             )
-        self.scalars[old] = new
+        self.rewritten[old] = new
 
     def use(self, value: SSAValue, node: Node, port: int, user: Operation) -> SSAValue:
-        own = node.role is Role.RESULT and isinstance(value.owner, ShardOp) and node.pinned
-        placement = (
-            value.owner.placement
-            if own and isinstance(value.owner, ShardOp)
-            else self._placement(node, port)
-        )
-        return self._annotate(self.scalars[value], placement, True, self.block_of(user))
+        placement = self._placement(node, port)
+        if node.role is Role.RESULT and node.pinned and isinstance(value.owner, ShardOp):
+            placement = value.owner.placement
+        return self._annotate(self.rewritten[value], placement, True, self.block_of(user))
 
     def write_annotation(self, op: ShardOp, node: Node) -> None:
         placement = op.placement if node.pinned else self._placement(node, 0)
-        source = self.scalars[op.src]
-        result = self.scalars[op.result] = self._annotate(
+        source = self.rewritten[op.src]
+        result = self.rewritten[op.result] = self._annotate(
             source, placement, op.for_users, self.block_of(op)
         )
         if isinstance(new := result.owner, ShardOp):
@@ -78,10 +78,10 @@ class _Annotator(FunctionWriter):
         recipe = self.solution.graph.recipes[op]
         assert recipe is not None
         inputs = [
-            self.use(value, node, port, op) if node and is_tensor(value) else self.scalars[value]
+            self.use(value, node, port, op) if node and is_tensor(value) else self.rewritten[value]
             for port, value in enumerate(recipe.inputs)
         ]
-        values = {value: self.scalars[value] for value in recipe.captured}
+        values = {value: self.rewritten[value] for value in recipe.captured}
         values.update(zip(recipe.inputs, inputs, strict=True))
         self.block_of(op).add_op(new := op.clone(values))
         new.operands = inputs[: len(op.operands)]
@@ -94,7 +94,8 @@ class PropagationPass(AtomicPass):
     """Annotates every tensor of every annotated function with the sharding that the solver chose.
 
     The user's annotations stay. A constant has no annotation of its own, since each user gets it
-    in the sharding that it wants. A callee that is used in two ways is written twice.
+    in the sharding that it wants. A callee that is used in two ways is written twice. An op that
+    runs replicated for want of a rule gets a warning, if that costs communication.
     """
 
     name = "sharding-propagation"
@@ -104,27 +105,14 @@ class PropagationPass(AtomicPass):
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         import_annotations(ctx, module)
+        fallbacks: list[MeshWarning] = []
         for inner in modules_in(module):
             calls, written = CallGraph(inner), {}
             for root in calls.roots():
                 solution, callees = solve(calls, root), Specializations()
                 written[root] = _Annotator(solution, solution.graph.root, callees).write(), callees
+                fallbacks += costly_fallbacks(solution)
             install(inner, written)
-
-
-def value_shardings(ctx: Context, module: ModuleOp) -> dict[SSAValue, Placement]:
-    """How each tensor of `module` is produced. A callee's are those of its first call."""
-    copies: dict[SSAValue, SSAValue] = {}
-    copy = module.clone(copies)
-    import_annotations(ctx, copy)
-    found: dict[SSAValue, Placement] = {}
-    calls = CallGraph(copy)
-    for root in calls.roots():
-        solution = solve(calls, root)
-        frames = [solution.graph.root]
-        for frame in frames:
-            frames += frame.callees.values()
-            for ssa, value in frame.values.items():
-                sharding = solution.prices.shardings[value.source if value.producer else 0]
-                found.setdefault(ssa, Placement(solution.meshes[0], sharding))
-    return {value: found[new] for value, new in copies.items() if new in found}
+        # Partitioning cannot tell these from what the user asked for, so it will not warn.
+        for warning in fallbacks:
+            warnings.warn(warning, stacklevel=2)

@@ -7,7 +7,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.passes.partition import PartitionPass
+from mesh_dialect.passes.optimize import optimize_collectives
+from mesh_dialect.passes.spmdization.driver import Settings
 from mesh_dialect.tools import cli
 from mesh_dialect.tools.files import write_output
 from mesh_dialect.tools.progress import Progress
@@ -113,7 +114,7 @@ def _over_budget(report: Report, arguments: argparse.Namespace) -> Iterator[Mesh
 def _run(argv: Sequence[str]) -> int:
     arguments = _parse_arguments(argv)
     options = Options(
-        PartitionPass(portable=arguments.portable, memory_limit=arguments.memory_limit),
+        Settings(optimize_collectives, arguments.portable, memory_limit=arguments.memory_limit),
         arguments.entry,
         arguments.bandwidth,
         arguments.latency,

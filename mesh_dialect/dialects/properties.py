@@ -15,6 +15,7 @@ from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.dense import splat_value, to_array
+from mesh_dialect.ir.shard_op import unannotated
 
 if TYPE_CHECKING:
     import numpy as np
@@ -74,7 +75,8 @@ def integer(op: Operation, name: str, default: int | None = None) -> int:
 
 
 def constant_attr(value: SSAValue) -> Attribute | None:
-    """The attribute of the constant op that defines `value`, if one does."""
+    """The attribute of the constant op that defines `value`, if one does, annotated or not."""
+    value = unannotated(value)
     if not isinstance(value, OpResult) or value.op.name not in _CONSTANT_OPS:
         return None
     attr = value.op.get_attr_or_prop("value")

@@ -12,6 +12,7 @@ from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.dialects.elements import byte_size, is_boolean, is_float
 from mesh_dialect.dialects.properties import constant_attr, constant_of, integer
 from mesh_dialect.dialects.tosa.parameters import ignores_nan, known_list
+from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules import common, slicing
 from mesh_dialect.rules.local.context import LocalOp
@@ -75,7 +76,7 @@ def _with_lists(local: LocalOp, **lists: Sequence[int]) -> Sequence[SSAValue]:
     import numpy as np
 
     for i, (name, entries) in enumerate(lists.items(), 1):
-        old = local.op.operands[i]
+        old = unannotated(local.op.operands[i])
         attr: Any = constant_attr(old)
         assert isinstance(old, OpResult)
         if known_list(local.op, name, [old]) != tuple(entries):

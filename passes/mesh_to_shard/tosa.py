@@ -27,7 +27,7 @@ from mesh_dialect.dialects.tosa.dialect import ShapeType
 from mesh_dialect.dialects.tosa.parameters import zero_points
 from mesh_dialect.dialects.tosa.table import OPS
 from mesh_dialect.ir.attributes import Placement
-from mesh_dialect.ir.shard_op import ShardOp, unannotated
+from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type, with_shape
 from mesh_dialect.sharding.sharding import REPLICATED
 
@@ -85,7 +85,7 @@ class _Upgrade:
         return [sum(first), sum(second)]  # An op has one name of each list.
 
     def constant_list(self, value: SSAValue) -> list[int]:
-        if (array := constant_of(unannotated(value))) is None:
+        if (array := constant_of(value)) is None:
             raise MeshError(f"LLVM 22's {self.op.name} takes a constant list only", self.op)
         return array.ravel().tolist()
 

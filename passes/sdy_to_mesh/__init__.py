@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
+from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.passes.base import AtomicPass
 
 SDY_KEY = "sdy.sharding"
@@ -39,5 +40,5 @@ class SdyToMeshPass(AtomicPass):
         # Imported here, so that other programs do not pay for loading Shardy's attributes.
         from mesh_dialect.passes.sdy_to_mesh.annotations import import_annotations
 
-        for inner in [op for op in module.walk() if isinstance(op, ModuleOp)]:
+        for inner in modules_in(module):
             import_annotations(inner)

@@ -1,9 +1,12 @@
 """The solver decides how each op is split: the axes of each factor, and what stays partial."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 
+from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.passes.solver.carries import bypass_unchanged_carries
 from mesh_dialect.passes.solver.costs import Prices
@@ -25,6 +28,15 @@ class Solution:
     prices: Prices
     declaration: MeshOp
     meshes: tuple[str, ...]
+
+    def placements(self) -> Iterator[tuple[SSAValue, Placement]]:
+        """How each tensor is produced, call by call. One made from nothing counts as replicated."""
+        frames, prices = [self.graph.root], self.prices
+        for frame in frames:
+            frames += frame.callees.values()
+            for ssa, value in frame.values.items():
+                sharding = prices.shardings[value.source if value.producer else prices.replicated]
+                yield ssa, Placement(self.meshes[0], sharding)
 
 
 def solve(calls: CallGraph, root: FuncOp, portable: bool = False, frugal: bool = False) -> Solution:

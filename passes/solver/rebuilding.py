@@ -1,6 +1,7 @@
 """Writing a solved function anew. Each callee is written once for each way in which it is split."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import FunctionType, ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.dialects.func import CallOp, FuncOp
@@ -20,7 +21,8 @@ class FunctionWriter(ABC):
 
     def __init__(self, solution: Solution, frame: Frame, callees: "Specializations") -> None:
         self.solution, self.frame, self.callees = solution, frame, callees
-        self.scalars: dict[SSAValue, SSAValue] = {}
+        self.rewritten: dict[SSAValue, SSAValue] = {}
+        """The new form of each value that has only one, as every scalar does."""
         self.blocks: dict[Block, Block] = {}
 
     @abstractmethod
@@ -63,7 +65,7 @@ class FunctionWriter(ABC):
         if is_tensor(old):
             self.define(old, new)
         else:
-            self.scalars[old] = new
+            self.rewritten[old] = new
 
     def _write_block(self, old: Block) -> Block:
         block = self.blocks[old] = Block(arg_types=map(self.type_of, old.args))
@@ -77,7 +79,7 @@ class FunctionWriter(ABC):
             elif op not in recipes:
                 self._write_control(op)
             elif recipes[op] is None:
-                block.add_op(op.clone(self.scalars))
+                block.add_op(op.clone(self.rewritten))
             else:
                 self.write_op(op, self.frame.nodes.get(op))
         return block
@@ -87,7 +89,7 @@ class FunctionWriter(ABC):
         return (
             self.use(value, *self.frame.uses[use], use[0])
             if is_tensor(value)
-            else self.scalars[value]
+            else self.rewritten[value]
         )
 
     def _write_control(self, op: Operation) -> None:
@@ -108,12 +110,18 @@ class FunctionWriter(ABC):
             self.bind(old, result)
 
 
+class Specialized(NamedTuple):
+    old: FuncOp
+    new: FuncOp
+    calls: list[CallOp]
+    """Of `new`."""
+
+
 class Specializations:
     """The callees written for one root."""
 
     def __init__(self) -> None:
-        self.written: dict[object, tuple[FuncOp, FuncOp, list[CallOp]]] = {}
-        """The original, its new form, and the calls of that."""
+        self.written: dict[int, Specialized] = {}
         self._keys: dict[int, int] = {}
         self._numbers: dict[object, int] = {}
 
@@ -132,8 +140,8 @@ class Specializations:
     def link(self, call: CallOp, writer: FunctionWriter) -> None:
         key = self._key(writer.frame)
         if key not in self.written:
-            self.written[key] = writer.frame.function, writer.write(), []
-        self.written[key][2].append(call)
+            self.written[key] = Specialized(writer.frame.function, writer.write(), [])
+        self.written[key].calls.append(call)
 
 
 def install(module: ModuleOp, roots: dict[FuncOp, tuple[FuncOp, Specializations]]) -> None:
@@ -155,11 +163,9 @@ def install(module: ModuleOp, roots: dict[FuncOp, tuple[FuncOp, Specializations]
                 staying.append(function)
     taken = symbol_names(module) - {f.sym_name.data for f in replaced if f not in roots}
     for old, new, sites in written:
-        taken.add(
-            name := unused_name(
-                old.sym_name.data, taken if old in replaced else taken | {old.sym_name.data}
-            )
-        )
+        own = old.sym_name.data
+        name = unused_name(own, taken if old in replaced else taken | {own})
+        taken.add(name)
         new.sym_name, new.sym_visibility = StringAttr(name), StringAttr("private")
         block.insert_op_before(new, old)
         for call in sites:

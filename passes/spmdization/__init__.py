@@ -2,30 +2,14 @@
 
 import warnings
 from dataclasses import dataclass
-from math import lcm
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
-from mesh_dialect.analysis.memory import peak_bytes
-from mesh_dialect.diagnostics import MeshError, MeshWarning
-from mesh_dialect.ir.interface import write_interface
-from mesh_dialect.ir.symbols import meshes_of, modules_in
-from mesh_dialect.passes.base import AtomicPass, move_contents
-from mesh_dialect.passes.solver import solve
-from mesh_dialect.passes.solver.functions import CallGraph
-from mesh_dialect.passes.solver.rebuilding import Specializations, install
-from mesh_dialect.passes.spmdization.boundary import connect_interface
-from mesh_dialect.passes.spmdization.fallbacks import costly_fallbacks
-from mesh_dialect.passes.spmdization.reasons import Reasons
-from mesh_dialect.passes.spmdization.regathering import regather
-from mesh_dialect.passes.spmdization.rolls import unwrap_rolls, wrap_rolls
-from mesh_dialect.passes.spmdization.writer import DeviceWriter
-from mesh_dialect.passes.support.dead_code import erase_dead_ops
+from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.spmdization.driver import Settings, partition
 from mesh_dialect.passes.support.importing import import_annotations, is_annotated
-from mesh_dialect.passes.support.lower_permutes import lower_permutes
-from mesh_dialect.rules.control import LOOPS
 
 
 @dataclass(frozen=True)
@@ -57,54 +41,7 @@ class SpmdizationPass(AtomicPass):
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         import_annotations(ctx, module)
-        found: list[MeshWarning] = []
-        for inner in modules_in(module):
-            found += self._within_limit(inner)
-        if stray := next((op for op in module.walk() if op.name == "mesh.shard"), None):
-            raise MeshError("only annotations in a func.func can be partitioned", stray)
-        for warning in found:
-            warnings.warn(warning, stacklevel=2)
-
-    def _within_limit(self, module: ModuleOp) -> list[MeshWarning]:
-        has_loops = self.memory_limit and any(op.name in LOOPS for op in module.walk())
-        spare = module.clone() if has_loops else None
-        found, excess = self._partition(module, frugal=False)
-        if spare is not None and excess:
-            frugal_found, frugal_excess = self._partition(spare, frugal=True)
-            if frugal_excess < excess:
-                move_contents(spare, module)
-                return frugal_found
-        return found
-
-    def _partition(self, module: ModuleOp, frugal: bool) -> tuple[list[MeshWarning], int]:
-        """Returns what to warn of, and the bytes by which the memory limit is missed."""
-        meshes = meshes_of(module).values()
-        if all(mesh.is_static for mesh in meshes):
-            wrap_rolls(module, lcm(*(mesh.size for mesh in meshes)))
-        calls, written, found = CallGraph(module), {}, []
-        for root in calls.roots():
-            solution, callees = solve(calls, root, self.portable, frugal), Specializations()
-            frame, reasons = solution.graph.root, Reasons(solution.graph)
-            function = DeviceWriter(solution, frame, callees, reasons, self.bound_memory).write()
-            write_interface(function, connect_interface(solution, function))
-            written[root] = function, callees
-            found += costly_fallbacks(solution)
-        install(module, written)
-        unwrap_rolls(module)
-        total_excess = 0
-        for function, callees in written.values():
-            for new in (function, *(entry[1] for entry in callees.written.values())):
-                erase_dead_ops(new)
-                self.improve(new)
-                if self.portable:
-                    lower_permutes(new)
-            if self.memory_limit and peak_bytes(function) > self.memory_limit:
-                regather(function, self.memory_limit)
-                if (excess := peak_bytes(function) - self.memory_limit) > 0:
-                    total_excess += excess
-                    message = (
-                        f"@{function.sym_name.data} needs {self.memory_limit + excess} bytes per "
-                        f"device, {excess} more than the memory limit of {self.memory_limit}"
-                    )
-                    found.append(MeshWarning(message, function))
-        return found, total_excess
+        settings = Settings(self.improve, self.portable, self.bound_memory, self.memory_limit)
+        for outcome in partition(module, settings):
+            for warning in (*outcome.fallbacks, *outcome.over_limit):
+                warnings.warn(warning, stacklevel=2)

@@ -1,8 +1,11 @@
 """A partitioned function's edge: its interface, and arguments and results on other meshes."""
 
+from collections.abc import Sequence
+
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
+from mesh_dialect.diagnostics import MeshWarning
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, place_of
 from mesh_dialect.ir.interface import GlobalTensor, Interface
@@ -12,12 +15,13 @@ from mesh_dialect.ir.types import is_tensor, shape_of
 from mesh_dialect.passes.solver import Solution
 from mesh_dialect.passes.solver.graph import Node
 from mesh_dialect.passes.solver.meshes import bring_home
-from mesh_dialect.passes.spmdization.fallbacks import costly_fallbacks
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.sharding.mesh import Axis
 
 
-def connect_interface(solution: Solution, function: FuncOp) -> Interface:
+def connect_interface(
+    solution: Solution, function: FuncOp, fallbacks: Sequence[MeshWarning]
+) -> Interface:
     """Adds the permutes that tiles on a mesh of another device order need."""
     frame, block = solution.graph.root, function.body.block
     old_return, new_return = frame.function.body.block.last_op, block.last_op
@@ -40,8 +44,8 @@ def connect_interface(solution: Solution, function: FuncOp) -> Interface:
         ):
             block.insert_op_before(moved, new_return)
             new_return.operands[i] = moved.results[0]
-    fallbacks = tuple(f"{place_of(w.position)}: {w.message}" for w in costly_fallbacks(solution))
-    return Interface(solution.meshes, tuple(arguments), tuple(results), fallbacks)
+    notes = tuple(f"{place_of(w.position)}: {w.message}" for w in fallbacks)
+    return Interface(solution.meshes, tuple(arguments), tuple(results), notes)
 
 
 def _global_tensor(solution: Solution, value: SSAValue, node: Node, claim: object) -> GlobalTensor:

@@ -47,11 +47,9 @@ class Reasons:
 def _annotation(op: Operation) -> str:
     """JAX has the shardings of all arguments on one line."""
     value, place = op.operands[0], place_of(op)
-    on_signature = isinstance(value, BlockArgument) and place == place_of(op.parent_op())
-    which = (
-        f" of argument {value.index}" if on_signature and isinstance(value, BlockArgument) else ""
-    )
-    return f"the annotation{which} at {place}"
+    if isinstance(value, BlockArgument) and place == place_of(op.parent_op()):
+        return f"the annotation of argument {value.index} at {place}"
+    return f"the annotation at {place}"
 
 
 def _short_name(node: Node) -> str:

@@ -54,16 +54,16 @@ def _plain_slice(piece: SSAValue, like: SSAValue) -> Operation | None:
     return op if is_static and is_dense and piece.has_one_use() else None
 
 
-def _wrap(join: Operation, devices: int) -> None:
+def _wrap(join: Operation, devices: int) -> SSAValue | None:
     result, d = join.results[0], integer(join, _JOINED_DIMENSION[join.name])
     shape = shape_of(result)
     tail, head = (_plain_slice(piece, result) for piece in join.operands)
     if not (tail and head and all(shape)) or (shape[d] or 0) % devices:
-        return
+        return None
     source, start = head.operands[0], shape_of(head.results[0])[d] or 0
     starts = [ints(op, _STARTS_AND_STRIDES[op.name][0])[d] for op in (tail, head)]
     if tail.operands[0] is not source or starts != [start, 0] or join.parent is None:
-        return
+        return None
     block = Block(arg_types=[source.type])
     roll = _RollOp.create(
         operands=[source],
@@ -78,12 +78,16 @@ def _wrap(join: Operation, devices: int) -> None:
         op.detach()
         block.add_op(op)
     tail.operands = head.operands = block.args
+    return roll.result
 
 
-def wrap_rolls(root: Operation, devices: int) -> None:
-    """Only those whose rows are a multiple of `devices`: a ring of tiles cannot hold padding."""
-    for op in [op for op in root.walk() if op.name in _JOINED_DIMENSION and len(op.operands) == 2]:
-        _wrap(op, devices)
+def wrap_rolls(root: Operation, devices: int) -> dict[SSAValue, SSAValue]:
+    """Only those whose rows are a multiple of `devices`: a ring of tiles cannot hold padding.
+
+    Returns the result of each new op, with the value that it stands for.
+    """
+    joins = [op for op in root.walk() if op.name in _JOINED_DIMENSION and len(op.operands) == 2]
+    return {rolled: op.results[0] for op in joins if (rolled := _wrap(op, devices))}
 
 
 def unwrap_rolls(root: Operation) -> None:

@@ -144,7 +144,7 @@ class DeviceWriter(FunctionWriter):
             inputs = [
                 self._copy(v, choice.ids[port], _block_defining(v))
                 if is_tensor(v)
-                else self.scalars[v]
+                else self.rewritten[v]
                 for port, v in enumerate(recipe.inputs)
             ]
             (self.copies[key],) = self._localize(ssa.op, recipe, choice, inputs)
@@ -155,7 +155,9 @@ class DeviceWriter(FunctionWriter):
         self, op: Operation, recipe: Recipe, choice: Choice, inputs: list[SSAValue]
     ) -> list[SSAValue]:
         build, count = self.build, len(op.operands)
-        captured = {value: self.scalars[value] for value in recipe.captured if not is_tensor(value)}
+        captured = {
+            value: self.rewritten[value] for value in recipe.captured if not is_tensor(value)
+        }
         captured.update(zip(recipe.inputs[count:], inputs[count:], strict=True))
         types = [
             self._local_type(result, sharding) if is_tensor(result) else result.type
@@ -178,7 +180,7 @@ class DeviceWriter(FunctionWriter):
     def _input(self, op: Operation, node: Node, recipe: Recipe, port: int) -> SSAValue:
         ssa, wanted = recipe.inputs[port], node.choice.ids[port]
         if not is_tensor(ssa):
-            return self.scalars[ssa]
+            return self.rewritten[ssa]
         value = self.frame.values[ssa]
         if port in recipe.rule.unread and value.producer is not None and value.source != wanted:
             tile = shape_of(self._local_type(ssa, wanted))

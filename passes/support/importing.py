@@ -11,7 +11,7 @@ _IMPORTS = (ShardToMeshPass(), SdyToMeshPass())
 
 def is_annotated(module: ModuleOp) -> bool:
     has_ours = any(op.name == "mesh.shard" for op in module.walk())
-    return has_ours or any(importer.applies_to(module) for importer in reversed(_IMPORTS))
+    return has_ours or any(importer.applies_to(module) for importer in _IMPORTS)
 
 
 def import_annotations(ctx: Context, module: ModuleOp) -> None:

@@ -301,8 +301,8 @@ def test_progress_shows_on_a_terminal_and_not_in_a_pipe():
     # A short run shows nothing, so this one is slowed down.
     script = """import sys, time
 from mesh_dialect.tools import mesh_report
-rewrite = mesh_report.PartitionPass.rewrite
-mesh_report.PartitionPass.rewrite = lambda *a: time.sleep(2) or rewrite(*a)
+optimize = mesh_report.optimize_collectives
+mesh_report.optimize_collectives = lambda function: time.sleep(2) or optimize(function)
 mesh_report.main(sys.argv[1:])"""
     screen, terminal = pty.openpty()
     command = [BIN / "python", "-c", script, TENSOR_PARALLEL, "--json"]
@@ -336,3 +336,21 @@ def test_a_comparator_is_no_entry(report, write):
         }""")
     )
     assert "@main" in out and "@other" in out and "@comparator" not in out
+
+
+def sharding_of(report, path, name, *flags):
+    (value,) = json.loads(report(path, "--json", "--value", name, *flags))["values"]
+    return value["sharding"]
+
+
+def test_a_roll_is_drawn_as_it_is_partitioned(report, write):
+    text = (ROOT / "tests/lit/partition/rolls.mlir").read_text()
+    path = write(text.replace("%2 = mesh.shard %1", "// ").replace("return %2", "return %1"))
+    assert sharding_of(report, path, "%1") == "<@m, [[0]]>"
+    assert "no tensor %tail" in report(path, "--value", "%tail", status=1)
+
+
+def test_values_follow_the_memory_limit(report):
+    path, weights = shared("models/gpt_scan_fsdp.mlir"), "%42#21"
+    assert sharding_of(report, path, weights) == "<@mesh, [[]]>"
+    assert sharding_of(report, path, weights, "--memory-limit=1") == "<@mesh, [[], [], [], [0]]>"

@@ -1,10 +1,11 @@
 // RUN: mesh-opt %s --allow-unregistered-dialect --verify-diagnostics --mesh-partition | FileCheck %s
+// RUN: mesh-opt %s --allow-unregistered-dialect --verify-diagnostics --sharding-propagation
 mesh.mesh @m(shape = 4)
 
 // CHECK-LABEL: @main
-// CHECK-SAME:  fallbacks = ["line 13: my.costly has no sharding rule
+// CHECK-SAME:  fallbacks = ["line 14: my.costly has no sharding rule
 // CHECK-NEXT:  "my.free"(%y)
-// CHECK-NEXT:  mesh.all_gather %x {{.*}} costly at line 13 has no rule
+// CHECK-NEXT:  mesh.all_gather %x {{.*}} costly at line 14 has no rule
 func.func @main(%x: tensor<8xf32>, %y: tensor<8xf32>) -> tensor<8xf32> {
   %0 = mesh.shard %x to <@m, [[0]]> : tensor<8xf32>
   %1 = "my.free"(%y) : (tensor<8xf32>) -> tensor<8xf32>

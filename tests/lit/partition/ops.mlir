@@ -228,3 +228,69 @@ func.func @one_element_is_written_in_place(%x: tensor<10xf32>, %element: f32) ->
   %1 = tensor.insert %element into %0[%place] : tensor<10xf32>
   return %1 : tensor<10xf32>
 }
+
+// CHECK-LABEL: @depthwise_convolution_and_pooling_keep_their_channels
+// CHECK-NEXT:  tosa.depthwise_conv2d {{.*}} -> tensor<1x4x5x4xf32>
+// CHECK-NEXT:  tosa.max_pool2d {{.*}} -> tensor<1x2x5x4xf32>
+// CHECK-NEXT:  return
+func.func @depthwise_convolution_and_pooling_keep_their_channels(%x: tensor<1x5x7x8xf32>, %w: tensor<2x3x8x2xf32>, %b: tensor<16xf32>) -> tensor<1x2x5x16xf32> {
+  %0 = mesh.shard %x to <@m, [[], [], [], [0]]> : tensor<1x5x7x8xf32>
+  %1 = tosa.depthwise_conv2d %0, %w, %b {pad = array<i64: 0, 0, 0, 0>, stride = array<i64: 1, 1>, dilation = array<i64: 1, 1>} : (tensor<1x5x7x8xf32>, tensor<2x3x8x2xf32>, tensor<16xf32>) -> tensor<1x4x5x16xf32>
+  %2 = tosa.max_pool2d %1 {kernel = array<i64: 2, 1>, pad = array<i64: 0, 0, 0, 0>, stride = array<i64: 2, 1>} : (tensor<1x4x5x16xf32>) -> tensor<1x2x5x16xf32>
+  return %2 : tensor<1x2x5x16xf32>
+}
+
+// CHECK-LABEL: @a_pad_exchanges_edges
+// CHECK-NOT:   mesh.all_
+// CHECK:       mesh.shift {{.*}} tensor<1x3xf32> -> tensor<1x3xf32>
+// CHECK-NOT:   mesh.all_
+// CHECK:       tosa.pad {{.*}} -> tensor<9x5xf32>
+func.func @a_pad_exchanges_edges(%x: tensor<35x3xf32>) -> tensor<36x5xf32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<35x3xf32>
+  %margins = "tosa.const"() <{value = dense<[[1, 0], [0, 2]]> : tensor<2x2xi32>}> : () -> tensor<2x2xi32>
+  %1 = tosa.pad %0, %margins : (tensor<35x3xf32>, tensor<2x2xi32>) -> tensor<36x5xf32>
+  %2 = mesh.shard %1 to <@m, [[0]]> : tensor<36x5xf32>
+  return %2 : tensor<36x5xf32>
+}
+
+// CHECK-LABEL: @a_cast_keeps_its_split
+// CHECK-NEXT:  tensor.cast %x : tensor<2x3xf32> to tensor<?x3xf32>
+// CHECK-NEXT:  return
+func.func @a_cast_keeps_its_split(%x: tensor<8x3xf32>) -> tensor<?x3xf32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<8x3xf32>
+  %1 = tensor.cast %0 : tensor<8x3xf32> to tensor<?x3xf32>
+  return %1 : tensor<?x3xf32>
+}
+
+// No collective takes an unsigned maximum of signless integers.
+// CHECK-LABEL: @an_unsigned_maximum_gathers_candidates
+// CHECK-NOT:   mesh.all_reduce
+// CHECK:       mesh.all_gather {{.*}} tensor<1x3xi32> -> tensor<4x3xi32>
+// CHECK-NOT:   mesh.all_
+// CHECK:       return
+func.func @an_unsigned_maximum_gathers_candidates(%x: tensor<3x62xi32>, %start: tensor<3xi32>) -> tensor<3xi32> {
+  %0 = mesh.shard %x to <@m, [[], [0]]> : tensor<3x62xi32>
+  %1 = linalg.reduce { arith.maxui } ins(%0 : tensor<3x62xi32>) outs(%start : tensor<3xi32>) dimensions = [1]
+  %2 = mesh.shard %1 to <@m, [[]]> : tensor<3xi32>
+  return %2 : tensor<3xi32>
+}
+
+// CHECK-LABEL: @a_triangular_solve_splits_its_batch
+// CHECK-NEXT:  stablehlo.triangular_solve{{.*}} -> tensor<2x3x5xf32>
+// CHECK-NEXT:  return
+func.func @a_triangular_solve_splits_its_batch(%a: tensor<7x3x3xf32>, %b: tensor<7x3x5xf32>) -> tensor<7x3x5xf32> {
+  %0 = mesh.shard %a to <@m, [[0]]> : tensor<7x3x3xf32>
+  %1 = "stablehlo.triangular_solve"(%0, %b) <{left_side = true, lower = true, unit_diagonal = true, transpose_a = #stablehlo<transpose NO_TRANSPOSE>}> : (tensor<7x3x3xf32>, tensor<7x3x5xf32>) -> tensor<7x3x5xf32>
+  return %1 : tensor<7x3x5xf32>
+}
+
+// CHECK-LABEL: @a_permutation_may_be_an_operand
+// CHECK-NEXT:  tosa.const
+// CHECK-NEXT:  tosa.transpose {{.*}} -> tensor<3x9xf32>
+// CHECK-NEXT:  return
+func.func @a_permutation_may_be_an_operand(%x: tensor<36x3xf32>) -> tensor<3x36xf32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<36x3xf32>
+  %order = "tosa.const"() <{value = dense<[1, 0]> : tensor<2xi32>}> : () -> tensor<2xi32>
+  %1 = tosa.transpose %0, %order : (tensor<36x3xf32>, tensor<2xi32>) -> tensor<3x36xf32>
+  return %1 : tensor<3x36xf32>
+}

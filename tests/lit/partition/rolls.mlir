@@ -1,6 +1,8 @@
 // RUN: mesh-opt %s --mesh-partition | FileCheck %s
 // RUN: mesh-run %s --check
 mesh.mesh @m(shape = 4)
+mesh.mesh @unrelated(shape = 3)
+mesh.mesh @unknown(shape = ?)
 
 // CHECK-LABEL: @only_the_rows_that_leave_are_sent
 // CHECK-NEXT:  %0 = tensor.extract_slice %x[5, 0] [3, 2]
@@ -19,11 +21,13 @@ func.func @only_the_rows_that_leave_are_sent(%x: tensor<32x2xi32>) -> tensor<32x
 
 // CHECK-LABEL: @a_function_without_annotations_keeps_its_ops
 // CHECK-NEXT:  %tail = tensor.extract_slice %x[5] [3]
+// CHECK-NEXT:  %between = arith.addi
 // CHECK-NEXT:  %head = tensor.extract_slice %x[0] [5]
 // CHECK-NEXT:  %rolled = tensor.concat dim(0) %tail, %head
 // CHECK-NEXT:  return %rolled
 func.func private @a_function_without_annotations_keeps_its_ops(%x: tensor<8xi32>) -> tensor<8xi32> {
   %tail = tensor.extract_slice %x[5] [3] [1] : tensor<8xi32> to tensor<3xi32>
+  %between = arith.addi %x, %x : tensor<8xi32>
   %head = tensor.extract_slice %x[0] [5] [1] : tensor<8xi32> to tensor<5xi32>
   %rolled = tensor.concat dim(0) %tail, %head : (tensor<3xi32>, tensor<5xi32>) -> tensor<8xi32>
   return %rolled : tensor<8xi32>

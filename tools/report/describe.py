@@ -1,0 +1,135 @@
+"""The collectives, notes and memory of a partitioned function, tied to the lines of the file."""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from mesh_dialect.analysis.calls import defined_functions
+from mesh_dialect.analysis.summary import Costs, Transfer
+from mesh_dialect.diagnostics import position_of
+from mesh_dialect.ir.cause import Cause, read_cause
+from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.ir.interface import is_partitioned, read_interface
+from mesh_dialect.tools.report.model import Collective, Function, MemoryPoint, Note
+from mesh_dialect.tools.report.source import SourceText
+
+
+def _group(op: CollectiveOp) -> str:
+    mesh, size = op.find_mesh(), op.group_size()
+    if mesh.axis_names:
+        axes = ", ".join(mesh.axis_names[number] for number in op.axes)
+    else:
+        axes = f"{'axis' if len(op.axes) == 1 else 'axes'} {', '.join(map(str, op.axes))}"
+    return f"{op.kind or ''} over {axes} of @{op.mesh_name} ({size or '?'} devices)".lstrip()
+
+
+def _line_in(place: str) -> int | None:
+    match = re.match(r"line ([0-9]{1,12})\b", place)
+    return int(match[1]) if match else None
+
+
+class Describer:
+    """Ties the ops of the partitioned module to the lines of the file."""
+
+    def __init__(self, source: SourceText, module: ModuleOp) -> None:
+        """`module` is as it was read."""
+        self.source, self.costs = source, Costs()
+        self._origins = source.origins(module)
+        given = [
+            function for function in defined_functions(module).values() if is_partitioned(function)
+        ]
+        self._given_names = {function.sym_name.data for function in given}
+        self._caused_lines: dict[FuncOp, dict[Operation, int]] = {}
+
+    def _came_partitioned(self, function: Operation | None) -> bool:
+        return isinstance(function, FuncOp) and function.sym_name.data in self._given_names
+
+    def _line(self, op: Operation, cause: Cause | None = None) -> tuple[int | None, str]:
+        """The op's line in the file, and where it came from before."""
+        cause = cause or read_cause(op)
+        function = op.parent_op()
+        while function is not None and not isinstance(function, FuncOp):
+            function = function.parent_op()
+        if cause and isinstance(function, FuncOp) and self._came_partitioned(function):
+            if function not in self._caused_lines:
+                self._caused_lines[function] = self.source.lines_of_caused(function)
+            origin = (
+                f"{cause.place} of the annotated file" if _line_in(cause.place) else cause.place
+            )
+            return self._caused_lines[function].get(op), origin
+        line = _line_in(cause.place) if cause else self.source.line_of(op)
+        return line, self._origins.get(line or 0, "")
+
+    def _collectives(self, transfers: Mapping[Transfer, int]) -> Iterator[Collective]:
+        for cause, run in groupby(transfers, lambda transfer: read_cause(transfer.op)):
+            for steps in _reshardings(list(run)):
+                for number, transfer in enumerate(steps, 1):
+                    op, runs = transfer.op, transfers[transfer]
+                    line, origin = self._line(op, cause)
+                    yield Collective(
+                        transfer.kind,
+                        _group(op),
+                        op.mesh_name,
+                        op.axes,
+                        runs,
+                        transfer.bytes_sent * runs,
+                        None if transfer.seconds is None else transfer.seconds * runs,
+                        f"{op.input.type} -> {op.result.type}",
+                        line,
+                        origin,
+                        cause,
+                        f"step {number} of {len(steps)}" if cause and len(steps) > 1 else "",
+                    )
+
+    def _fallbacks(self, function: FuncOp) -> list[Note]:
+        notes = []
+        for reached in self.costs.reached(function):
+            interface = read_interface(reached)
+            for message in interface.fallbacks if interface else ():
+                line = None if self._came_partitioned(reached) else _line_in(message)
+                notes.append(Note(line, message.partition(": ")[2] if line else message))
+        return list(dict.fromkeys(notes))
+
+    def function(self, function: FuncOp) -> Function:
+        transfers, interface = self.costs.transfers(function), read_interface(function)
+        collectives = sorted(self._collectives(transfers), key=lambda c: -c.bytes_sent)
+        sending = {transfer.op for transfer in transfers}
+        caveats = (Note(self._line(c.op)[0], c.message) for c in self.costs.caveats(function))
+        return Function(
+            function.sym_name.data,
+            position_of(function),
+            interface.meshes if interface else tuple(dict.fromkeys(c.mesh for c in collectives)),
+            self.costs.summary(function),
+            collectives,
+            self._fallbacks(function),
+            list(dict.fromkeys(caveats)),
+            [
+                MemoryPoint(held, op.name, self._line(op)[0], op in sending)
+                for op, held in self.costs.liveness.live_bytes(function).items()
+            ],
+        )
+
+
+def _reshardings(transfers: list[Transfer]) -> Iterator[list[Transfer]]:
+    """Cuts neighbours of one cause into chains, where each step works on the last one's result."""
+    chain: list[Transfer] = []
+    for transfer in transfers:
+        if chain and not _follows(transfer.op.input, chain[-1].op):
+            yield chain
+            chain = []
+        chain.append(transfer)
+    yield chain
+
+
+def _follows(value: SSAValue, earlier: Operation) -> bool:
+    """Only slices, pads and reshapes stand between two steps, each with the tensor first."""
+    op = value.owner
+    while isinstance(op, Operation) and op is not earlier:
+        if not op.operands or not op.name.startswith(("tensor.", "mesh.all_slice")):
+            return False
+        op = op.operands[0].owner
+    return op is earlier
