@@ -7,8 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.passes.optimize import optimize_collectives
-from mesh_dialect.passes.spmdization.driver import Settings
+from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.tools import cli
 from mesh_dialect.tools.files import write_output
 from mesh_dialect.tools.progress import Progress
@@ -88,6 +87,8 @@ def _find_values(report: Report, wanted: str) -> list[Value]:
         return [value for value in found if value.function in entries] or found
     close = get_close_matches(name, dict.fromkeys(value.name for value in scope), 1)
     advice = f"; did you mean {close[0]}?" if close else ""
+    if any(name == unplaced for unplaced, _ in report.unplaced):
+        advice = "; it is no tensor, or lies in no annotated function, or is a slice of a roll"
     if report.came_partitioned:
         advice = "; a partitioned file records only its arguments and results"
     raise MeshError(f"{report.file} has no tensor {wanted} with a sharding{advice}")
@@ -114,7 +115,7 @@ def _over_budget(report: Report, arguments: argparse.Namespace) -> Iterator[Mesh
 def _run(argv: Sequence[str]) -> int:
     arguments = _parse_arguments(argv)
     options = Options(
-        Settings(optimize_collectives, arguments.portable, memory_limit=arguments.memory_limit),
+        PartitionPass(portable=arguments.portable, memory_limit=arguments.memory_limit),
         arguments.entry,
         arguments.bandwidth,
         arguments.latency,

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from typing import Any
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin
-from xdsl.ir import Dialect, Operation
+from xdsl.ir import Operation
 from xdsl.universe import Universe
 
 # A dialect's name, its module below `mesh_dialect`, and its name there.
@@ -26,7 +27,8 @@ _DIALECTS = {
 }
 
 
-def _loader(module: str, name: str) -> Callable[[], Dialect]:
+def loader(module: str, name: str) -> Callable[[], Any]:
+    """Gives a name of one of our modules, which is imported only then."""
     return lambda: getattr(import_module(f"mesh_dialect.{module}"), name)
 
 
@@ -43,7 +45,7 @@ def load_dialects(ctx: Context) -> None:
     """
     for name, (module, attribute) in _DIALECTS.items():
         # xDSL has no public way to take a dialect back.
-        ctx._registered_dialects[name] = _loader(module, attribute)
+        ctx._registered_dialects[name] = loader(module, attribute)
         ctx._loaded_dialects.pop(name, None)
         for table in (ctx._loaded_ops, ctx._loaded_attrs, ctx._loaded_types):
             for key in [key for key in table if key.startswith(f"{name}.")]:
@@ -67,7 +69,7 @@ def corrected_class(op_class: type[Operation]) -> type[Operation]:
     Passes build ops from xDSL's classes. Those too must print and verify by our corrections.
     """
     entry = _DIALECTS.get(op_class.name.partition(".")[0])
-    for ours in _loader(*entry)().operations if entry else ():
+    for ours in loader(*entry)().operations if entry else ():
         if ours.name == op_class.name and issubclass(ours, op_class):
             return ours
     return op_class

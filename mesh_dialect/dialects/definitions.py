@@ -7,9 +7,7 @@ Our printer and verifier also call a subclass's methods on instances of xDSL's o
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from xdsl.dialects.builtin import (
-    ShapedType,
-)
+from xdsl.dialects.builtin import ShapedType
 from xdsl.ir import Attribute, Data, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_op_definition
 from xdsl.parser import AttrParser, Parser

@@ -124,6 +124,8 @@ class ShardOp(IRDLOperation):
 
 def unannotated(value: SSAValue) -> SSAValue:
     """`value` before any annotations."""
-    while isinstance(value.owner, ShardOp):
-        value = value.owner.src
+    seen = set()  # Outside of a function, an op may use its own result.
+    while isinstance(op := value.owner, ShardOp) and op not in seen:
+        seen.add(op)
+        value = op.src
     return value

@@ -78,13 +78,14 @@ class Shifted(NamedTuple):
     """If it is another than the operand's."""
 
     @property
-    def place(self) -> int:
-        """The result's dimension."""
+    def target_dimension(self) -> int:
         return self.dimension if self.result_dimension is None else self.result_dimension
 
     def halo(self, operand: Shape, tile: Shape, result: Shape, result_tile: Shape) -> Halo:
         d = self.dimension
-        size, length = ((shape[self.place] or 0) * self.stride for shape in (result, result_tile))
+        size, length = (
+            (shape[self.target_dimension] or 0) * self.stride for shape in (result, result_tile)
+        )
         return halo(
             operand[d] or 0, tile[d] or 0, size, length, self.shift, self.span - self.stride
         )

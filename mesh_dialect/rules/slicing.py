@@ -61,7 +61,7 @@ def rows_under_windows(
     build, d, value = local.build, shifted.dimension, local.operands[shifted.operand]
     size, edges = shape_of(local.op.operands[shifted.operand])[d] or 0, _halo(local, shifted, value)
     value = build.retile(value, d, axes, edges)
-    count = shape_of(local.op.results[0])[shifted.place] or 0
+    count = shape_of(local.op.results[0])[shifted.target_dimension] or 0
     last_start = (count - 1) * shifted.stride + shifted.shift
     if shifted.shift < 0 or last_start + shifted.span > size:
         value = build.keep_rows(value, {d: (axes, -shifted.shift, size)}, fill(), edges.new)

@@ -19,15 +19,7 @@ from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import INDEX
 from mesh_dialect.rules.local.tensors import index_list, static_shape
 from mesh_dialect.rules.registry import Constants, register_rule
-from mesh_dialect.rules.rule import (
-    MOVES_DATA,
-    Linear,
-    Mask,
-    Rule,
-    Statistic,
-    linear_in,
-    plain,
-)
+from mesh_dialect.rules.rule import MOVES_DATA, Linear, Mask, Rule, Statistic, linear_in, plain
 from mesh_dialect.sharding.reduction import Reduction
 
 _UNARY = """abs bitwise_not cast ceil clamp clz cos erf exp floor identity log logical_not negate
@@ -303,9 +295,8 @@ def pad(op: Operation) -> Rule | None:
 @register_rule("tosa.tile")
 def tile(op: Operation) -> Rule | None:
     """Splits a dimension that it broadcasts, or each of the copies alike."""
-    if (multiples := known_list(op, "multiples", op.operands[1:])) is None or min(
-        multiples, default=1
-    ) < 1:
+    multiples = known_list(op, "multiples", op.operands[1:])
+    if multiples is None or min(multiples, default=1) < 1:
         return None
     shape, rank = shape_of(op.operands[0]), len(multiples)
     spread = [d for d in range(rank) if shape[d] == 1 < multiples[d] and shape_of(op.results[0])[d]]

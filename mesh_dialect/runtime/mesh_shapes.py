@@ -14,7 +14,6 @@ from mesh_dialect.sharding.mesh import Mesh, format_shape
 MeshShape = Sequence[int] | Mapping[str, Sequence[int]] | None
 """Sizes for `?` axes: one shape for every mesh that it fits, or shapes by mesh name."""
 
-
 _DEFAULT_AXIS_SIZES = (2, 3, 5, 7, 11, 13, 1)
 
 

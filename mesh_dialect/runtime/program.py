@@ -19,10 +19,7 @@ from mesh_dialect.ir.queries import MeshShapeOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import functions_of, meshes_of
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.limits import (
-    MAX_SIMULATED_BYTES,
-    MAX_SIMULATED_DEVICES,
-)
+from mesh_dialect.limits import MAX_SIMULATED_BYTES, MAX_SIMULATED_DEVICES
 from mesh_dialect.runtime.interpreter import body_of
 from mesh_dialect.runtime.mesh_shapes import MeshShape, dividing_shape, match_mesh_shape
 from mesh_dialect.runtime.numbers import is_float

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import IntegerType, i1, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.dialects.dense import splat_value
-from mesh_dialect.dialects.elements import integer_range
+from mesh_dialect.dialects.elements import integer_range, is_float
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.dialects.stablehlo.attributes import ConvAttr, ScatterAttr
 from mesh_dialect.dialects.stablehlo.base import int_array, number_attr, pairs_attr
@@ -64,7 +64,7 @@ def _ranked(b: Builder, operands: Values) -> Values:
 
 
 def _is_float(value: SSAValue) -> bool:
-    return not isinstance(element_of(value), IntegerType)
+    return is_float(element_of(value))
 
 
 def _bounds(element: Attribute) -> tuple[int | float, int | float]:

@@ -38,7 +38,7 @@ class SdyToMeshPass(AtomicPass):
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         # Imported here, so that other programs do not pay for loading Shardy's attributes.
-        from mesh_dialect.passes.sdy_to_mesh.annotations import import_annotations
+        from mesh_dialect.passes.sdy_to_mesh.annotations import sdy_to_mesh
 
         for inner in modules_in(module):
-            import_annotations(inner)
+            sdy_to_mesh(inner)

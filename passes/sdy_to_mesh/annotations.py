@@ -18,7 +18,7 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.diagnostics import MeshError, errors_at, warn
+from mesh_dialect.diagnostics import errors_at, warn
 from mesh_dialect.dialects.properties import data_of
 from mesh_dialect.dialects.stablehlo.sdy_attributes import (
     SdyMesh,
@@ -227,7 +227,7 @@ def _apply(annotation: _Annotation, layout: Layout | None, anchors: dict[Any, In
             use.operation.operands[use.index] = shard.result
 
 
-def import_annotations(module: ModuleOp) -> None:
+def sdy_to_mesh(module: ModuleOp) -> None:
     declared: dict[str, SdyMesh] = {}
     declarations: list[Operation] = []
     annotations: list[_Annotation] = []
@@ -239,10 +239,8 @@ def import_annotations(module: ModuleOp) -> None:
                 mesh_of(data_of(top, "mesh"))
         elif not isinstance(top, ModuleOp):
             for op in list(top.walk()):
-                try:
+                with errors_at(op):
                     annotations += _take_annotations(op)
-                except ValueError as error:
-                    raise MeshError(str(error), op) from None
 
     with errors_at(module):
         main = _main_mesh(module, declared, [annotation.written for annotation in annotations])

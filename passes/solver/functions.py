@@ -26,7 +26,7 @@ class _Summary:
         for op in function.walk():
             if isinstance(op, ShardOp):
                 self.annotations.append(op)
-            elif callee := callee_of(op):
+            elif (callee := callee_of(op)) and callee.parent is function.parent:
                 self.callees.append(callee)
             elif isinstance(op, OnMeshOp) or op.name in _PER_DEVICE_OPS:
                 self.per_device = self.per_device or op

@@ -41,7 +41,10 @@ class SpmdizationPass(AtomicPass):
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         import_annotations(ctx, module)
-        settings = Settings(self.improve, self.portable, self.bound_memory, self.memory_limit)
-        for outcome in partition(module, settings):
+        for outcome in partition(module, settings_of(self)):
             for warning in (*outcome.fallbacks, *outcome.over_limit):
                 warnings.warn(warning, stacklevel=2)
+
+
+def settings_of(pass_: SpmdizationPass) -> Settings:
+    return Settings(pass_.improve, pass_.portable, pass_.bound_memory, pass_.memory_limit)

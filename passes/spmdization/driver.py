@@ -85,9 +85,9 @@ def _within_limit(module: ModuleOp, settings: Settings) -> Outcome:
 def _partition(module: ModuleOp, settings: Settings, frugal: bool) -> Outcome:
     calls, written, outcome = CallGraph(module), {}, Outcome()
     for root in calls.roots():
-        if (mesh := home_mesh(calls.annotations(root))[0].value).is_static:
-            for function in calls.reached_from(root):
-                outcome.originals |= wrap_rolls(function, mesh.size)
+        mesh, reached = home_mesh(calls.annotations(root))[0].value, calls.reached_from(root)
+        for old in reached if mesh.is_static else ():
+            outcome.originals |= wrap_rolls(old, mesh.size)
         solution, callees = solve(calls, root, settings.portable, frugal), Specializations()
         frame, reasons = solution.graph.root, Reasons(solution.graph)
         function = DeviceWriter(solution, frame, callees, reasons, settings.bound_memory).write()
@@ -96,6 +96,8 @@ def _partition(module: ModuleOp, settings: Settings, frugal: bool) -> Outcome:
         written[root] = function, callees
         outcome.solutions.append(solution)
         outcome.fallbacks += fallbacks
+        for old in reached:  # The next root may call it on another mesh.
+            unwrap_rolls(old)
     install(module, written)
     unwrap_rolls(module)
     for function, callees in written.values():

@@ -19,8 +19,9 @@ from xdsl.irdl import (
 from xdsl.traits import NoTerminator, Pure
 
 from mesh_dialect.dialects.properties import integer, ints
-from mesh_dialect.ir.types import shape_of
+from mesh_dialect.ir.types import is_dynamic, shape_of
 from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import register_rule
 from mesh_dialect.rules.rule import MOVES_DATA, Rolled, Rule, plain
 
@@ -49,18 +50,18 @@ def _plain_slice(piece: SSAValue, like: SSAValue) -> Operation | None:
     op = piece.owner
     if not isinstance(op, Operation) or op.name not in _STARTS_AND_STRIDES:
         return None
-    is_static = len(op.operands) == 1 and op.operands[0].type == like.type
+    is_static = len(op.operands) == 1 and not is_dynamic([piece, like])
     is_dense = set(ints(op, _STARTS_AND_STRIDES[op.name][1])) == {1}
-    return op if is_static and is_dense and piece.has_one_use() else None
+    fits = is_static and is_dense and op.operands[0].type == like.type
+    return op if fits and piece.has_one_use() else None
 
 
 def _wrap(join: Operation, devices: int) -> SSAValue | None:
     result, d = join.results[0], integer(join, _JOINED_DIMENSION[join.name])
-    shape = shape_of(result)
     tail, head = (_plain_slice(piece, result) for piece in join.operands)
-    if not (tail and head and all(shape)) or (shape[d] or 0) % devices:
+    if not (tail and head) or 0 in (shape := static_shape(result)) or shape[d] % devices:
         return None
-    source, start = head.operands[0], shape_of(head.results[0])[d] or 0
+    source, start = head.operands[0], static_shape(head.results[0])[d]
     starts = [ints(op, _STARTS_AND_STRIDES[op.name][0])[d] for op in (tail, head)]
     if tail.operands[0] is not source or starts != [start, 0] or join.parent is None:
         return None

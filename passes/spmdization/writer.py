@@ -2,9 +2,10 @@
 
 from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue
 
+from mesh_dialect.dialects.properties import constant_attr
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, place_of
-from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.shard_op import ShardOp, unannotated
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
 from mesh_dialect.passes.solver import Solution
 from mesh_dialect.passes.solver.choices import Choice
@@ -181,6 +182,11 @@ class DeviceWriter(FunctionWriter):
         ssa, wanted = recipe.inputs[port], node.choice.ids[port]
         if not is_tensor(ssa):
             return self.rewritten[ssa]
+        is_parameter = recipe.has_rule and port >= len(recipe.rule.operands)
+        if is_parameter and isinstance(ssa.owner, ShardOp) and constant_attr(ssa) is not None:
+            # The likes of a permutation must stay constants, however they are annotated.
+            constant = unannotated(ssa)
+            return self._copy(constant, wanted, _block_defining(constant))
         value = self.frame.values[ssa]
         if port in recipe.rule.unread and value.producer is not None and value.source != wanted:
             tile = shape_of(self._local_type(ssa, wanted))

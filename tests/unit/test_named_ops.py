@@ -4,7 +4,12 @@ import pytest
 from judges import mlir_opt
 from xdsl.ir import BlockArgument
 
-from mesh_dialect.dialects.linalg.loops import LOOP_NESTS, STRIDED_OPS, default_maps, window_count
+from mesh_dialect.dialects.linalg.named_loops import (
+    LOOP_NESTS,
+    STRIDED_OPS,
+    default_maps,
+    window_count,
+)
 from mesh_dialect.dialects.linalg.structured import FUNCTION_OPS, STRUCTURED_OPS, structured
 from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.dialects.reader import read_module

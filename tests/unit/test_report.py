@@ -301,8 +301,8 @@ def test_progress_shows_on_a_terminal_and_not_in_a_pipe():
     # A short run shows nothing, so this one is slowed down.
     script = """import sys, time
 from mesh_dialect.tools import mesh_report
-optimize = mesh_report.optimize_collectives
-mesh_report.optimize_collectives = lambda function: time.sleep(2) or optimize(function)
+improve = mesh_report.PartitionPass.improve
+mesh_report.PartitionPass.improve = lambda *a: time.sleep(2) or improve(*a)
 mesh_report.main(sys.argv[1:])"""
     screen, terminal = pty.openpty()
     command = [BIN / "python", "-c", script, TENSOR_PARALLEL, "--json"]

@@ -50,3 +50,37 @@ def test_a_roll_sends_only_the_rows_that_change_devices(cut):
     owners = np.arange(24) // 6
     leaving = (np.roll(owners, -cut) != owners).sum() // 4
     assert checked(joined("4", 24, cut, (cut, 0))).bytes_sent == leaving * 2 * 4
+
+
+def test_a_slice_of_unknown_length_makes_no_roll():
+    checked("""
+mesh.mesh @m(shape = 2)
+func.func @main(%x: tensor<8xi32>) -> tensor<8xi32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<8xi32>
+  %a = stablehlo.slice %0 [0:4] : (tensor<8xi32>) -> tensor<4xi32>
+  %b = stablehlo.slice %0 [0:4] : (tensor<8xi32>) -> tensor<?xi32>
+  %1 = stablehlo.concatenate %a, %b, dim = 0 : (tensor<4xi32>, tensor<?xi32>) -> tensor<8xi32>
+  return %1 : tensor<8xi32>
+}""")
+
+
+@pytest.mark.parametrize("order", [(2, 4), (4, 2)])
+def test_a_shared_roll_is_judged_anew_on_each_callers_mesh(order):
+    whole, tail, head = (tensor((rows, 8), "i32") for rows in (402, 1, 401))
+    text = f"""
+func.func private @roll(%x: {whole}) -> {whole} {{
+  %tail = tensor.extract_slice %x[401, 0] [1, 8] [1, 1] : {whole} to {tail}
+  %head = tensor.extract_slice %x[0, 0] [401, 8] [1, 1] : {whole} to {head}
+  %r = tensor.concat dim(0) %tail, %head : ({tail}, {head}) -> {whole}
+  return %r : {whole}
+}}"""
+    for count in order:
+        text += f"""
+mesh.mesh @m{count}(shape = {count})
+func.func @on{count}(%x: {whole}) -> {whole} {{
+  %0 = mesh.shard %x to <@m{count}, [[0]]> : {whole}
+  %1 = func.call @roll(%0) : ({whole}) -> {whole}
+  %2 = mesh.shard %1 to <@m{count}, [[0]]> : {whole}
+  return %2 : {whole}
+}}"""
+    assert [checked(text, entry).bytes_sent for entry in ("on2", "on4")] == [32, 80]

@@ -15,7 +15,9 @@ from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.ir.interface import GlobalTensor, is_partitioned
 from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.passes.spmdization.driver import Settings, partition
+from mesh_dialect.passes.partition import PartitionPass
+from mesh_dialect.passes.spmdization import settings_of
+from mesh_dialect.passes.spmdization.driver import partition
 from mesh_dialect.passes.support.importing import import_annotations
 from mesh_dialect.tools.files import read_source
 from mesh_dialect.tools.progress import Progress
@@ -28,7 +30,7 @@ from mesh_dialect.tools.report.values import named_values, placed_values, record
 
 @dataclass(frozen=True)
 class Options:
-    partition: Settings
+    partition: PartitionPass
     entry: str | None = None
     bandwidths: tuple[float, ...] = ()
     latencies: tuple[float, ...] = ()
@@ -51,11 +53,13 @@ def _entries(module: ModuleOp, wanted: str | None) -> list[FuncOp]:
     raise MeshError(f"there is no function @{wanted.removeprefix('@')}; try {known}", module)
 
 
-def _partition(ctx: Context, module: ModuleOp, settings: Settings) -> dict[SSAValue, GlobalTensor]:
+def _partition(
+    ctx: Context, module: ModuleOp, pass_: PartitionPass
+) -> dict[SSAValue, GlobalTensor]:
     """Returns how the tensors of the module, as it was read, lie."""
     tensors = {v: t for f in _functions(module) for v, t in recorded_tensors(f).items()}
     import_annotations(ctx, module)
-    for outcome in partition(module, settings):
+    for outcome in partition(module, settings_of(pass_)):
         for warning in outcome.over_limit:  # The report lists the fallbacks itself.
             warnings.warn(warning, stacklevel=1)
         tensors |= {v: GlobalTensor(shape_of(v), p) for v, p in outcome.placements().items()}

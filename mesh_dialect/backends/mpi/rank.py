@@ -10,13 +10,7 @@ from mesh_dialect.analysis.permutes import senders
 from mesh_dialect.backends.mpi.transport import Mailbox, raw, reduction
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.collective_base import CollectiveOp
-from mesh_dialect.ir.collectives import (
-    AllSliceOp,
-    CollectivePermuteOp,
-    RecvOp,
-    SendOp,
-    ShiftOp,
-)
+from mesh_dialect.ir.collectives import AllSliceOp, CollectivePermuteOp, RecvOp, SendOp, ShiftOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.runtime.collectives import answer_query, cut_evenly, named_member
 from mesh_dialect.runtime.interpreter import Interpreter

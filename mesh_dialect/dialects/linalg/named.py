@@ -25,9 +25,9 @@ from mesh_dialect.dialects.definitions import (
     require_permutation,
 )
 from mesh_dialect.dialects.linalg import syntax
-from mesh_dialect.dialects.linalg.bodies import BINARY, UNARY, build_body
 from mesh_dialect.dialects.linalg.checks import TensorSemantics, check_named_body, check_structured
-from mesh_dialect.dialects.linalg.loops import (
+from mesh_dialect.dialects.linalg.named_bodies import BINARY, UNARY, build_body
+from mesh_dialect.dialects.linalg.named_loops import (
     LOOP_NESTS,
     STRIDED_OPS,
     default_maps,

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import MemRefType, TensorType
 from xdsl.ir import Attribute, Block, Operation, SSAValue
-from xdsl.ir.affine import AffineMap
+from xdsl.ir.affine import AffineExpr, AffineMap
 
-from mesh_dialect.dialects.linalg.bodies import UNARY, build_body
-from mesh_dialect.dialects.linalg.loops import (
+from mesh_dialect.dialects.linalg.named_bodies import UNARY, build_body
+from mesh_dialect.dialects.linalg.named_loops import (
     LOOP_NESTS,
     STRIDED_OPS,
     default_maps,
-    projection,
     window_count,
 )
 from mesh_dialect.dialects.properties import ints, keyword_of
@@ -143,3 +142,8 @@ def copy_body(block: Block, operands: Sequence[SSAValue]) -> Block:
     values: dict[SSAValue, SSAValue] = dict(zip(block.args, copy.args, strict=False))
     copy.add_ops([inner.clone(values) for inner in block.ops])
     return copy
+
+
+@lru_cache(maxsize=1024)
+def projection(loops: int, kept: tuple[int, ...]) -> AffineMap:
+    return AffineMap(loops, 0, tuple(map(AffineExpr.dimension, kept)))

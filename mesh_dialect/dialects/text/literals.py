@@ -4,12 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from xdsl.dialects.builtin import (
-    AnyFloat,
-    DenseIntOrFPElementsAttr,
-    IndexType,
-    IntegerType,
-)
+from xdsl.dialects.builtin import AnyFloat, DenseIntOrFPElementsAttr, IndexType, IntegerType
 from xdsl.ir import Attribute
 
 from mesh_dialect.dialects.dense import element_bytes, from_bytes, splat_bytes

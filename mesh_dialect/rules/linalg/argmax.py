@@ -8,8 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineMap
 
 from mesh_dialect.dialects.elements import byte_size
-from mesh_dialect.dialects.linalg.loops import projection
-from mesh_dialect.dialects.linalg.structured import Structured
+from mesh_dialect.dialects.linalg.structured import Structured, projection
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules import arith

@@ -17,11 +17,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mesh_dialect.dialects.dense import scalar_attr, splat
-from mesh_dialect.dialects.elements import (
-    dtype_of,
-    integer_range,
-    is_float,
-)
+from mesh_dialect.dialects.elements import dtype_of, integer_range, is_float
 from mesh_dialect.ir.types import tensor_type
 from mesh_dialect.sharding.reduction import Reduction
 

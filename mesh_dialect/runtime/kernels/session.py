@@ -11,11 +11,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 Values = Mapping[SSAValue, np.ndarray]
-
-
 _Key = TypeVar("_Key")
-
-
 _T = TypeVar("_T")
 
 

@@ -25,3 +25,16 @@ func.func @in_a_loop(%x: tensor<8xf32>, %from: index, %to: index) -> tensor<8xf3
   }
   return %1 : tensor<8xf32>
 }
+
+// CHECK-LABEL: @a_module_inside_keeps_its_own_calls
+// CHECK:       func.call @main() : () -> ()
+func.func @a_module_inside_keeps_its_own_calls(%x: tensor<8xf32>) -> tensor<8xf32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<8xf32>
+  builtin.module {
+    func.func @main() {
+      func.call @main() : () -> ()
+      return
+    }
+  }
+  return %0 : tensor<8xf32>
+}

@@ -294,3 +294,15 @@ func.func @a_permutation_may_be_an_operand(%x: tensor<36x3xf32>) -> tensor<3x36x
   %1 = tosa.transpose %0, %order : (tensor<36x3xf32>, tensor<2xi32>) -> tensor<3x36xf32>
   return %1 : tensor<3x36xf32>
 }
+
+// CHECK-LABEL: @a_parameter_stays_a_constant_however_it_is_annotated
+// CHECK-NEXT:  %[[ORDER:.*]] = "tosa.const"
+// CHECK-NEXT:  tosa.transpose %x, %[[ORDER]]
+// CHECK-NEXT:  return
+func.func @a_parameter_stays_a_constant_however_it_is_annotated(%x: tensor<36x3xf32>) -> tensor<3x36xf32> {
+  %0 = mesh.shard %x to <@m, [[0]]> : tensor<36x3xf32>
+  %order = "tosa.const"() <{value = dense<[1, 0]> : tensor<2xi32>}> : () -> tensor<2xi32>
+  %split = mesh.shard %order to <@m, [[0]]> : tensor<2xi32>
+  %1 = tosa.transpose %0, %split : (tensor<36x3xf32>, tensor<2xi32>) -> tensor<3x36xf32>
+  return %1 : tensor<3x36xf32>
+}

@@ -191,3 +191,11 @@ func.func @unranked(%u: tensor<*xf32>) {
   %0 = tosa.abs %u : (tensor<*xf32>) -> tensor<*xf32>
   return
 }
+
+// -----
+
+mesh.mesh @m(shape = 2)
+%x = tensor.empty() : tensor<4x6xf32>
+%circular = mesh.shard %circular to <@m, [[]]> : tensor<2xi32>
+// expected-error @+1 {{its permutation must be a constant}}
+%0 = tosa.transpose %x, %circular : (tensor<4x6xf32>, tensor<2xi32>) -> tensor<6x4xf32>

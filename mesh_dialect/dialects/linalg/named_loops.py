@@ -87,11 +87,6 @@ LOOP_NESTS = {
 STRIDED_OPS = frozenset(f"linalg.{name}" for name in _STRIDED)
 
 
-@lru_cache(maxsize=1024)
-def projection(loops: int, kept: tuple[int, ...]) -> AffineMap:
-    return AffineMap(loops, 0, tuple(map(AffineExpr.dimension, kept)))
-
-
 def window_count(name: str) -> int:
     return LOOP_NESTS[name].count("+")
 
