@@ -68,6 +68,8 @@ def make_pass(name: str, options: str) -> ModulePass:
             known = ", ".join(key.replace("_", "-") for key in types) or "none"
             raise ValueError(f"{name} has no option {option[1]}; it has {known}")
         values[key] = _option_values(option[2], types[key])
+        if _kinds(types[key]) == {int} and not all(type(v) is int for v in values[key]):
+            raise ValueError(f"{option[1]} of {name} takes a whole number, got {option[2]}")
         position = option.end()
     try:
         return pass_class.from_spec(ArgSpec(pass_class.name, values))
@@ -75,8 +77,12 @@ def make_pass(name: str, options: str) -> ModulePass:
         raise ValueError(f"bad options for {name}: {error}") from None
 
 
+def _kinds(hint: Any) -> set[Any]:
+    return set(get_args(hint) or (hint,)) - {type(None)}
+
+
 def _option_values(text: str | None, hint: Any) -> tuple[ParameterType, ...]:
-    kinds = set(get_args(hint) or (hint,)) - {type(None)}
+    kinds = _kinds(hint)
     if kinds == {bool} and text in (None, "0", "1"):
         return (text != "0",)
     if text is None:

@@ -31,6 +31,8 @@ def read_module(
         message = " ".join(error.msg.split()).rstrip(".!")
         if message[1:2].islower():
             message = message[0].lower() + message[1:]
+        if error.span.start >= len(text):
+            message = f"the input ends too early: {message}"
         raise MeshError(message, parser.position_at(error.span.start)) from None
     except RecursionError:
         message = "this is nested deeper than Python's recursion limit allows"

@@ -13,7 +13,7 @@ from mesh_dialect.dialects.elements import byte_size, is_boolean, is_float
 from mesh_dialect.dialects.properties import constant_attr, constant_of, integer
 from mesh_dialect.dialects.tosa.parameters import ignores_nan, known_list
 from mesh_dialect.ir.shard_op import unannotated
-from mesh_dialect.ir.types import element_of, shape_of
+from mesh_dialect.ir.types import element_of, is_dynamic, shape_of
 from mesh_dialect.rules import common, slicing
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import INDEX
@@ -167,7 +167,7 @@ def argmax(op: Operation) -> Rule:
     """Along a split dimension, devices gather each one's best value and its index."""
     axis, shape = integer(op, "axis"), shape_of(op.operands[0])
     rest = [d for d in range(len(shape)) if d != axis]
-    if None in shape:
+    if is_dynamic((*op.operands, *op.results)):
         return Rule((plain(range(len(shape))),), (plain(rest),))
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
@@ -214,6 +214,9 @@ def reshape(op: Operation) -> Rule | None:
     """A split survives where it can, on parts of an axis or behind an unsplit factor."""
     if (written := known_list(op, "new_shape", op.operands[1:])) is None:
         return None
+    shape = shape_of(op.results[0])
+    if any(size is None and n >= 0 for size, n in zip(shape, written, strict=False)):
+        return None  # The local type would not say what to write there.
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         if shape_of(op.operands[0])[:1] == (None,) == local.result_shape[:1] and local.shares[0]:

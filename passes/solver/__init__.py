@@ -30,13 +30,13 @@ class Solution:
     meshes: tuple[str, ...]
 
     def placements(self) -> Iterator[tuple[SSAValue, Placement]]:
-        """How each tensor is produced, call by call. One made from nothing counts as replicated."""
-        frames, prices = [self.graph.root], self.prices
+        """How each tensor is produced, call by call. A constant may be made in several ways."""
+        frames = [self.graph.root]
         for frame in frames:
             frames += frame.callees.values()
             for ssa, value in frame.values.items():
-                sharding = prices.shardings[value.source if value.producer else prices.replicated]
-                yield ssa, Placement(self.meshes[0], sharding)
+                for number in [value.source] if value.producer else value.made_as:
+                    yield ssa, Placement(self.meshes[0], self.prices.shardings[number])
 
 
 def solve(calls: CallGraph, root: FuncOp, portable: bool = False, frugal: bool = False) -> Solution:

@@ -18,7 +18,8 @@ def bypass_unchanged_carries(loop: Operation) -> None:
             if not rest and op.operands[index] in link.targets:
                 aliases += other.targets
                 handovers.append((op, index))
-        if terminator.operands[place] in aliases:
+        same_types = all(alias.type == loop.operands[entry].type for alias in aliases)
+        if same_types and terminator.operands[place] in aliases:
             for alias in aliases:
                 for use in list(alias.uses):
                     if (use.operation, use.index) not in handovers:

@@ -47,6 +47,8 @@ class Signature:
         self.must_divide = set(rule.even)
         self.whole = set(rule.whole) | (set(range(self.factors)) - in_results - rule.reduced)
         self._read_sizes()
+        if rule.static_hook or rule.localize is None:  # Nothing would tell the op its tile's size.
+            self.whole.update(f for f in in_results - in_operands if self.sizes[f] is None)
         self.static_only = rule.static_hook or (rule.localize is None and in_results > in_operands)
         self._choices: dict[tuple[Shares, Reduction], Choice | None] = {}
         replicated = self.choice(((),) * (self.factors + len(rule.linear)))

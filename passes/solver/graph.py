@@ -80,7 +80,17 @@ class Reader(NamedTuple):
 class Value:
     """A tensor. One without a producer is cheap to make from nothing, in any sharding."""
 
-    __slots__ = ("depth", "ends", "port", "producer", "readers", "splat", "tensor", "weight")
+    __slots__ = (
+        "depth",
+        "ends",
+        "made_as",
+        "port",
+        "producer",
+        "readers",
+        "splat",
+        "tensor",
+        "weight",
+    )
 
     def __init__(self, tensor: Tensor, producer: Node | None, port: int, weight: int) -> None:
         self.tensor, self.producer, self.port, self.weight = tensor, producer, port, weight
@@ -90,6 +100,8 @@ class Value:
         self.splat: Any = None
         self.depth = 0
         """Without a producer: how many ops it takes to make."""
+        self.made_as: list[ShardingId] = []
+        """Without a producer: the shardings in which the writer has made it."""
 
     @property
     def source(self) -> ShardingId:

@@ -84,7 +84,7 @@ class GraphReader:
             if is_tensor(result):
                 owner = result.owner if isinstance(result.owner, ShardOp) else None
                 node = self._identity_node(
-                    Role.RESULT, block.last_op, result, 1, 1, place, not owner
+                    Role.RESULT, block.last_op, [result], [result], place, not owner
                 )
                 if owner:
                     self._constrain(node, owner)
@@ -124,17 +124,15 @@ class GraphReader:
         self,
         role: Role,
         op: Operation,
-        like: SSAValue,
-        sources: int,
-        targets: int,
+        sources: Sequence[SSAValue],
+        targets: Sequence[SSAValue],
         place: _Place,
         free_end: bool = False,
     ) -> Node:
-        tensor = self._tensor(like)
-        rule = _identity(len(tensor.shape), sources, targets, free_end)
-        return self._node(
-            role, op, self._signature(rule, sources, [tensor] * (sources + targets)), place
-        )
+        """Each port has its own type: in StableHLO, some may have a `?` that others lack."""
+        ports = [*map(self._tensor, (*sources, *targets))]
+        rule = _identity(len(ports[0].shape), len(sources), len(targets), free_end)
+        return self._node(role, op, self._signature(rule, len(sources), ports), place)
 
     def _define(self, frame: Frame, ssa: SSAValue, node: Node, port: int, place: _Place) -> Value:
         value = Value(node.signature.ports[port], node, port, place.trips)
@@ -195,7 +193,7 @@ class GraphReader:
     def _argument(self, frame: Frame, argument: SSAValue, place: _Place) -> None:
         claim = producer_claim(argument)
         node = self._identity_node(
-            Role.ARGUMENT, claim or frame.function, argument, 0, 1, place, not claim
+            Role.ARGUMENT, claim or frame.function, [], [argument], place, not claim
         )
         if claim:
             self._constrain(node, claim)
@@ -238,7 +236,7 @@ class GraphReader:
 
     def _annotation(self, frame: Frame, op: ShardOp, place: _Place) -> None:
         check_producer_claims(op)
-        node = frame.nodes[op] = self._identity_node(Role.ANNOTATION, op, op.src, 1, 1, place)
+        node = frame.nodes[op] = self._identity_node(Role.ANNOTATION, op, [op.src], [op.src], place)
         self._constrain(node, op)
         source = self._value(frame, op.src, op)
         self._use(source, node, 0, place, reads=op.result.first_use is not None or not op.for_users)
@@ -251,7 +249,7 @@ class GraphReader:
         inner = frame.callees[call] = Frame(callee)
         for i, argument in enumerate(callee.body.block.args):
             if is_tensor(argument):
-                node = self._identity_node(Role.LINK, call, argument, 1, 1, place)
+                node = self._identity_node(Role.LINK, call, [argument], [argument], place)
                 self._feed(frame, (call, i), node, 0, place)
                 self._define(inner, argument, node, 1, place)
         self._body(inner, place)
@@ -259,7 +257,7 @@ class GraphReader:
         assert terminator is not None
         for i, result in enumerate(call.results):
             if is_tensor(result):
-                node = self._identity_node(Role.LINK, call, result, 1, 1, place)
+                node = self._identity_node(Role.LINK, call, [result], [result], place)
                 self._feed(inner, (terminator, i), node, 0, place)
                 self._define(frame, result, node, 1, place)
 
@@ -272,9 +270,8 @@ class GraphReader:
             inside = place._replace(trips=place.trips * self._trips[op])
         nodes = []
         for sources, targets in links:
-            nodes.append(
-                self._identity_node(Role.LINK, op, targets[0], len(sources), len(targets), place)
-            )
+            entering = [user.operands[i] for user, i in sources]
+            nodes.append(self._identity_node(Role.LINK, op, entering, targets, place))
             for port, target in enumerate(targets, len(sources)):
                 self._define(
                     frame, target, nodes[-1], port, place if target.owner is op else inside
@@ -289,7 +286,7 @@ class GraphReader:
         for user in (op, *filter(None, (block.last_op for block in blocks))):
             for i, operand in enumerate(user.operands):
                 if is_tensor(operand) and (user, i) not in frame.uses:
-                    node = self._identity_node(Role.LINK, op, operand, 1, 1, place)
+                    node = self._identity_node(Role.LINK, op, [operand], [operand], place)
                     node.pinned = True
                     self._feed(frame, (user, i), node, 0, place if user is op else inside)
 

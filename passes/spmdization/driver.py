@@ -49,14 +49,15 @@ class Outcome:
     originals: dict[SSAValue, SSAValue] = field(default_factory=dict)
     """For values that were solved in place of the input's, the input's."""
 
-    def placements(self) -> dict[SSAValue, Placement]:
-        """How each tensor of the input is produced. A callee's are those of its first call."""
-        found: dict[SSAValue, Placement] = {}
+    def placements(self) -> dict[SSAValue, list[Placement]]:
+        """Each way in which a tensor of the input is produced: a callee's may have several."""
+        found: dict[SSAValue, list[Placement]] = {}
         for solution in self.solutions:
             for value, placement in solution.placements():
                 while value in self.originals:
                     value = self.originals[value]
-                found.setdefault(value, placement)
+                if placement not in found.setdefault(value, []):
+                    found[value].append(placement)
         return found
 
 

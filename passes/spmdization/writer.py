@@ -43,6 +43,8 @@ class DeviceWriter(FunctionWriter):
         self.prices = solution.prices
         self.build = DeviceBuilder(Block(), solution.declaration)
         self.copies: dict[tuple[SSAValue, Block, ShardingId], SSAValue] = {}
+        self._resharded: dict[tuple[SSAValue, ShardingId, ShardingId, Block], SSAValue] = {}
+        """By local value, which an annotation that changes nothing shares with its operand."""
         self._types: dict[tuple[int, ShardingId], Attribute] = {}
 
     def for_callee(self, frame: Frame) -> FunctionWriter:
@@ -106,7 +108,10 @@ class DeviceWriter(FunctionWriter):
             else:
                 local = self._copy(ssa, source, home)
         if source != wanted:
-            local = self._reshard(ssa, local, source, wanted, home)
+            key = local, source, wanted, home
+            if key not in self._resharded:
+                self._resharded[key] = self._reshard(ssa, *key)
+            local = self._resharded[key]
         self.copies[ssa, home, wanted] = local
         return local
 
@@ -115,7 +120,10 @@ class DeviceWriter(FunctionWriter):
     ) -> SSAValue:
         value, build = self.frame.values[ssa], self.build
         request = value.tensor.request(source, target, self.bounded)
-        reader = next((r for r in value.readers if r.node.choice.ids[r.port] == target), None)
+        readers = (r for r in value.readers if r.node.choice.ids[r.port] == target)
+        reader = min(
+            readers, key=lambda r: (not home.is_ancestor(r.node.op), r.in_branch), default=None
+        )
         saved = build.location, build.cause
         if reader is not None:
             old, new = (Placement(build.mesh_name, s) for s in (request.source, request.target))
@@ -150,6 +158,7 @@ class DeviceWriter(FunctionWriter):
             ]
             (self.copies[key],) = self._localize(ssa.op, recipe, choice, inputs)
             self.copies[key].name_hint = ssa.name_hint
+            self.frame.values[ssa].made_as.append(choice.ids[-1])
         return self.copies[key], key[2]
 
     def _localize(
@@ -172,7 +181,10 @@ class DeviceWriter(FunctionWriter):
             if not choice.axes:
                 return list(local.clone())
             local.mask_padding()
-            return list((recipe.rule.localize or LocalOp.clone)(local))
+            results = (recipe.rule.localize or LocalOp.clone)(local)
+            # A hook's result may know a size that the op's type has as `?`.
+            pairs = zip(results, types, strict=True)
+            return [build.cast(new, type_) if is_tensor(new) else new for new, type_ in pairs]
 
     def write_annotation(self, op: ShardOp, node: Node) -> None:
         if op.result.first_use is not None:

@@ -244,3 +244,13 @@ def test_a_chain_of_100_000_ops():
     body = "".join(f"%{n + 1} = arith.negf %{n} : tensor<4xf32>\n" for n in range(100_000))
     text = f"func.func @f(%0: tensor<4xf32>) {{\n{body}return\n}}"
     assert mesh_opt(stdin=text).stdout.count("arith.negf") == 100_000
+
+
+def test_a_number_option_names_itself_when_it_gets_text():
+    with pytest.raises(ValueError, match="memory-limit of mesh-partition takes a whole number"):
+        make_pass("mesh-partition", "memory-limit=64KiB")
+
+
+def test_a_truncated_file_is_called_that():
+    result = run_tool("mesh-opt", stdin="func.func @f() {\n  return\n")
+    assert result.returncode == 1 and "error: the input ends too early" in result.stderr

@@ -354,3 +354,62 @@ def test_values_follow_the_memory_limit(report):
     path, weights = shared("models/gpt_scan_fsdp.mlir"), "%42#21"
     assert sharding_of(report, path, weights) == "<@mesh, [[]]>"
     assert sharding_of(report, path, weights, "--memory-limit=1") == "<@mesh, [[], [], [], [0]]>"
+
+
+TWO_WAYS = """mesh.mesh @m(shape = 2)
+func.func private @g(%a: tensor<8x6xf32>) -> tensor<8x6xf32> {
+  %ones = arith.constant dense<1.0> : tensor<8x6xf32>
+  %sum = arith.addf %a, %ones : tensor<8x6xf32>
+  return %sum : tensor<8x6xf32>
+}
+func.func @f(%x: tensor<8x6xf32>, %y: tensor<8x6xf32>, %k: i1) -> (tensor<8x6xf32>, tensor<8x6xf32>) {
+  %rows = mesh.shard %x to <@m, [[0]]> : tensor<8x6xf32>
+  %columns = mesh.shard %y to <@m, [[], [0]]> : tensor<8x6xf32>
+  %p = func.call @g(%rows) : (tensor<8x6xf32>) -> tensor<8x6xf32>
+  %q = func.call @g(%columns) : (tensor<8x6xf32>) -> tensor<8x6xf32>
+  %r = scf.while (%before = %p) : (tensor<8x6xf32>) -> tensor<8x6xf32> {
+    scf.condition(%k) %before : tensor<8x6xf32>
+  } do {
+  ^bb0(%after: tensor<8x6xf32>):
+    %next = math.exp %after : tensor<8x6xf32>
+    scf.yield %next : tensor<8x6xf32>
+  }
+  return %r, %q : tensor<8x6xf32>, tensor<8x6xf32>
+}"""
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "splits"),
+    [
+        ("sum", 4, ["[[0]]", "[[], [0]]"]),
+        ("ones", 3, ["[[0]]", "[[], [0]]"]),
+        ("after", 15, ["[[0]]"]),
+    ],
+)
+def test_a_value_is_drawn_in_each_way_that_it_is_made(report, write, name, line, splits):
+    values = json.loads(report(write(TWO_WAYS), "--json", "--value", name))["values"]
+    assert [(v["line"], v["sharding"]) for v in values] == [(line, f"<@m, {s}>") for s in splits]
+
+
+def test_each_branch_is_blamed_for_its_own_collective(report, write):
+    path = write("""mesh.mesh @m(shape = 4)
+func.func @f(%x: tensor<8x4xf32>, %k: i1) -> tensor<8x4xf32> {
+  %rows = mesh.shard %x to <@m, [[0]]> : tensor<8x4xf32>
+  %r = scf.if %k -> tensor<8x4xf32> {
+    %a = mesh.shard %rows to <@m, [[], [0]]> annotate_for_users : tensor<8x4xf32>
+    scf.yield %a : tensor<8x4xf32>
+  } else {
+    %b = mesh.shard %rows to <@m, [[], [0]]> annotate_for_users : tensor<8x4xf32>
+    scf.yield %b : tensor<8x4xf32>
+  }
+  return %r : tensor<8x4xf32>
+}""")
+    collectives = json.loads(report(path, "--json"))["functions"]["f"]["by_cost"]
+    assert [collective["line"] for collective in collectives] == [5, 8]
+    assert "2 all_to_all in all branches; the totals count the dearest" in report(path)
+
+
+def test_options_that_cannot_apply_get_a_warning():
+    partitioned = run_tool("mesh-opt", "--mesh-partition", TENSOR_PARALLEL).stdout
+    result = run_tool("mesh-report", "-", "--memory-limit=10", stdin=partitioned)
+    assert result.returncode == 0 and "warning: there is nothing to partition" in result.stderr

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
 
 from mesh_dialect.analysis.calls import defined_functions, entry_functions
-from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.diagnostics import MeshError, warn
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.ir.interface import GlobalTensor, is_partitioned
@@ -18,14 +17,14 @@ from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.passes.spmdization import settings_of
 from mesh_dialect.passes.spmdization.driver import partition
-from mesh_dialect.passes.support.importing import import_annotations
+from mesh_dialect.passes.support.importing import import_annotations, is_annotated
 from mesh_dialect.tools.files import read_source
 from mesh_dialect.tools.progress import Progress
 from mesh_dialect.tools.report.describe import Describer
 from mesh_dialect.tools.report.links import set_links
 from mesh_dialect.tools.report.model import Report
 from mesh_dialect.tools.report.source import SourceText
-from mesh_dialect.tools.report.values import named_values, placed_values, recorded_tensors
+from mesh_dialect.tools.report.values import Tensors, named_values, placed_values, recorded_tensors
 
 
 @dataclass(frozen=True)
@@ -53,16 +52,17 @@ def _entries(module: ModuleOp, wanted: str | None) -> list[FuncOp]:
     raise MeshError(f"there is no function @{wanted.removeprefix('@')}; try {known}", module)
 
 
-def _partition(
-    ctx: Context, module: ModuleOp, pass_: PartitionPass
-) -> dict[SSAValue, GlobalTensor]:
+def _partition(ctx: Context, module: ModuleOp, pass_: PartitionPass) -> Tensors:
     """Returns how the tensors of the module, as it was read, lie."""
-    tensors = {v: t for f in _functions(module) for v, t in recorded_tensors(f).items()}
+    tensors = {v: [t] for f in _functions(module) for v, t in recorded_tensors(f).items()}
     import_annotations(ctx, module)
+    if pass_ != PartitionPass() and not is_annotated(module):
+        warn("there is nothing to partition, so --memory-limit and --portable do nothing", module)
     for outcome in partition(module, settings_of(pass_)):
         for warning in outcome.over_limit:  # The report lists the fallbacks itself.
             warnings.warn(warning, stacklevel=1)
-        tensors |= {v: GlobalTensor(shape_of(v), p) for v, p in outcome.placements().items()}
+        for value, placements in outcome.placements().items():
+            tensors[value] = [GlobalTensor(shape_of(value), each) for each in placements]
     return tensors
 
 

@@ -58,9 +58,13 @@ def remarks(function: Function) -> dict[str, str]:
     where = (
         f", on line {peak.line}" if peak and peak.line and peak.bytes == summary.peak_bytes else ""
     )
+    runs = {kind: count for kind, (count, _) in function.by_kind().items()}
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in runs.items())
+    if sum(runs.values()) > summary.collectives:
+        kinds += " in all branches; the totals count the dearest"
     return {
         "bytes_sent": f"{summary.figures()['bytes_sent']:,} bytes",
-        "collectives": ", ".join(f"{n:,} {kind}" for kind, (n, _) in function.by_kind().items()),
+        "collectives": kinds,
         "peak_bytes": f"{summary.peak_bytes:,} bytes{where}",
         "seconds": "give --bandwidth" if summary.seconds is None else "",
     }

@@ -43,7 +43,7 @@ class Collective:
 
     @property
     def resharding(self) -> str:
-        if self.cause is None:
+        if self.cause is None or self.cause.source == self.cause.target:  # As in a halo exchange.
             return self.local_types
         shape, source, target = self.cause.shape, self.cause.source, self.cause.target
         ends = (

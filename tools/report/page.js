@@ -135,7 +135,9 @@ function showProgram() {
   view.definitions = new Map();
   for (const [name, line, type, layout] of values.toSorted((a, b) => a[1] - b[1])) {
     if (!view.definitions.has(name)) view.definitions.set(name, []);
-    view.definitions.get(name).push({ name, line, type, layout });
+    const known = view.definitions.get(name);
+    if (known.at(-1)?.line !== line) known.push({ name, line, type, layouts: [] });
+    if (type) known.at(-1).layouts.push(layout);
   }
   view.lines = lines.map((text, index) => element("div", { line: index + 1 }, text));
   const gutter = String(lines.length).length + 9;
@@ -208,11 +210,12 @@ function layoutFigure(number, title, height) {
   );
 }
 
-function showValue({ name, line, type, layout }) {
+function showValue({ name, line, type, layouts }) {
   select(null);
+  const figures = layouts.map((number) => layoutFigure(number, "Devices of each tile", heightOf(layouts)));
   fill($("detail"), [
     paragraph(element("b", {}, name), " ", code(type), ", defined on ", lineLink(line)),
-    element("div", { className: "layouts" }, layoutFigure(layout, "Devices of each tile", heightOf([layout]))),
+    element("div", { className: "layouts" }, figures),
   ]);
 }
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.diagnostics import position_in
 from mesh_dialect.dialects.text.locations import position_and_written
@@ -71,8 +71,22 @@ class SourceText:
             yield from ((v, name, line) for v, name in zip(op.results, names, strict=False))
             offset = listed.end()
         if (isinstance(op, FuncOp) or op.name in LOOPS) and op.regions[0].blocks:
-            arguments = op.regions[0].blocks[0].args
             has_types = isinstance(op, FuncOp) or self.text[offset : offset + 2].lstrip()[:1] == '"'
-            matches = (_ARGUMENT if has_types else _CARRY).finditer(self.text, offset)
-            for value, match in zip(arguments, filter(lambda m: m[1], matches), strict=False):
-                yield value, match[1], self.line_at(match.start())
+            pattern = _ARGUMENT if has_types else _CARRY
+            yield from self._arguments(op.regions[0].blocks[0], pattern, offset)
+        if op.name == "scf.while":
+            yield from self._labelled_arguments(op.regions[1].block)
+
+    def _labelled_arguments(self, block: Block) -> Iterator[tuple[SSAValue, str, int]]:
+        """They stand after the last `^label` ahead of the block's first op."""
+        position = position_in(block.first_op.location) if block.first_op else None
+        if position is not None and position.file == self.name:
+            label = self.text.rfind("^", 0, self._starts[position.line - 1] + position.column)
+            yield from self._arguments(block, _ARGUMENT, max(label, 0))
+
+    def _arguments(
+        self, block: Block, pattern: re.Pattern[str], offset: int
+    ) -> Iterator[tuple[SSAValue, str, int]]:
+        matches = (match for match in pattern.finditer(self.text, offset) if match[1])
+        for value, match in zip(block.args, matches, strict=False):
+            yield value, match[1], self.line_at(match.start())

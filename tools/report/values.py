@@ -1,6 +1,6 @@
 """The tensors that a user can ask about, by the names that the file gives them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
@@ -12,6 +12,9 @@ from mesh_dialect.ir.interface import GlobalTensor, read_interface
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.tools.report.model import Value
 from mesh_dialect.tools.report.source import SourceText
+
+Tensors = dict[SSAValue, list[GlobalTensor]]
+"""Each way in which a value lies."""
 
 
 class Named(NamedTuple):
@@ -32,14 +35,13 @@ def named_values(source: SourceText, module: ModuleOp) -> list[Named]:
 
 
 def placed_values(
-    named: Iterable[Named], tensors: Mapping[SSAValue, GlobalTensor]
+    named: Iterable[Named], tensors: Tensors
 ) -> tuple[list[Value], list[tuple[str, int]]]:
     values, unplaced = [], []
     for function, value, name, line in named:
-        if value in tensors:
-            shape, placement = tensors[value]
+        for shape, placement in tensors.get(value, ()):
             values.append(Value(function, name, line, shape, str(element_of(value)), placement))
-        else:
+        if value not in tensors:
             unplaced.append((name, line))
     return values, unplaced
 

@@ -29,6 +29,8 @@ Kinds = Mapping[str, type[Attribute] | tuple[type[Attribute], ...]]
 
 
 class Syntax(Protocol):
+    """One that cannot spell every valid op also has `says_all(op) -> bool`."""
+
     def parse(self, cls: type["TableOp"], parser: Parser) -> Operation: ...
 
     def print(self, op: Operation, printer: Printer) -> None: ...
@@ -132,6 +134,8 @@ def define(
     if syntax is not None:
         members["parse"] = classmethod(syntax.parse)
         members["print"] = lambda op, printer: syntax.print(op, printer)
+        if says_all := getattr(syntax, "says_all", None):
+            members["has_custom_form"] = lambda op: says_all(op)
     return type(name.partition(".")[2].title().replace("_", "") + "Op", (TableOp,), members)
 
 

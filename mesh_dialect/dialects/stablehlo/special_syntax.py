@@ -269,6 +269,11 @@ class Reduce:
 
 
 class While:
+    def says_all(self, op: Operation) -> bool:
+        """It has one list of types, where a size may be `?` in some places only."""
+        others = op.result_types, *(region.block.arg_types for region in op.regions)
+        return all(tuple(types) == tuple(op.operand_types) for types in others)
+
     def parse(self, cls: type[TableOp], parser: Parser) -> Operation:
         def parse_carried() -> tuple[Any, Any]:
             argument = parser.parse_argument(expect_type=False)
@@ -307,6 +312,9 @@ class While:
 
 
 class OptimizationBarrier:
+    def says_all(self, op: Operation) -> bool:
+        return tuple(op.result_types) == tuple(op.operand_types)
+
     def parse(self, cls: type[TableOp], parser: Parser) -> Operation:
         attributes = parser.parse_optional_attr_dict()
         operands = parse_operands(parser)

@@ -111,7 +111,9 @@ class TupleTypes(Types):
         return type_.types.data, [type_]
 
     def short(self, op: Operation) -> Sequence[Attribute] | None:
-        return op.result_types
+        whole = op.results[0].type
+        is_exact = isinstance(whole, TupleType) and whole.types.data == tuple(op.operand_types)
+        return [whole] if is_exact else None
 
 
 class OperandTypes(Types):

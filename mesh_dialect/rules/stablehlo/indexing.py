@@ -75,7 +75,7 @@ class _Access:
 @register_rule("stablehlo.gather")
 def gather(op: Operation) -> Rule | None:
     """In a table split by rows, a masked local lookup gives a partial sum."""
-    if is_dynamic(op.operands):
+    if is_dynamic((*op.operands, *op.results)):
         return None
     numbers = data_of(op, "dimension_numbers")
     access = _Access.of(numbers, op.operands[0], op.operands[1], op.results[0])

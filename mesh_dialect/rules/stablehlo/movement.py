@@ -14,15 +14,21 @@ from mesh_dialect.rules.local.tensors import index_list
 from mesh_dialect.rules.registry import register_rule
 from mesh_dialect.rules.rule import ALL_KINDS, MOVES_DATA, Linear, Rule, plain
 from mesh_dialect.rules.stablehlo.common import clamped_index
+from mesh_dialect.sharding.mesh import Shape
 
 
 @register_rule("stablehlo.broadcast_in_dim", "stablehlo.broadcast")
-def broadcast(op: Operation) -> Rule:
+def broadcast(op: Operation) -> Rule | None:
     """Splits on any dimension of the result."""
     old, new = shape_of(op.operands[0]), shape_of(op.results[0])
     added = len(new) - len(old)
+    if op.name == "stablehlo.broadcast" and None in new[:added]:
+        return None
     places = ints(op, "broadcast_dimensions", tuple(range(added, len(new))))
-    operand = plain(d if size == new[d] else None for d, size in zip(places, old, strict=True))
+    sizes = dict(zip(places, old, strict=True))
+    # Such a `?` may be 1 and spread, or be the result's size.
+    undecided = [d for d, size in sizes.items() if size is None and new[d] is not None]
+    operand = plain(None if size == 1 != new[d] else d for d, size in sizes.items())
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         if op.name == "stablehlo.broadcast_in_dim":
@@ -31,7 +37,13 @@ def broadcast(op: Operation) -> Rule:
 
     result = plain(range(len(new)))
     return Rule(
-        (operand,), (result,), linear=MOVES_DATA, static_hook=True, localize=localize, repeats=0
+        (operand,),
+        (result,),
+        whole=frozenset(undecided),
+        linear=MOVES_DATA,
+        static_hook=True,
+        localize=localize,
+        repeats=0,
     )
 
 
@@ -90,8 +102,8 @@ def slice_(op: Operation) -> Rule:
     return slicing.slice_rule(op, ranges, rebuild)
 
 
-def _start_of(op: Operation, window: SSAValue) -> slicing.StartOf:
-    shape, sizes = shape_of(op.operands[0]), shape_of(window)
+def _start_of(op: Operation, sizes: Shape) -> slicing.StartOf:
+    shape = shape_of(op.operands[0])
 
     def start_of(local: LocalOp, d: int) -> Index:
         largest = (shape[d] or 0) - (sizes[d] or 0)
@@ -107,10 +119,11 @@ def dynamic_slice(op: Operation) -> Rule:
 
     def rebuild(local: LocalOp, changed: dict[int, slicing.Range]) -> Sequence[SSAValue]:
         # Along a changed dimension the slice takes everything, so its start is clamped to 0.
-        return local.clone(slice_sizes=index_list([size or 0 for size in local.result_shape]))
+        own = [changed[d].size or 0 if d in changed else size for d, size in enumerate(sizes)]
+        return local.clone(slice_sizes=index_list(own))
 
-    ranges = [slicing.Range(None, size) for size in sizes]
-    return slicing.slice_rule(op, ranges, rebuild, _start_of(op, op.results[0]))
+    ranges = [slicing.Range(None, size) for size in shape_of(op.results[0])]
+    return slicing.slice_rule(op, ranges, rebuild, _start_of(op, sizes))
 
 
 @register_rule("stablehlo.dynamic_update_slice")
@@ -118,7 +131,7 @@ def dynamic_update_slice(op: Operation) -> Rule | None:
     """Each device writes what falls into its tile."""
     if is_dynamic(op.operands):
         return None
-    return slicing.update_rule(op, 1, 0, _start_of(op, op.operands[1]))
+    return slicing.update_rule(op, 1, 0, _start_of(op, shape_of(op.operands[1])))
 
 
 @register_rule("stablehlo.pad")

@@ -6,7 +6,7 @@ from xdsl.ir import BlockArgument, Operation, Region, SSAValue
 
 from mesh_dialect.dialects.elements import byte_size, is_boolean
 from mesh_dialect.dialects.properties import data_of, ints
-from mesh_dialect.ir.types import element_of, shape_of
+from mesh_dialect.ir.types import element_of, is_dynamic, shape_of
 from mesh_dialect.rules import common
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.tensors import index_list, static_shape
@@ -98,7 +98,8 @@ def reduce(op: Operation) -> Rule:
             linear=(linear_in(kinds[0], 0, 1),) if count == 1 else (),
             masks=tuple(map(Mask, range(count), kinds)),
         )
-    if not same_types or len(reduced) != 1 or None in shape or not _is_argmax(op.regions[0]):
+    is_static = not is_dynamic((*op.operands, *op.results))
+    if not same_types or len(reduced) != 1 or not is_static or not _is_argmax(op.regions[0]):
         return Rule(operands, results)
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
