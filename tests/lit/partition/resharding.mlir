@@ -129,9 +129,9 @@ func.func @another_order_of_the_same_devices(%x: tensor<8x6xf32>) -> tensor<8x6x
 // CHECK-NEXT:  %0 = mesh.all_to_all %x
 // CHECK-NEXT:  return %0, %0
 func.func @an_annotation_that_changes_nothing_shares_its_copies(%x: tensor<8x12xf32>) -> (tensor<8x12xf32>, tensor<8x12xf32>) {
-  %0 = mesh.shard %x to <@m, [[], [0]]> : tensor<8x12xf32>
-  %same = mesh.shard %0 to <@m, [[], [0]]> annotate_for_users : tensor<8x12xf32>
-  %a = mesh.shard %same to <@m, [[0]]> annotate_for_users : tensor<8x12xf32>
-  %b = mesh.shard %0 to <@m, [[0]]> annotate_for_users : tensor<8x12xf32>
+  %0 = mesh.shard %x to <@row, [[], [0]]> : tensor<8x12xf32>
+  %same = mesh.shard %0 to <@row, [[], [0]]> annotate_for_users : tensor<8x12xf32>
+  %a = mesh.shard %same to <@row, [[0]]> annotate_for_users : tensor<8x12xf32>
+  %b = mesh.shard %0 to <@row, [[0]]> annotate_for_users : tensor<8x12xf32>
   return %a, %b : tensor<8x12xf32>, tensor<8x12xf32>
 }
