@@ -43,7 +43,7 @@ class DeviceWriter(FunctionWriter):
         self.prices = solution.prices
         self.build = DeviceBuilder(Block(), solution.declaration)
         self.copies: dict[tuple[SSAValue, Block, ShardingId], SSAValue] = {}
-        self._resharded: dict[tuple[SSAValue, ShardingId, ShardingId, Block], SSAValue] = {}
+        self._resharded: dict[tuple[object, ...], SSAValue] = {}
         """By local value, which an annotation that changes nothing shares with its operand."""
         self._types: dict[tuple[int, ShardingId], Attribute] = {}
 
@@ -108,9 +108,9 @@ class DeviceWriter(FunctionWriter):
             else:
                 local = self._copy(ssa, source, home)
         if source != wanted:
-            key = local, source, wanted, home
+            key = local, value.tensor, source, wanted, home
             if key not in self._resharded:
-                self._resharded[key] = self._reshard(ssa, *key)
+                self._resharded[key] = self._reshard(ssa, local, source, wanted, home)
             local = self._resharded[key]
         self.copies[ssa, home, wanted] = local
         return local
