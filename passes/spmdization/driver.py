@@ -32,9 +32,9 @@ from mesh_dialect.rules.control import LOOPS
 class Settings:
     improve: Callable[[FuncOp], None]
     """Runs on each function that was written."""
-    portable: bool = False
-    bound_memory: bool = False
-    memory_limit: int | None = None
+    portable: bool
+    bound_memory: bool
+    memory_limit: int | None
 
 
 @dataclass

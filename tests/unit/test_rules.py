@@ -1,4 +1,4 @@
-"""The programs that MLIR and JAX judge our kernels on, under any shardings of their tensors."""
+"""The programs that MLIR judges our kernels on, under any shardings of their tensors."""
 
 import warnings
 from functools import cache

@@ -52,8 +52,9 @@ def _entries(module: ModuleOp, wanted: str | None) -> list[FuncOp]:
     raise MeshError(f"there is no function @{wanted.removeprefix('@')}; try {known}", module)
 
 
-def _partition(ctx: Context, module: ModuleOp, pass_: PartitionPass) -> Tensors:
-    """Returns how the tensors of the module, as it was read, lie."""
+def _partition(ctx: Context, module: ModuleOp, options: Options) -> Tensors:
+    """Returns how the tensors of the module, as it was read, lie, if `options` asks for them."""
+    pass_ = options.partition
     tensors = {v: [t] for f in _functions(module) for v, t in recorded_tensors(f).items()}
     import_annotations(ctx, module)
     if pass_ != PartitionPass() and not is_annotated(module):
@@ -61,8 +62,9 @@ def _partition(ctx: Context, module: ModuleOp, pass_: PartitionPass) -> Tensors:
     for outcome in partition(module, settings_of(pass_)):
         for warning in outcome.over_limit:  # The report lists the fallbacks itself.
             warnings.warn(warning, stacklevel=1)
-        for value, placements in outcome.placements().items():
-            tensors[value] = [GlobalTensor(shape_of(value), each) for each in placements]
+        if options.with_values:
+            for value, placements in outcome.placements().items():
+                tensors[value] = [GlobalTensor(shape_of(value), each) for each in placements]
     return tensors
 
 
@@ -83,7 +85,7 @@ def build_report(path: str | None, options: Options, progress: Progress) -> Repo
     describer = Describer(source, module)
     named = named_values(source, module) if options.with_values else []
     with progress.stage("partitioning"):
-        values, unplaced = placed_values(named, _partition(ctx, module, options.partition))
+        values, unplaced = placed_values(named, _partition(ctx, module, options))
     with progress.stage("counting"):
         set_links(module, options.bandwidths, options.latencies)
         entries = {f: describer.function(f) for f in _entries(module, options.entry)}

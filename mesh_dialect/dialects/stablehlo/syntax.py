@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from xdsl.dialects.builtin import ArrayAttr, BoolAttr, ComplexType, IntegerAttr, TupleType, i64
+from xdsl.dialects.builtin import ArrayAttr, BoolAttr, ComplexType, TupleType
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 
 from mesh_dialect.dialects.stablehlo.attributes import DotAlgorithmAttr, EnumAttr, PrecisionAttr
-from mesh_dialect.dialects.stablehlo.base import TableOp, int_array
+from mesh_dialect.dialects.stablehlo.base import TableOp, int_array, number_attr
 from mesh_dialect.ir.syntax import parse_integer, parse_integers
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
 
@@ -214,7 +214,7 @@ def _parse_precisions(parser: Parser) -> Attribute:
     )
 
 
-NUMBER = Value(lambda parser: IntegerAttr(parse_integer(parser), i64), lambda a: str(a.value.data))
+NUMBER = Value(lambda parser: number_attr(parse_integer(parser)), lambda a: str(a.value.data))
 NUMBERS = Value(
     lambda parser: int_array(parse_integers(parser)), lambda a: str(list(a.get_values()))
 )

@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from xdsl.dialects.builtin import IntegerAttr, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.dialects.properties import data_of, integer
+from mesh_dialect.dialects.stablehlo.base import number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.windows import (
     UNIT_WINDOW,
     Window,
     convolution_windows,
     reduction_windows,
 )
-from mesh_dialect.ir.types import element_of, shape_of, tensor_type
+from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import register_rule
 from mesh_dialect.rules.rule import Factors, Rule, Shifted, plain
 from mesh_dialect.rules.slicing import rows_under_windows
 from mesh_dialect.rules.stablehlo.reductions import contraction
+from mesh_dialect.sharding.tiles import ceil_div
 
 
 def _takes_a_halo(op: Operation, window: Window, dimension: int, result_dimension: int) -> bool:
@@ -31,7 +31,7 @@ def _takes_a_halo(op: Operation, window: Window, dimension: int, result_dimensio
 def _padding(windows: Sequence[Window], done: Sequence[int]) -> dict[str, Attribute]:
     """The op's `padding`, without that of the windows whose rows already hold it."""
     pairs = [(0, 0) if i in done else (w.low, w.high) for i, w in enumerate(windows)]
-    return {"padding": from_array(pairs, tensor_type((len(pairs), 2), i64))} if done else {}
+    return {"padding": pairs_attr(pairs)} if done else {}
 
 
 @register_rule("stablehlo.convolution")
@@ -79,7 +79,7 @@ def convolution(op: Operation) -> Rule:
                 lambda: build.scalar(0, element_of(op.operands[0])),
             )
         parts = build.mesh.group_size(local.shares[group]) or 1
-        changed = {name: IntegerAttr(-(-count // parts), i64) for name, count in counts.items()}
+        changed = {name: number_attr(ceil_div(count, parts)) for name, count in counts.items()}
         return local.clone(**changed, **_padding(windows, [f - group - 1 for f in split]))
 
     return replace(
