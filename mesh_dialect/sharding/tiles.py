@@ -27,21 +27,28 @@ def is_padded(mesh: Mesh, axes: Axes, size: int | None) -> bool:
     return size is not None and parts is not None and size % parts != 0
 
 
-def held_indices(mesh: Mesh, axes: Axes, size: int, position: int) -> Sequence[int]:
+def held_runs(mesh: Mesh, axes: Axes, size: int, position: int) -> tuple[range, ...]:
     """The global indices along one dimension that the device at `position` holds, in order.
 
-    They fill the start of its tile; what is left of the tile is padding.
+    They fill the start of its tile; what is left of the tile is padding. There is one run, unless
+    `axes` have an unsplit factor.
     """
     if not any(axis.is_unsplit for axis in axes):
         length = ceil_div(size, mesh.group_size(axes) or 1)
         start = mesh.index_along(axes, position) * length
-        return range(min(start, size), min(start + length, size))
+        return (range(min(start, size), min(start + length, size)),)
     starts, length = [0], size
     for axis in axes:
         length //= mesh.axis_size(axis) or 1
         steps = range(axis.size) if axis.is_unsplit else [mesh.index_along([axis], position)]
         starts = [start + step * length for start in starts for step in steps]
-    return [start + offset for start in starts for offset in range(length)]
+    return tuple(range(start, start + length) for start in starts)
+
+
+def held_indices(mesh: Mesh, axes: Axes, size: int, position: int) -> Sequence[int]:
+    """`held_runs`, end to end."""
+    runs = held_runs(mesh, axes, size, position)
+    return runs[0] if len(runs) == 1 else [index for run in runs for index in run]
 
 
 def tile_indices(
