@@ -103,11 +103,16 @@ class Options(NamedTuple):
     fast_math: bool = False
     memory_limit: int | None = None
     machine: Machine | None = None
+    mesh: MeshOp | None = None
+    """To solve on, in place of the mesh that most annotations name."""
 
 
 def build_problem(calls: CallGraph, root: FuncOp, options: Options) -> Problem:
     """It tidies the IR first: what a loop hands on unchanged is read from outside of it."""
-    declaration, meshes = home_mesh(calls.annotations(root))
+    if (declaration := options.mesh) is None:
+        declaration, meshes = home_mesh(calls.annotations(root))
+    else:
+        meshes = (declaration.sym_name.data,)
     for function in calls.reached_from(root):
         for loop in calls.summaries[function].loops:
             bypass_unchanged_carries(loop)

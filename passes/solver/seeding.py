@@ -85,7 +85,7 @@ def _follow_annotations(node: Node, claims: Assignment) -> Choice:
     return choice
 
 
-class _Classes:
+class DimensionClasses:
     """Dimensions that rules tie together, each class weighed by the arithmetic that it splits."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
@@ -122,7 +122,7 @@ class _Classes:
         return self._weights.get(self._find(dimension), 0)
 
 
-def _spread(assignment: Assignment, source: _Split, seen: set[_Split]) -> None:
+def spread_split(assignment: Assignment, source: _Split, seen: set[_Split]) -> None:
     """Ops that cost little go first, so that a matmul sees its operands before it decides."""
     queue = deque([source])
     heavy: deque[tuple[Node, int, int, Axes]] = deque()
@@ -165,9 +165,9 @@ def propagate(graph: Graph, claims: Assignment) -> Assignment:
         if axes
     ]
     # The batch runs through all the work, and so comes before a split of the weights.
-    classes = _Classes(graph.nodes)
+    classes = DimensionClasses(graph.nodes)
     sources.sort(key=lambda source: -classes.weight(source[:2]))
     seen: set[_Split] = set()
     for source in sources:
-        _spread(assignment, source, seen)
+        spread_split(assignment, source, seen)
     return assignment
