@@ -41,9 +41,13 @@ def shared_pairs() -> list[Pair]:
 def ours(pairs: list[Pair]) -> Columns:
     """Raises if a value is wrong."""
     columns: Columns = {}
-    for name, bounded in (("mesh-opt", False), ("mesh-opt, bound-memory", True)):
+    for name, options in (
+        ("mesh-opt", {}),
+        ("mesh-opt, bound-memory", {"bound_memory": True}),
+        ("mesh-opt, exchange", {"exchange": True}),
+    ):
         runs = [
-            check(read_module(pair.text), partitioned(pair.text, bound_memory=bounded), "main")
+            check(read_module(pair.text), partitioned(pair.text, **options), "main")
             for pair in pairs
         ]
         columns[name] = [run.bytes_sent for run in runs]
@@ -113,6 +117,11 @@ def compare(pairs: list[Pair], options: argparse.Namespace) -> None:
             f"{sum(sent < own for sent, _, own in solved):11} "
             f"{statistics.geometric_mean(ratios):21.3f} {max(ratios):6.2f}"
         )
+    for name in ("mesh-opt", "mesh-opt, exchange"):
+        rows = zip(pairs, columns[name], bounds, strict=True)
+        ratios = [(sent or 0) / bound for p, sent, bound in rows if bound and not p.source.partial]
+        mean = statistics.geometric_mean(ratios or [math.nan])
+        print(f"{name}: {mean:.3f} times the bound on {len(ratios)} pairs without partial sums")
 
 
 def large_pairs(count: int = 100) -> list[Pair]:

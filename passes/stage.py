@@ -34,6 +34,8 @@ class StagePass(AtomicPass):
     """Let partial float sums pass through any linear op, at the risk of NaN for infinity."""
     machine: str | Machine | None = None
     """A preset or a `.toml` file. Minimize the step time on it, within its memory."""
+    exchange: bool = False
+    """Let a resharding send boxes straight to the devices that lack them, by permutes."""
 
     def __post_init__(self) -> None:
         if (limit := self._stated_limit()) is not None and (limit < 1 or limit is True):
@@ -65,7 +67,7 @@ class StagePass(AtomicPass):
         for simplify in (remove_unused_work, inline_movements):
             if (reached := calls.reached_from(*calls.roots())) and simplify(reached):
                 calls = CallGraph(module)
-        options = Options(self.portable, self.fast_math, None, self.target)
+        options = Options(self.portable, self.fast_math, None, self.target, self.exchange)
         return [
             build_problem(calls, root, options._replace(memory_limit=self.limit_for(root)))
             for root in calls.roots()

@@ -70,12 +70,13 @@ def add_partition_flags(parser: argparse.ArgumentParser) -> None:
     add("--portable", action="store_true", help="use upstream's collectives only")
     add("--bound-memory", action="store_true", help="keep each resharding within its larger tile")
     add("--fast-math", action="store_true", help="let partial float sums pass any linear op")
+    add("--exchange", action="store_true", help="reshard by permutes of boxes where that is less")
 
 
 def partition_pass(flags: argparse.Namespace) -> "PartitionPass":
     from mesh_dialect.passes.partition import PartitionPass
 
-    names = "machine", "memory_limit", "portable", "bound_memory", "fast_math"
+    names = "machine", "memory_limit", "portable", "bound_memory", "fast_math", "exchange"
     return PartitionPass(**{name: getattr(flags, name) for name in names})
 
 

@@ -1,8 +1,9 @@
 """A resharding as data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
+from mesh_dialect.resharding.rounds import BoxExchange
 from mesh_dialect.sharding.mesh import Axes, Shape
 from mesh_dialect.sharding.sharding import Sharding
 
@@ -15,6 +16,7 @@ class Step:
 
     - `realign`: tiles along `dimension` change their length, as padding comes or goes. Devices
       `shift` the rows at their edges along `axes` where the tiles do not nest.
+    - `exchange`: each device gets the boxes that it lacks, by one permute for each round.
     - `to_partial`: `axes` become partial, by filling in the neutral element. Nothing is sent.
     - `reshape`: the same tile seen in another shape, around unsplit factors. Nothing is sent.
     """
@@ -36,6 +38,7 @@ class Step:
     """The minor axes that dimensions lose."""
     target_axes: Axes = ()
     dimension: int = 0
+    exchange: BoxExchange | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from mesh_dialect.resharding.cost import is_timed
 from mesh_dialect.resharding.direct import direct_path, path_through_whole
 from mesh_dialect.resharding.plan import Plan, Step
 from mesh_dialect.resharding.search import better_path
+from mesh_dialect.resharding.shortcut import with_exchange
 from mesh_dialect.resharding.space import Move, PathCost, Request, Space, path_cost
 from mesh_dialect.resharding.steps import plan_of
 from mesh_dialect.sharding.factors import combine, distribute
@@ -39,12 +40,14 @@ def plan_resharding(
     portable: bool = False,
     bound_memory: bool = False,
     machine: Machine | str | None = None,
+    exchange: bool = False,
 ) -> Plan:
     """The steps that take a tensor of global `shape` from `source` to `target`, with their cost.
 
     The plan has the fewest bytes (the least time, with a `machine` or the mesh's bandwidths), then
     the fewest collectives, then the smallest buffers. `portable` leaves out `collective_permute`.
     `bound_memory` keeps every buffer within the larger of the two tiles, wherever a plan can.
+    `exchange` lets devices send boxes straight to those that lack them.
     Raises a ValueError if a sharding does not fit the mesh or the shape.
     """
     shape = tuple(None if size is None else operator.index(size) for size in shape)
@@ -54,7 +57,7 @@ def plan_resharding(
         check_plannable(mesh, sharding, shape)
     source, target = source.normalized(mesh), target.normalized(mesh)
     machine = Machine.load(machine) if isinstance(machine, str) else machine
-    options = portable, bound_memory, machine
+    options = portable, bound_memory, machine, exchange
     return plan(Request(mesh, source, target, shape, element_bytes, *options))
 
 
@@ -88,8 +91,11 @@ def plan(request: Request, budget: int = SEARCH_BUDGET) -> Plan:
         return _chain(first, plan(view, budget), _reshaping(request, request.target, request.shape))
     if (middle := _intermediate_sharding(request)) is not None:
         halves = (request._replace(target=middle), request._replace(source=middle))
-        return _chain(*(plan(half, budget) for half in halves))
-    return plan_of(*_best_path(request, budget))
+        found = _chain(*(plan(half, budget) for half in halves))
+    else:
+        found = plan_of(*_best_path(request, budget))
+    # Around an unsplit factor that has no view, the collectives can only gather.
+    return with_exchange(request, found) if request.exchange or has_unsplit else found
 
 
 def _chain(*plans: Plan) -> Plan:

@@ -32,6 +32,7 @@ class Request(NamedTuple):
     portable: bool
     bounded: bool
     machine: Machine | None = None
+    exchange: bool = False
 
 
 class Layout(NamedTuple):

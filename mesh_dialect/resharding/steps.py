@@ -11,6 +11,7 @@ from mesh_dialect.resharding.space import (
     Layout,
     Move,
     Realignment,
+    Request,
     Space,
     path_cost,
 )
@@ -109,15 +110,15 @@ def plan_of(space: Space, path: list[Move]) -> Plan:
         writer.write(move)
     seconds = None
     if space.timed:
-        seconds = sum(_seconds(space, step) for step in writer.steps)
+        seconds = sum(seconds_of(space.request, step) for step in writer.steps)
     peak = max(path_cost(path)[2], space.largest_end) * space.request.element_bytes
     return Plan(tuple(writer.steps), peak, seconds)
 
 
-def _seconds(space: Space, step: Step) -> float:
+def seconds_of(request: Request, step: Step) -> float:
     if not step.collectives:
         return 0.0
-    request, name = space.request, "shift" if step.name == "realign" else step.name
+    name = {"realign": "shift", "exchange": "collective_permute"}.get(step.name, step.name)
     sent = step.bytes_sent / step.collectives
     each = seconds_taken(request.mesh, step.axes, sent, request.machine, name)
     return step.collectives * (each or 0.0)

@@ -1,6 +1,7 @@
 """Emitting the steps of a resharding plan."""
 
 from math import prod
+from operator import add
 from typing import Any
 
 from xdsl.dialects import arith
@@ -13,6 +14,7 @@ from mesh_dialect.ir.types import element_of, shape_of, with_shape
 from mesh_dialect.resharding.atoms import atoms_in, coarsest_atoms
 from mesh_dialect.resharding.exchange import realignment
 from mesh_dialect.resharding.plan import Plan, Step
+from mesh_dialect.resharding.rounds import BoxExchange
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.scalars import Index, neutral_element
 from mesh_dialect.rules.local.tensors import static_shape
@@ -43,6 +45,8 @@ def emit_plan(
             tiles = shape_of(value)[d] or 0, step.tile[d] or 0
             edges = realignment(size, *tiles, build.mesh.group_size(step.axes))
             value = build.exchange(value, d, step.axes, edges)
+        elif step.exchange is not None:
+            value = _exchange(build, value, step.exchange, [size or 0 for size in step.tile])
         elif step.name == "collective_permute":
             value = build.permute(value, step.axes, step.target_axes)
         elif step.name == "to_partial":
@@ -63,6 +67,41 @@ def _empty_tile(build: DeviceBuilder, value: SSAValue, source: Sharding, step: S
 
     sizes = [size(d) if known is None else known for d, known in enumerate(step.tile)]
     return build.empty(sizes, element_of(value))
+
+
+def _exchange(
+    build: DeviceBuilder, value: SSAValue, exchange: BoxExchange, tile: list[int]
+) -> SSAValue:
+    axes, old, position = exchange.axes, static_shape(value), build.position(exchange.axes)
+    devices, margins = range(build.mesh.group_size(axes) or 1), exchange.margins(old, tile)
+
+    def corner(corners: dict[int, tuple[int, ...]]) -> list[Index]:
+        along = (
+            [corners[k][d] if k in corners else None for k in devices] for d in range(len(old))
+        )
+        return [build.per_device(axes, starts, position) for starts in along]
+
+    def cut(whole: SSAValue, starts: list[Index], shape: tuple[int, ...]) -> SSAValue:
+        return build.slice(whole, dict(enumerate(zip(starts, shape, strict=True))))
+
+    lows = [low for low, _ in margins]
+    sizes = [size + sum(own) for size, own in zip(tile, margins, strict=True)]
+    result = blank = build.full(sizes, build.scalar(0, element_of(value)))
+    for each in (*exchange.kept, *exchange.sent):
+        boxes = list(each.widened(old))
+        piece = cut(value, corner({box.sender: box.source for box in boxes}), each.shape)
+        if boxes[0].sender != boxes[0].receiver:
+            piece = build.send_pairs(piece, axes, {box.sender: box.receiver for box in boxes})
+        places = {box.receiver: tuple(map(add, box.target, lows)) for box in boxes}
+        starts = corner(places)
+        # A device that gets nothing keeps what it has, unless later rounds overwrite it anyway.
+        if len(places) < len(devices) and result is not blank:
+            receives = build.per_device(axes, [int(k in places) for k in devices], position)
+            kept = cut(result, starts, each.shape)
+            piece = build.select(build.compare("eq", receives, 1), piece, kept)
+        is_all = list(each.shape) == sizes
+        result = piece if is_all else build.insert(piece, result, dict(enumerate(starts)))
+    return cut(result, [*lows], (*tile,))
 
 
 def _collective(build: DeviceBuilder, value: SSAValue, step: Step, kind: Reduction) -> SSAValue:

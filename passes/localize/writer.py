@@ -41,7 +41,7 @@ class DeviceWriter:
     def __init__(self, root: FuncOp, entry: Entry, options: StagePass) -> None:
         self.root, self.entry, self.bounded = root, entry, options.bound_memory
         self.build = DeviceBuilder(Block(), find_mesh_op(root, entry.meshes[0]))
-        self.costs = CostModel(self.build.mesh, options.portable, options.target)
+        self.costs = CostModel(self.build.mesh, options.portable, options.target, options.exchange)
         self.instances = Instances(self.costs)
         self.interface: Interface | None = None
         """Of the root, once it is written."""

@@ -29,8 +29,10 @@ Route = tuple[tuple[ShardingId, ShardingId], ...]
 class CostModel:
     """Numbers the shardings on one mesh, and prices traffic on it."""
 
-    def __init__(self, mesh: Mesh, portable: bool, machine: Machine | None) -> None:
-        self.mesh, self.portable, self.machine = mesh, portable, machine
+    def __init__(
+        self, mesh: Mesh, portable: bool, machine: Machine | None, exchange: bool = False
+    ) -> None:
+        self.mesh, self.portable, self.machine, self.exchange = mesh, portable, machine, exchange
         self.shardings: list[Sharding] = []
         self._ids: dict[Sharding, ShardingId] = {}
         self._tensors: dict[tuple[Shape, int, tuple[int, ...]], Tensor] = {}
@@ -98,7 +100,7 @@ class Tensor:
     def request(self, source: ShardingId, target: ShardingId, bounded: bool = False) -> Request:
         costs = self.costs
         ends = costs.shardings[source], costs.shardings[target]
-        options = costs.portable, bounded, costs.machine
+        options = costs.portable, bounded, costs.machine, costs.exchange
         mesh = free_mesh(costs.mesh, self.manual)
         return Request(mesh, *ends, self.shape, self.element_bytes, *options)
 

@@ -103,6 +103,7 @@ class Options(NamedTuple):
     fast_math: bool = False
     memory_limit: int | None = None
     machine: Machine | None = None
+    exchange: bool = False
     mesh: MeshOp | None = None
     """To solve on, in place of the mesh that most annotations name."""
 
@@ -116,7 +117,7 @@ def build_problem(calls: CallGraph, root: FuncOp, options: Options) -> Problem:
     for function in calls.reached_from(root):
         for loop in calls.summaries[function].loops:
             bypass_unchanged_carries(loop)
-    costs = CostModel(declaration.value, options.portable, options.machine)
+    costs = CostModel(declaration.value, options.portable, options.machine, options.exchange)
     reader = GraphReader(calls, root, costs)
     graph = reader.read()
     if not options.fast_math:

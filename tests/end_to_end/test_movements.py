@@ -133,7 +133,6 @@ def test_padded_taps_do_not_meet_an_infinite_row():
 
 
 MISSED = {  # Their targets are lower; they must not get worse.
-    "reshape-3-rows": 9216,  # The planner has no move between these two shardings.
     "size-one": 328,  # XLA finds that the result is x - x, and drops the argmax.
     "uneven-einsums": 1176,  # The search keeps the constraint's uneven split for the products.
     # Shifts would send more, 3.75 tiles in each trip, since the last stage's output goes to all.

@@ -175,13 +175,15 @@ class DeviceBuilder(TensorBuilder):
         fields = {"shift_axis": numbers[0], "offset": offset, "rotate": True}
         return self._emit(collectives.ShiftOp.get(value, name, numbers, shape_of(value), **fields))
 
-    def per_device(self, axes: Axes, numbers: Sequence[int | None]) -> Index:
+    def per_device(
+        self, axes: Axes, numbers: Sequence[int | None], position: Index | None = None
+    ) -> Index:
         """`numbers[k]` on the device at k in the group. For None, one between the others."""
         known = {k: number for k, number in enumerate(numbers) if number is not None}
         low, high = min(known.values(), default=0), max(known.values(), default=0)
         if low == high:
             return low
-        position = self.position(axes)
+        position = self.position(axes) if position is None else position
         if (line := _line_through(known, low, high)) is not None:
             slope, start = line
             number = self.plus(self.times(position, slope), start)
