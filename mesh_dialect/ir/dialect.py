@@ -1,4 +1,4 @@
-"""The `mesh` dialect: LLVM 19's, plus `collective_permute`."""
+"""The `mesh` dialect: LLVM 19's, and a few ops of our own."""
 
 from xdsl.ir import Dialect
 
@@ -6,6 +6,7 @@ from mesh_dialect.ir import collectives, manual, queries
 from mesh_dialect.ir.attributes import ReductionAttr, ShardingAttr
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ReshardOp, ShardOp
+from mesh_dialect.ir.transfer import TransferOp
 
 MeshDialect = Dialect(
     "mesh",
@@ -31,6 +32,7 @@ MeshDialect = Dialect(
         collectives.RecvOp,
         collectives.ShiftOp,
         collectives.CollectivePermuteOp,
+        TransferOp,
     ],
     [ShardingAttr, ReductionAttr],
 )

@@ -61,7 +61,7 @@ class GlobalTensor(NamedTuple):
 @dataclass(frozen=True)
 class Interface:
     meshes: tuple[str, ...]
-    """The function runs on the devices of the first. Any others are over the same devices."""
+    """All are over the devices of the first, unless the function is a driver."""
     arguments: tuple[GlobalTensor | None, ...]
     """None stands for a value that is no tensor; every device has all of it."""
     results: tuple[GlobalTensor | None, ...]

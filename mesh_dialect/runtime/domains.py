@@ -36,7 +36,7 @@ _KEEPS_DOMAIN = (
     _RESHAPES | movement.Movement | movement.Transpose | movement.Tile | movement.Gather | Reduce
 )
 _UNDESCRIBED_MOVES = (
-    *("mesh.reshard", "mesh.shard", "sdy.sharding_constraint"),
+    *("mesh.reshard", "mesh.shard", "mesh.transfer", "sdy.sharding_constraint"),
     *(f"tensor.{name}" for name in ("cast", "extract", "reshape", "splat")),
 )
 

@@ -2,8 +2,9 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ from mesh_dialect.runtime.collectives import (
     exchange,
     named_member,
 )
-from mesh_dialect.runtime.interpreter import Execution, Interpreter
+from mesh_dialect.runtime.driver import Execution, Phase, Post, Wait
+from mesh_dialect.runtime.interpreter import Interpreter
 from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.numbers import Arrays
 from mesh_dialect.runtime.program import Program
@@ -47,6 +49,10 @@ class Device:
     results: Arrays | None = None
     bytes_sent: Fraction = Fraction(0)
     collectives: int = 0
+    awaits: Phase | None = None
+    expected: dict[Phase, list[tuple[int, np.ndarray]]] = field(default_factory=dict)
+    """The views that messages of a transfer will fill, each with its sender."""
+    arrived: dict[Phase, list[tuple[int, np.ndarray]]] = field(default_factory=dict)
 
 
 class _Message(NamedTuple):
@@ -80,7 +86,7 @@ class LockStep:
         with session():
             for position, id_ in enumerate(self.program.mesh.devices):
                 interpreter = Interpreter(self._on_op)
-                execution = interpreter.run_function(self.program.function, tiles[position])
+                execution = self.program.start(id_, interpreter, tiles[position])
                 self.devices[id_] = Device(id_, interpreter, execution)
                 self._ready.append((self.devices[id_], None))
             while self._ready:
@@ -94,6 +100,8 @@ class LockStep:
             op, operands = (
                 next(device.execution) if answer is None else device.execution.send(answer)
             )
+            if isinstance(op, Post | Wait):
+                return self._transfer(device, op)
             try:
                 self._serve(device, op, operands)
             except ValueError as error:
@@ -104,6 +112,31 @@ class LockStep:
             if len(self.devices) == 1:
                 raise
             raise MeshError(f"on device {device.id}: {error.message}", error.position) from error
+
+    def _transfer(self, device: Device, stop: Post | Wait) -> None:
+        if isinstance(stop, Wait):
+            device.awaits = stop.phase
+            return self._try_deliver(device)
+        device.collectives += 1
+        if stop.incoming:
+            device.expected[stop.phase] = stop.incoming
+        self._ready.append((device, ()))
+        for receiver, array in stop.outgoing:
+            device.bytes_sent += array.nbytes
+            self.devices[receiver].arrived.setdefault(stop.phase, []).append((device.id, array))
+            self._try_deliver(self.devices[receiver])
+
+    def _try_deliver(self, device: Device) -> None:
+        phase = device.awaits
+        if phase is None or len(device.arrived.get(phase, ())) < len(device.expected[phase]):
+            return
+        # The sort is stable, so the messages of one sender stay in order.
+        views = sorted(device.expected.pop(phase), key=itemgetter(0))
+        arrays = sorted(device.arrived.pop(phase), key=itemgetter(0))
+        for (_, view), (_, array) in zip(views, arrays, strict=True):
+            view[...] = array
+        device.awaits = None
+        self._ready.append((device, ()))
 
     def _membership(self, op: CollectiveOp, device: Device) -> tuple[tuple[int, ...], int]:
         """The ids in the device's group, and its place among them."""
@@ -218,7 +251,7 @@ class LockStep:
 
 def _state_of(device: Device) -> str:
     if device.waits_at is None:
-        return "has returned"
+        return "waits for a transfer" if device.awaits else "has returned"
     position = position_of(device.waits_at)
     return f"waits at the {device.waits_at.name}" + (
         f" in line {position.line}" if position else ""

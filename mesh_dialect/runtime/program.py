@@ -11,6 +11,7 @@ from xdsl.ir import Attribute, Operation
 from mesh_dialect.analysis.calls import find_function, reachable_ops
 from mesh_dialect.analysis.dependence import elements_behind
 from mesh_dialect.analysis.memory import Liveness
+from mesh_dialect.analysis.schedule import Call, Schedule, Slot, access_of, unroll
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.interface import DEFAULT_VALUE, INTERFACE, GlobalTensor, read_interface
@@ -20,11 +21,13 @@ from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import MeshShapeOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import functions_of, meshes_of
+from mesh_dialect.ir.tasks import is_driver, is_driver_op
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.limits import MAX_SIMULATED_BYTES, MAX_SIMULATED_DEVICES
-from mesh_dialect.runtime.interpreter import body_of
+from mesh_dialect.runtime.driver import Execution, run_driver
+from mesh_dialect.runtime.interpreter import Interpreter, body_of
 from mesh_dialect.runtime.mesh_shapes import MeshShape, dividing_shape, match_mesh_shape
-from mesh_dialect.runtime.numbers import is_inexact
+from mesh_dialect.runtime.numbers import Arrays, is_inexact
 from mesh_dialect.runtime.tolerance import tolerance_of
 from mesh_dialect.sharding.mesh import Mesh, Shape, positions_in, same_devices
 
@@ -34,6 +37,23 @@ def _dtype_or_none(type_: Attribute) -> np.dtype | None:
         return dtype_of(element_of(type_))
     except ValueError:
         return None
+
+
+def _bytes_on_all_devices(schedule: Schedule) -> int:
+    """At the peak, if the steps run one after another."""
+    liveness = Liveness(compiled=False)
+
+    def total(slots: Sequence[Slot]) -> int:
+        return sum(s.tile_bytes * schedule.meshes[s.mesh].size for s in slots if s.mesh)
+
+    held = peak = total(schedule.arguments)
+    for step, released in zip(schedule.steps, schedule.released, strict=True):
+        if isinstance(step, Call):
+            inside = liveness.peak_bytes(step.callee) * schedule.meshes[step.mesh].size
+            peak = max(peak, held - total(step.operands) + inside)
+        held += total(access_of(step).writes)
+        peak, held = max(peak, held), held - total(released)
+    return peak
 
 
 class Program:
@@ -64,7 +84,33 @@ class Program:
         self.interface = read_interface(self.function)
         self._mesh_ops = [op for op in self.ops if isinstance(op, OnMeshOp)]
         self.meshes = self._bind_meshes(match_mesh_shape(module, mesh_shape), original or self)
+        self.schedule = self._schedule()
         self.mesh = self._choose_mesh(original)
+        """For a driver, the devices of all its meshes in a row."""
+
+    def _schedule(self) -> Schedule | None:
+        if (op := next(filter(is_driver_op, self.ops), None)) is None:
+            return None
+        if not is_driver(self.function):
+            cause = f"@{self.name} calls a driver, which can only be an entry itself"
+            raise MeshError(f"{cause}; choose it with --entry", op)
+        if self.per_device:
+            cause = "its devices take different arguments, so it cannot run with --per-device"
+            raise MeshError(f"@{self.name} is on several meshes; {cause}", self.function)
+        return unroll(self.function)
+
+    def start(self, device: int, interpreter: Interpreter, arguments: Arrays) -> Execution:
+        """The part of the device with this global id."""
+        if self.schedule:
+            return run_driver(self.schedule, device, interpreter, arguments)
+        return interpreter.run_function(self.function, arguments)
+
+    def holds(self, number: int, device: int) -> bool:
+        """Whether a device has a tile of an argument. Results count on from the arguments."""
+        if self.schedule is None:
+            return True
+        name = (self.schedule.arguments + self.schedule.results)[number].mesh
+        return name is None or device in self.meshes[name].devices
 
     def like(self, other: "Program") -> "Program":
         """This function with the mesh sizes of `other`, and taking the same arrays."""
@@ -114,6 +160,9 @@ class Program:
         return meshes
 
     def _choose_mesh(self, original: "Program | None") -> Mesh:
+        if self.schedule:
+            devices = self.schedule.devices
+            return self._within_limit(self.name, Mesh([len(devices)], devices))
         users: dict[str, Operation] = {}
         if self.interface:
             users = dict.fromkeys(self.interface.meshes, self.function)
@@ -127,19 +176,22 @@ class Program:
             is_implied = self.per_device and len(self.meshes) == 1
             return next(iter(self.meshes.values())) if is_implied else Mesh([1])
         first, *others = users
-        mesh = self.meshes[first]
-        if mesh.size > MAX_SIMULATED_DEVICES:
-            raise MeshError(
-                f"@{first} has {mesh.size} devices; the limit for a run is "
-                f"{MAX_SIMULATED_DEVICES} (MAX_SIMULATED_DEVICES)",
-                self.function,
-            )
+        mesh = self._within_limit(first, self.meshes[first])
         for name in others:
             if not same_devices(mesh, self.meshes[name]):
                 raise MeshError(
                     f"@{self.name} uses both @{first} and @{name}, which lie on different devices",
                     users[name],
                 )
+        return mesh
+
+    def _within_limit(self, name: str, mesh: Mesh) -> Mesh:
+        if mesh.size > MAX_SIMULATED_DEVICES:
+            raise MeshError(
+                f"@{name} has {mesh.size} devices; the limit for a run is "
+                f"{MAX_SIMULATED_DEVICES} (MAX_SIMULATED_DEVICES)",
+                self.function,
+            )
         return mesh
 
     @cached_property
@@ -179,7 +231,10 @@ class Program:
 
     def check_memory(self) -> None:
         """Refuses a simulation that cannot fit, before anything is allocated."""
-        needed = self.mesh.size * Liveness(compiled=False).peak_bytes(self.function)
+        if self.schedule:
+            needed = _bytes_on_all_devices(self.schedule)
+        else:
+            needed = self.mesh.size * Liveness(compiled=False).peak_bytes(self.function)
         if needed > MAX_SIMULATED_BYTES:
             raise MeshError(
                 f"simulating @{self.name} on {self.mesh.size} device{'s' * (self.mesh.size > 1)} "

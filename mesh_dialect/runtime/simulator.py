@@ -29,6 +29,8 @@ class Run:
     """For each collective that ran, in the order in which they were first reached."""
     notes: list[str] = field(default_factory=list)
     """What a check that passed could not compare."""
+    bytes_by_device: dict[int, Fraction] = field(default_factory=dict)
+    """What each device sent, by its global id."""
 
 
 def require_global_signature(program: Program) -> None:
@@ -54,4 +56,5 @@ def run_program(
         tuple(lock_step.devices),
         max(device.interpreter.largest_buffer for device in devices),
         list(lock_step.replica_groups.values()),
+        bytes_by_device={device.id: device.bytes_sent for device in devices},
     )

@@ -83,7 +83,10 @@ class _Layout:
 
 
 class Tiles(Sequence[Arrays]):
-    """The arguments at each position of the mesh. Only what is asked for is read from `inputs`."""
+    """The arguments at each position of the mesh. Only what is asked for is read from `inputs`.
+
+    An argument that lies on other devices is an empty array.
+    """
 
     def __init__(self, program: Program, inputs: Arrays, seed: int = 0) -> None:
         self._program, self._inputs, self._seed = program, list(inputs), seed
@@ -119,6 +122,8 @@ class Tiles(Sequence[Arrays]):
 
     def _tile(self, number: int, device: int) -> np.ndarray:
         array, layout = self._inputs[number], self._layouts[number]
+        if not self._program.holds(number, device):
+            return np.empty(0, array.dtype)
         if not layout.sharding.axes:
             return array
         held, block, piece = layout.share(device, array.shape)
@@ -146,10 +151,17 @@ def _result_tensor(program: Program, number: int) -> GlobalTensor | None:
     return program.interface.results[number] if program.interface else None
 
 
+def _holders(program: Program, result: int) -> list[int]:
+    number = len(program.arguments) + result
+    return [device for device in program.mesh.devices if program.holds(number, device)]
+
+
 def join_results(program: Program, results: Sequence[Arrays]) -> list[np.ndarray]:
     """The global results, from those at each position. Replicas that disagree are an error."""
     joined, end = [], program.function.get_return_op() or program.function
-    for number, tiles in enumerate(zip(*results, strict=True)):
+    for number, everywhere in enumerate(zip(*results, strict=True)):
+        by_device = dict(zip(program.mesh.devices, everywhere, strict=True))
+        tiles = [by_device[device] for device in _holders(program, number)]
         with errors_at(end, f"result{number} of @{program.name}: "), np.errstate(all="ignore"):
             if len(shapes := {format_shape(tile.shape) for tile in tiles}) > 1:
                 raise ValueError(f"the devices give different shapes: {', '.join(sorted(shapes))}")
@@ -173,7 +185,7 @@ def _join(program: Program, number: int, tiles: Arrays) -> np.ndarray:
         )
     pieces = np.empty((layout.pieces, *shape), tiles[0].dtype)
     holders: dict[tuple[tuple[int, ...], int], tuple[int, np.ndarray]] = {}
-    for device, padded in zip(program.mesh.devices, tiles, strict=True):
+    for device, padded in zip(_holders(program, number), tiles, strict=True):
         held, block, piece = layout.share(device, shape)
         tile = padded[_unpadded(held)]
         holder, first = holders.setdefault((block, piece), (device, tile))
@@ -198,7 +210,7 @@ def devices_holding(
         return [program.mesh.devices[index[0]]]
     layout = _Layout(program, _result_tensor(program, number), len(shape))
     holders: dict[int, int] = {}
-    for device in program.mesh.devices:
+    for device in _holders(program, number):
         held, _, piece = layout.share(device, shape)
         if all(i in indices for i, indices in zip(index, held, strict=True)):
             holders.setdefault(piece, device)

@@ -1,0 +1,118 @@
+"""The cheapest way from a sharding on one mesh to a sharding on another."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property, lru_cache
+
+from mesh_dialect.machine.machine import Machine
+from mesh_dialect.resharding.plan import Plan
+from mesh_dialect.resharding.planner import check_plannable, plan_resharding
+from mesh_dialect.resharding.route import Route, plan_route
+from mesh_dialect.sharding.mesh import Mesh
+from mesh_dialect.sharding.sharding import Sharding, divides
+
+
+@dataclass(frozen=True)
+class TransferPlan:
+    """A resharding on the source mesh, a `mesh.transfer`, and a resharding on the target mesh."""
+
+    before: Plan
+    """Reduces a partial source. It has no steps for any other."""
+    departure: Sharding
+    route: Route
+    is_direct: bool
+    arrival: Sharding
+    after: Plan
+    """Makes the value partial again, if the target is."""
+    element_bytes: int
+    machine: Machine | None
+
+    @cached_property
+    def bytes_by_device(self) -> dict[int, Fraction]:
+        sent = {d: Fraction(n) for d, n in self.route.bytes_by_device(self.element_bytes).items()}
+        for mesh, plan in ((self.route.source, self.before), (self.route.target, self.after)):
+            for device in mesh.devices if plan.steps else ():
+                sent[device] += plan.bytes_sent
+        return sent
+
+    @property
+    def bytes_sent(self) -> Fraction:
+        """By the busiest device."""
+        return max(self.bytes_by_device.values())
+
+    @cached_property
+    def seconds(self) -> float | None:
+        """None without a machine, unless a mesh gives bandwidths."""
+        if (between := self.route.seconds(self.element_bytes, self.machine)) is None:
+            return None
+        return (self.before.seconds or 0.0) + between + (self.after.seconds or 0.0)
+
+
+def _reduced(mesh: Mesh, sharding: Sharding, shape: tuple[int, ...]) -> Iterator[Sharding]:
+    """What an all_reduce gives, and what a reduce_scatter along each dimension gives."""
+    yield Sharding(sharding.split)
+    for d in range(len(shape)) if sharding.partial else ():
+        split = [sharding.split_of(k) for k in range(len(shape))]
+        split[d] += sharding.partial
+        if not any(axis.is_unsplit for axis in split[d]) or divides(mesh, split[d], shape[d]):
+            yield Sharding(split).normalized(mesh)
+
+
+def plan_transfer(
+    source_mesh: Mesh,
+    source: Sharding,
+    target_mesh: Mesh,
+    target: Sharding,
+    shape: Iterable[int | None],
+    element_bytes: int = 4,
+    *,
+    machine: Machine | str | None = None,
+) -> TransferPlan:
+    """How a tensor of global `shape` gets from one mesh to another, and what that costs.
+
+    Each element crosses once, unless `machine` makes a copy for each replica faster than relaying.
+    Raises a ValueError if a size is not known, or a sharding does not fit its mesh or the shape.
+    """
+    sizes = tuple(shape)
+    if None in sizes or not source_mesh.is_static or not target_mesh.is_static:
+        raise ValueError("a move between meshes needs the tensor's and the meshes' sizes, not `?`")
+    known = tuple(operator.index(size) for size in sizes if size is not None)
+    check_plannable(source_mesh, source, known)
+    check_plannable(target_mesh, target, known)
+    machine = Machine.load(machine) if isinstance(machine, str) else machine
+    return _cheapest(source_mesh, source, target_mesh, target, known, element_bytes, machine)
+
+
+@lru_cache(maxsize=1 << 12)
+def _cheapest(
+    source_mesh: Mesh,
+    source: Sharding,
+    target_mesh: Mesh,
+    target: Sharding,
+    shape: tuple[int, ...],
+    element_bytes: int,
+    machine: Machine | None,
+) -> TransferPlan:
+    def within(mesh: Mesh, old: Sharding, new: Sharding) -> Plan:
+        return plan_resharding(mesh, old, new, shape, element_bytes, machine=machine)
+
+    def plans() -> Iterator[TransferPlan]:
+        for departure in _reduced(source_mesh, source, shape):
+            before = within(source_mesh, source, departure)
+            for arrival in _reduced(target_mesh, target, shape):
+                after = within(target_mesh, arrival, target)
+                for direct in (False, True):
+                    route = plan_route(source_mesh, departure, target_mesh, arrival, shape, direct)
+                    yield TransferPlan(
+                        before, departure, route, direct, arrival, after, element_bytes, machine
+                    )
+                    if machine is None or not route.relay:
+                        break
+
+    def cost(plan: TransferPlan) -> tuple[float, Fraction, int]:
+        messages = len(plan.route.crossing) + len(plan.route.relay)
+        return plan.seconds or 0.0, sum(plan.bytes_by_device.values(), Fraction(0)), messages
+
+    return min(plans(), key=cost)

@@ -1,0 +1,113 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from drivers import AWKWARD_MOVES, counting, moves, moving
+from hypothesis import given, settings
+
+from mesh_dialect import Mesh, Sharding, simulate
+from mesh_dialect.resharding.transfer import plan_transfer
+from mesh_dialect.sharding.tiles import tile_indices
+
+
+def tiles(mesh, sharding, shape):
+    """By device, the numbers of the elements that it holds."""
+    numbers = counting(shape, int)
+    return {
+        device: numbers[np.ix_(*(np.array(i, int) for i in tile_indices(mesh, sharding, shape, p)))]
+        for p, device in enumerate(mesh.devices)
+    }
+
+
+def inside(tile, corner, shape):
+    return np.ravel(
+        tile[tuple(slice(a, a + n) for a, n in zip(corner, shape, strict=True))]
+    ).tolist()
+
+
+def check_move(case, machine=None):
+    shape, plan = case[-1], plan_transfer(*case, machine=machine)
+    run = simulate(moving([case], machine=machine), "main", [counting(shape)])
+    np.testing.assert_allclose(run.results[0], counting(shape), atol=1e-4 * math.prod(shape))
+    assert run.bytes_by_device == plan.bytes_by_device
+    assert run.bytes_sent == plan.bytes_sent
+    return plan
+
+
+@given(moves())
+@settings(max_examples=200)
+def test_a_move_keeps_the_values_and_costs_its_price(case):
+    check_move(case)
+
+
+@given(moves())
+def test_so_it_does_on_a_machine(case):
+    assert check_move(case, "h100-80gb").seconds >= 0
+
+
+@pytest.mark.parametrize("case", AWKWARD_MOVES)
+def test_awkward_moves(case):
+    check_move(case)
+
+
+@given(moves())
+@settings(max_examples=300)
+def test_no_element_crosses_twice_and_none_goes_where_it_is(case):
+    here, _, there, _, shape = case
+    plan = plan_transfer(*case)
+    held, wanted = tiles(here, plan.departure, shape), tiles(there, plan.arrival, shape)
+    has = {device: set(np.ravel(tile).tolist()) for device, tile in held.items()}
+    needs = {device: set(np.ravel(tile).tolist()) for device, tile in wanted.items()}
+    crossings, receipts = Counter(), Counter()
+    for box in (*plan.route.crossing, *plan.route.relay):
+        elements = inside(wanted[box.receiver], box.target, box.shape)
+        receipts.update((box.receiver, element) for element in elements)
+        is_between_replicas = needs.get(box.sender) == needs[box.receiver]
+        crossings.update(() if is_between_replicas else elements)
+    missing = {(d, element) for d, own in needs.items() for element in own - has.get(d, set())}
+    assert receipts == Counter(missing)
+    at_home = {element for d, own in needs.items() for element in own & has.get(d, set())}
+    assert crossings == Counter(set(range(1, math.prod(shape) + 1)) - at_home)
+
+
+NODES = Mesh([8]), Mesh([8], range(8, 16))
+
+
+def test_replicas_share_the_sending_and_the_relaying():
+    plan = plan_transfer(NODES[0], Sharding(), NODES[1], Sharding(), (64, 10))
+    assert plan.bytes_by_device == {d: 320 if d < 8 else 7 * 320 for d in range(16)}
+
+
+def test_tiles_that_match_the_replicas_in_number_cross_whole():
+    route = plan_transfer(NODES[0], Sharding([[0]]), NODES[1], Sharding(), (64, 10)).route
+    assert [(box.sender, box.receiver) for box in route.crossing] == [(k, k + 8) for k in range(8)]
+
+
+def test_a_partial_source_is_scattered_and_not_gathered():
+    plan = plan_transfer(NODES[0], Sharding([], [0]), NODES[1], Sharding([[], [0]]), (16, 64))
+    assert [step.name for step in plan.before.steps] == ["reduce_scatter"]
+    assert len(plan.route.crossing) == 8 and plan.bytes_sent == 16 * 64 * 4
+
+
+def test_receivers_relay_only_where_their_links_are_faster():
+    def planned(here, there):
+        return plan_transfer(here, Sharding(), there, Sharding(), (4096, 4096), machine="h100-80gb")
+
+    between_nodes = planned(*NODES)
+    assert len(between_nodes.route.relay) == 56
+    one_per_node = planned(Mesh([4], [0, 1, 2, 3]), Mesh([4], [8, 16, 24, 32]))
+    assert one_per_node.is_direct and not one_per_node.route.relay
+    assert between_nodes.seconds < one_per_node.seconds / 3
+
+
+def test_a_mesh_with_bandwidths_gives_a_time():
+    here = Mesh([1], bandwidths=[100], latencies=[2])
+    assert plan_transfer(here, Sharding(), Mesh([1], [1]), Sharding(), (75,)).seconds == 5
+    assert plan_transfer(Mesh([1]), Sharding(), Mesh([1], [1]), Sharding(), (75,)).seconds is None
+
+
+@pytest.mark.parametrize("mesh, shape", [(Mesh([None]), (4,)), (Mesh([2]), (None,))])
+def test_unknown_sizes_are_refused(mesh, shape):
+    with pytest.raises(ValueError, match=r"not `\?`"):
+        plan_transfer(mesh, Sharding(), Mesh([2], [2, 3]), Sharding(), shape)
