@@ -54,6 +54,10 @@ class StagePass(AtomicPass):
     def limit(self) -> int | None:
         return self._stated_limit() or (self.target.memory_bytes if self.target else None)
 
+    @property
+    def for_solver(self) -> Options:
+        return Options(self.portable, self.fast_math, self.limit, self.target, self.exchange)
+
     def limit_for(self, function: FuncOp) -> int | None:
         left = function.attributes.get(MEMORY_LIMIT)
         return max(left.value.data, 1) if isinstance(left, IntegerAttr) else self.limit
@@ -67,7 +71,7 @@ class StagePass(AtomicPass):
         for simplify in (remove_unused_work, inline_movements):
             if (reached := calls.reached_from(*calls.roots())) and simplify(reached):
                 calls = CallGraph(module)
-        options = Options(self.portable, self.fast_math, None, self.target, self.exchange)
+        options = self.for_solver
         return [
             build_problem(calls, root, options._replace(memory_limit=self.limit_for(root)))
             for root in calls.roots()

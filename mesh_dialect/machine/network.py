@@ -77,7 +77,7 @@ class _Group:
         return max(min(strides, default=domain) / domain, 1)
 
 
-def _torus_sides(devices: int, dimensions: int) -> list[int]:
+def torus_sides(devices: int, dimensions: int) -> list[int]:
     """The shape closest to a cube, longest side first: the one that clouds hand out."""
     factors, factor = [], 2
     while devices > 1:
@@ -95,7 +95,7 @@ def _on_torus(level: Level, group: _Group, inner: int, collective: str) -> Link:
     """`inner` devices share each place of the torus."""
     places = ceil(min(level.devices or group.devices, group.devices) / inner)
     links, hops, bisection = [], 0.0, inf
-    for side in _torus_sides(places, level.torus):
+    for side in torus_sides(places, level.torus):
         members, spacing = group.within(inner * side) / group.within(inner), group.spacing(inner)
         inner *= side
         if members > 1:

@@ -39,7 +39,7 @@ def _spread(assignment: Assignment, first: Node, choice: Choice) -> Assignment:
 def offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:
     """Matmuls first, then the ops that pay most for communication. The first op is the offer's."""
     mesh, paying = problem.costs.mesh, Counter[Node]()
-    is_small = len(problem.graph.nodes) <= tuning.MOST_OPS_TO_LIST
+    is_small = len(problem.graph.nodes) <= tuning.MOST_OPS_TO_LIST and not problem.costs.is_rough
     if not (
         is_small and mesh.is_static and mesh.rank - mesh.shape.count(1) <= tuning.MOST_AXES_TO_LIST
     ):

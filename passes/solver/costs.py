@@ -30,9 +30,15 @@ class CostModel:
     """Numbers the shardings on one mesh, and prices traffic on it."""
 
     def __init__(
-        self, mesh: Mesh, portable: bool, machine: Machine | None, exchange: bool = False
+        self,
+        mesh: Mesh,
+        portable: bool,
+        machine: Machine | None,
+        exchange: bool = False,
+        is_rough: bool = False,
     ) -> None:
         self.mesh, self.portable, self.machine, self.exchange = mesh, portable, machine, exchange
+        self.is_rough, self.budget = is_rough, 0 if is_rough else ESTIMATE_BUDGET
         self.shardings: list[Sharding] = []
         self._ids: dict[Sharding, ShardingId] = {}
         self._tensors: dict[tuple[Shape, int, tuple[int, ...]], Tensor] = {}
@@ -108,7 +114,7 @@ class Tensor:
         if source == target:
             return 0
         if (cost := self._costs.get((source, target))) is None:
-            found = plan(self.request(source, target), ESTIMATE_BUDGET)
+            found = plan(self.request(source, target), self.costs.budget)
             cost = self.costs.of(found.bytes_sent, found.collectives, found.seconds) + LOCAL_STEP
             self._costs[source, target] = cost
         return cost
@@ -117,7 +123,7 @@ class Tensor:
         """What a reshard holds at its fullest, beyond its operand and its result."""
         if (scratch := self._scratch.get((source, target))) is None:
             most, held, operand = 0, 0, self.tile_bytes(source)
-            for step in plan(self.request(source, target), ESTIMATE_BUDGET).steps:
+            for step in plan(self.request(source, target), self.costs.budget).steps:
                 if step.collectives:
                     result = known_product(step.tile) * self.element_bytes
                     dimension = max((d for d, _ in (*step.cuts, *step.joins)), default=0)

@@ -106,6 +106,8 @@ class Options(NamedTuple):
     exchange: bool = False
     mesh: MeshOp | None = None
     """To solve on, in place of the mesh that most annotations name."""
+    is_rough: bool = False
+    """To compare many meshes: reshards take their direct way, and the wider moves are left out."""
 
 
 def build_problem(calls: CallGraph, root: FuncOp, options: Options) -> Problem:
@@ -117,7 +119,9 @@ def build_problem(calls: CallGraph, root: FuncOp, options: Options) -> Problem:
     for function in calls.reached_from(root):
         for loop in calls.summaries[function].loops:
             bypass_unchanged_carries(loop)
-    costs = CostModel(declaration.value, options.portable, options.machine, options.exchange)
+    costs = CostModel(
+        declaration.value, options.portable, options.machine, options.exchange, options.is_rough
+    )
     reader = GraphReader(calls, root, costs)
     graph = reader.read()
     if not options.fast_math:
