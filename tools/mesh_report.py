@@ -7,9 +7,9 @@ from difflib import get_close_matches
 from typing import Any
 
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.progress import Progress
 from mesh_dialect.tools import cli
 from mesh_dialect.tools.files import write_output
-from mesh_dialect.tools.progress import Progress
 from mesh_dialect.tools.report.as_json import render_json
 from mesh_dialect.tools.report.build import Options, build_report
 from mesh_dialect.tools.report.figures import paired

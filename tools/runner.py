@@ -25,6 +25,7 @@ from mesh_dialect.passes.annotate import AnnotatePass
 from mesh_dialect.passes.functions import erase_unreached
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.support.importing import runnable
+from mesh_dialect.progress import Progress
 from mesh_dialect.runtime.check import Reference, check_without_original
 from mesh_dialect.runtime.inputs import prepared_inputs
 from mesh_dialect.runtime.mesh_shapes import match_mesh_shape
@@ -35,7 +36,6 @@ from mesh_dialect.runtime.simulator import Run, require_global_signature, run_pr
 from mesh_dialect.runtime.tiling import Tiles, join_results
 from mesh_dialect.tools.cli import partition_pass, report
 from mesh_dialect.tools.files import read_source, write_output
-from mesh_dialect.tools.progress import Progress
 
 _MOST_LISTED_RESULTS = 8
 

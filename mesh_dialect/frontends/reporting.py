@@ -7,7 +7,7 @@ from mesh_dialect.passes.partition import PartitionPass
 
 
 def report_on(module: ModuleOp, name: str, partition: PartitionPass) -> str:
-    from mesh_dialect.tools.progress import Progress
+    from mesh_dialect.progress import Progress
     from mesh_dialect.tools.report.build import Options, report_of
     from mesh_dialect.tools.report.source import SourceText
     from mesh_dialect.tools.report.terminal import render_text

@@ -16,8 +16,8 @@ from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.annotate import AnnotatePass
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.passes.support.importing import is_annotated
+from mesh_dialect.progress import Progress
 from mesh_dialect.tools.files import read_source
-from mesh_dialect.tools.progress import Progress
 from mesh_dialect.tools.report.describe import Describer
 from mesh_dialect.tools.report.links import set_links
 from mesh_dialect.tools.report.model import Report

@@ -11,10 +11,13 @@ _REFRESH_SECONDS = 0.2
 
 
 class Progress:
+    _painting: "Progress | None" = None
+    """A terminal has one status line, so a stage within another only changes its text."""
+
     def __init__(self, is_shown: bool = True) -> None:
         self._is_shown = is_shown and sys.stderr.isatty()
         self._started = time.monotonic()
-        self._ops = 0
+        self._text, self._ops = "", 0
         self.on_op = self._count_op if self._is_shown else None
 
     def _count_op(self) -> None:
@@ -23,26 +26,35 @@ class Progress:
     @contextmanager
     def stage(self, text: str) -> Iterator[None]:
         """The line is gone when the stage ends, so that output and errors stand alone."""
-        if not self._is_shown:
+        if not self._is_shown or Progress._painting:
+            self.say(text)
             yield
             return
-        self._ops, finished = 0, threading.Event()
-        painter = threading.Thread(target=self._paint, args=(text, finished), daemon=True)
+        Progress._painting, self._text, self._ops, finished = self, text, 0, threading.Event()
+        painter = threading.Thread(target=self._paint, args=(finished,), daemon=True)
         painter.start()
         try:
             yield
         finally:
             finished.set()
             painter.join()
+            Progress._painting = None
 
-    def _paint(self, text: str, finished: threading.Event) -> None:
+    @staticmethod
+    def say(text: str) -> None:
+        """Changes the line, if there is one."""
+        if Progress._painting:
+            Progress._painting._text = text
+
+    def _paint(self, finished: threading.Event) -> None:
         quiet = self._started + _QUIET_SECONDS - time.monotonic()
         if finished.wait(max(quiet, _REFRESH_SECONDS)):
             return
         from rich.console import Console
         from rich.text import Text
 
-        with Console(stderr=True).status(Text(text)) as status:
+        with Console(stderr=True).status(Text(self._text)) as status:
             while not finished.wait(_REFRESH_SECONDS):
                 ops = f", {self._ops:,} ops" if self._ops else ""
-                status.update(Text(f"{text} ({time.monotonic() - self._started:.0f} s{ops})"))
+                seconds = time.monotonic() - self._started
+                status.update(Text(f"{self._text} ({seconds:.0f} s{ops})"))
