@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from mesh_dialect.analysis.calls import entry_functions
+from mesh_dialect.analysis.calls import defined_functions, entry_functions
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.interface import INTERFACE
@@ -17,10 +17,13 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import AxesQueryOp, MeshShapeOp
 from mesh_dialect.ir.symbols import modules_in
+from mesh_dialect.ir.tasks import TASK, is_driver
+from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.passes.base import AtomicPass
 from mesh_dialect.passes.lower_slices import LowerSlicesPass
 from mesh_dialect.passes.mesh_to_mpi.collectives import Lowering
+from mesh_dialect.passes.mesh_to_mpi.drivers import lower_driver
 from mesh_dialect.passes.mesh_to_mpi.groups import digit, own_position
 from mesh_dialect.passes.mesh_to_mpi.library import Library
 from mesh_dialect.passes.mesh_to_mpi.payload import expand_payload
@@ -59,7 +62,7 @@ class MeshToMPIPass(AtomicPass):
 
 def _check(op: Operation) -> None:
     if not isinstance(op, OnMeshOp):
-        if op.name.startswith("mesh.") and not isinstance(op, MeshOp):
+        if op.name.startswith("mesh.") and not isinstance(op, MeshOp | TransferOp):
             message = f"{op.name} is on global tensors; run mesh-partition before lowering to MPI"
             raise MeshError(message, op)
     elif not (mesh := op.find_mesh()).is_static:
@@ -104,6 +107,12 @@ def _lower(module: ModuleOp) -> None:
     for function in entry_functions(module):
         _export(function)
     library = Library(module)
+    for driver in [*filter(is_driver, defined_functions(module).values())]:
+        lower_driver(module, driver, library)
+    for op in module.walk():
+        if isinstance(op, TransferOp):
+            raise MeshError("mesh.transfer must stand in a function, as part of a driver", op)
+        _check(op)
     # Each step emits ops for the later ones.
     for applies, lower in (
         (needs_rewriting, lambda build, _, op: [rewrite_reduction(build, op)]),
@@ -114,5 +123,6 @@ def _lower(module: ModuleOp) -> None:
             _replace(op, lower, library)
     for op in list(module.ops):
         op.attributes.pop(INTERFACE, None)
+        op.attributes.pop(TASK, None)
         if isinstance(op, MeshOp):
             Rewriter.erase_op(op)

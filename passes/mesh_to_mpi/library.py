@@ -47,7 +47,7 @@ class Library:
         self,
         build: ScalarBuilder,
         name: Name,
-        body: Callable[..., SSAValue | None],
+        body: Callable[..., SSAValue | Sequence[SSAValue] | None],
         arguments: Sequence[SSAValue] = (),
         results: Sequence[Attribute] = (INDEX,),
     ) -> Sequence[SSAValue]:
@@ -57,7 +57,9 @@ class Library:
             block = Block(arg_types=[argument.type for argument in arguments])
             with build.inside(block):
                 result = body(*block.args)
-                build.add(func.ReturnOp(*filter(None, [result])))
+                build.add(
+                    func.ReturnOp(*([result] if isinstance(result, SSAValue) else result or ()))
+                )
             function = func.FuncOp(symbol, (block.arg_types, results), Region(block), "private")
             # Inlined, a buffer's last use would be the op that takes its address, not MPI's call.
             function.attributes = {"llvm.linkage": llvm.LinkageAttr("internal")}

@@ -28,6 +28,7 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import MeshShapeOp
 from mesh_dialect.ir.symbols import functions_of, meshes_of, symbol_names, unused_name
+from mesh_dialect.ir.tasks import TASK, refuse_drivers
 from mesh_dialect.ir.types import shape_of, tensor_type
 from mesh_dialect.limits import MAX_CALL_DEPTH
 from mesh_dialect.passes.mesh_to_stablehlo import (  # noqa: F401  They register their lowerings.
@@ -170,8 +171,8 @@ def _describe(
             raise MeshError(f"XLA's device ids are below 2^31, but the mesh has {largest}", source)
         ids = ArrayAttr(IntegerAttr(device, i32) for device in mesh.device_ids)
         function.attributes["mesh.device_assignment"] = ids
-    interface = read_interface(source)
-    if interface is None:
+    # A task's operands may be read again, whatever it says of donating them.
+    if TASK in source.attributes or (interface := read_interface(source)) is None:
         return
     arguments, results = ([*map(layout, own)] for own in (interface.arguments, interface.results))
     for number in interface.blocks:  # XLA's shardings have neither halos nor offsets.
@@ -205,6 +206,8 @@ def _mesh_of(function: FuncOp, meshes: dict[str, Mesh]) -> Mesh:
 
 def export_module(module: ModuleOp) -> ModuleOp:
     """Every public function, and what it calls."""
+    advice = "run it with `mesh-run --backend xla` or partition_jit, which compile each task"
+    refuse_drivers(module, f"a StableHLO module has one set of devices; {advice}")
     exporter = _Exporter(module)
     for op in module.ops:
         if not isinstance(op, FuncOp | MeshOp):

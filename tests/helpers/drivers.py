@@ -10,10 +10,14 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region
 
 from mesh_dialect import Axis, Mesh, Sharding, print_module, read_module
+from mesh_dialect.backends.choice import backend_named
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.interface import GlobalTensor, Interface, write_interface
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.passes.support.transfers import emit_transfer
+from mesh_dialect.runtime.inputs import prepared_inputs
+from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.tiling import Tiles, join_results
 from mesh_dialect.sharding.tiles import local_shape
 
 TWO_STAGES = DATA / "two_stages.mlir"
@@ -25,6 +29,13 @@ def two_stages_case():
     x, w, v = (rng.standard_normal(s).astype(np.float32) for s in ((3, 5, 6), (6, 4), (4, 3)))
     y = (np.tanh(x @ w) @ v).sum(0) * 0.5
     return [x, w, v, np.float32(0.5)], [y, y, y[0, 0]]
+
+
+def run_on(backend, module, inputs):
+    """The global results of @main."""
+    program = Program(module, "main")
+    tiles = Tiles(program, prepared_inputs(program, inputs))
+    return join_results(program, backend_named(backend)(module, "main", program.mesh, tiles))
 
 
 def moving(cases, element="f32", machine=None):

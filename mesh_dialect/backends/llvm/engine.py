@@ -99,6 +99,10 @@ def load(program: Program, folder: Path) -> Callable[[Arrays], Arrays]:
 
 def _call(library: ctypes.CDLL, program: Program, arguments: Arrays) -> Arrays:
     arrays = [np.require(array, requirements=["C", "A"]) for array in arguments]
+    device = world().rank
+    for number, argument in enumerate(program.arguments):
+        if not program.holds(number, device):  # It is never read, but its rank counts.
+            arrays[number] = np.zeros([1] * len(shape_of(argument)), arrays[number].dtype)
     inputs = np.array([word for array in arrays for word in descriptor(array)], np.int64)
     lengths = [3 + 2 * len(shape_of(type_)) for type_ in program.result_types]
     outputs = np.empty(sum(lengths), np.int64)
@@ -107,9 +111,10 @@ def _call(library: ctypes.CDLL, program: Program, arguments: Arrays) -> Arrays:
         message, position = json.loads(failure)
         raise MeshError(f"cf.assert: failed: {message}", position and Position(*position))
     results, allocations, words = [], set(), iter(outputs.tolist())
-    for type_, length in zip(program.result_types, lengths, strict=True):
+    for number, (type_, length) in enumerate(zip(program.result_types, lengths, strict=True)):
         allocation, data, _, *sizes = islice(words, length)
-        results.append(array := np.empty(sizes[: len(sizes) // 2], dtype_of(element_of(type_))))
+        shape = sizes[: len(sizes) // 2] if program.holds(len(arrays) + number, device) else [0]
+        results.append(array := np.empty(shape, dtype_of(element_of(type_))))
         ctypes.memmove(array.ctypes.data, data, array.nbytes)
         allocations.add(allocation)
     for allocation in allocations:

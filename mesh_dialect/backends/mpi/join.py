@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Attribute
 
 from mesh_dialect.backends import Engine
 from mesh_dialect.backends.mpi.buffers import raw, spans
@@ -47,13 +46,14 @@ def join(
         own = run() if run else ()
         wait_asleep(world.Ibarrier())
         if world.rank == 0:
+            numbers = range(len(program.result_types))
             return [
-                [_receive(world, type_, device) for type_ in program.result_types]
-                if device
-                else own
+                [_receive(world, program, number, device) for number in numbers] if device else own
                 for device in devices
             ]
-        for array in own:
+        for number, array in enumerate(own, len(program.arguments)):
+            if not program.holds(number, world.rank):
+                continue
             data = raw(array)
             for part in (
                 raw(np.array(array.shape, np.int64)),
@@ -65,7 +65,10 @@ def join(
         _abort(world, error)
 
 
-def _receive(world: Any, type_: Attribute, device: int) -> np.ndarray:
+def _receive(world: Any, program: Program, result: int, device: int) -> np.ndarray:
+    type_ = program.result_types[result]
+    if not program.holds(len(program.arguments) + result, device):
+        return np.empty(0, dtype_of(element_of(type_)))
     world.Recv(raw(shape := np.empty(len(shape_of(type_)), np.int64)), device, _RESULT)
     array = np.empty(shape, dtype_of(element_of(type_)))
     for span in spans(array.nbytes):

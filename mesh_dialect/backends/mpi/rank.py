@@ -7,12 +7,13 @@ import numpy as np
 from mpi4py import MPI
 
 from mesh_dialect.analysis.permutes import senders
-from mesh_dialect.backends.mpi.transport import Mailbox, reduction, transfer
+from mesh_dialect.backends.mpi.transport import Courier, Mailbox, reduction, transfer
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.collectives import AllSliceOp, CollectivePermuteOp, RecvOp, SendOp, ShiftOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.runtime.collectives import answer_query, cut_evenly, named_member
+from mesh_dialect.runtime.driver import Post, Wait
 from mesh_dialect.runtime.interpreter import Interpreter
 from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.numbers import Arrays, converter_to, widened
@@ -51,21 +52,24 @@ class Rank:
         self._groups: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         self._has_messages = any(isinstance(op, SendOp | RecvOp) for op in program.ops)
         self._mailbox: Mailbox | None = None
+        self._courier: Courier | None = None
 
     def run(self, arguments: Arrays) -> Arrays:
+        devices = list(self._program.mesh.devices)
         if self._has_messages:
-            devices = list(self._program.mesh.devices)
             self._mailbox = Mailbox(_communicator(tuple(devices)), devices)
+        if self._program.schedule:
+            self._courier = Courier(_communicator(tuple(devices)), devices)
         with session():
-            execution = Interpreter().run_function(self._program.function, arguments)
+            execution = self._program.start(self._device, Interpreter(), arguments)
             try:
                 stop = next(execution)
                 while True:
                     stop = execution.send(self._serve(*stop))
             except StopIteration as finished:
                 results = finished.value
-        if self._mailbox:
-            self._mailbox.close()
+        for channel in filter(None, (self._mailbox, self._courier)):
+            channel.close()
         return results
 
     def _group(self, op: CollectiveOp) -> list[int]:
@@ -75,7 +79,11 @@ class Rank:
             self._groups[key] = next(group for group in groups if self._device in group)
         return self._groups[key]
 
-    def _serve(self, op: OnMeshOp, operands: Arrays) -> Arrays:
+    def _serve(self, op: OnMeshOp | Post | Wait, operands: Arrays) -> Arrays:
+        if isinstance(op, Post | Wait):
+            assert self._courier is not None
+            self._courier.post(op) if isinstance(op, Post) else self._courier.wait(op.phase)
+            return ()
         if not isinstance(op, CollectiveOp):
             return answer_query(self._program, op, self._device)
         try:

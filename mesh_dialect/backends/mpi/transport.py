@@ -1,5 +1,6 @@
 """Collectives on arrays, reductions as MPI ops, and messages between two ranks."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from mesh_dialect.backends.mpi.buffers import raw, spans
+from mesh_dialect.runtime.driver import Phase, Post
 from mesh_dialect.runtime.numbers import is_inexact, widened
 from mesh_dialect.runtime.reductions import combiner
 from mesh_dialect.sharding.reduction import Reduction
@@ -62,6 +64,47 @@ def reduction(kind: Reduction, dtype: np.dtype) -> Iterator[tuple[MPI.Op, MPI.Da
         )
     finally:
         operation.Free()
+
+
+class Courier:
+    """The messages of `mesh.transfer`. Both ends post theirs in one order, so MPI pairs them."""
+
+    _CROSSING, _RELAY = range(2)
+
+    def __init__(self, communicator: MPI.Intracomm, devices: list[int]) -> None:
+        """`devices` holds the global id of each rank of `communicator`."""
+        self._communicator = communicator.Dup()
+        self._ranks = {device: rank for rank, device in enumerate(devices)}
+        self._sends: list[MPI.Request] = []
+        self._receives: dict[Phase, list[MPI.Request]] = defaultdict(list)
+        self._copies: dict[Phase, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+
+    def post(self, post: Post) -> None:
+        phase, communicator = post.phase, self._communicator
+        tag = self._RELAY if phase.is_relay else self._CROSSING
+        for device, view in post.incoming:
+            buffer = view if view.flags.c_contiguous else np.empty(view.shape, view.dtype)
+            if buffer is not view:
+                self._copies[phase].append((view, buffer))
+            data, rank = raw(buffer), self._ranks[device]
+            self._receives[phase] += (
+                communicator.Irecv(data[s], rank, tag) for s in spans(data.size)
+            )
+        for device, array in post.outgoing:
+            data, rank = raw(array), self._ranks[device]
+            self._sends += (communicator.Isend(data[s], rank, tag) for s in spans(data.size))
+        # A request holds on to its buffer.
+        MPI.Request.Testsome(self._sends)
+        self._sends = [request for request in self._sends if request]
+
+    def wait(self, phase: Phase) -> None:
+        MPI.Request.Waitall(self._receives.pop(phase))
+        for view, buffer in self._copies.pop(phase, ()):
+            view[...] = buffer
+
+    def close(self) -> None:
+        MPI.Request.Waitall(self._sends)
+        self._communicator.Free()
 
 
 class Mailbox:

@@ -1,13 +1,18 @@
 """Runs a per-device program on XLA, through PJRT. It needs the `jax` extra."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.calls import find_function
-from mesh_dialect.backends.xla.executable import Executable, import_jax
+from mesh_dialect.analysis.schedule import unroll
+from mesh_dialect.backends.xla.executable import Executable, import_jax, reporting
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.tasks import is_driver
+from mesh_dialect.runtime.driver import absent
 from mesh_dialect.sharding.mesh import Mesh
 
 
@@ -26,5 +31,29 @@ def run_on_xla(
             function,
         )
     held = [tiles[position] for position in range(mesh.size)]
+    if is_driver(function):
+        return _run_driver(module, function, by_id, dict(zip(mesh.devices, held, strict=True)))
     executable = Executable(module, entry, mesh, by_id, [tile.shape for tile in held[0]])
     return executable.run_on_tiles(held)
+
+
+def _run_driver(
+    module: ModuleOp,
+    driver: FuncOp,
+    devices: Mapping[int, Any],
+    tiles: Mapping[int, Sequence[np.ndarray]],
+) -> list[list[np.ndarray]]:
+    import jax
+
+    from mesh_dialect.backends.xla.driver import DriverExecutable
+
+    schedule = unroll(driver)
+    meshes = {device: schedule.meshes_with(device) for device in tiles}
+    with reporting("run", driver), jax.enable_x64(True):
+        arguments = [
+            {d: jax.device_put(tiles[d][i], devices[d]) for d in tiles if slot.mesh in meshes[d]}
+            for i, slot in enumerate(schedule.arguments)
+        ]
+        results = DriverExecutable(module, schedule, devices).run(arguments)
+        pairs = list(zip(schedule.results, results, strict=True))
+        return [[np.asarray(r[d]) if d in r else absent(slot) for slot, r in pairs] for d in tiles]

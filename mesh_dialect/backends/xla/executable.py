@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
@@ -18,6 +20,7 @@ from mesh_dialect.dialects.verifier import verify_module
 from mesh_dialect.limits import MAX_XLA_CPU_DEVICES
 from mesh_dialect.passes.mesh_to_stablehlo.functions import export_entry
 from mesh_dialect.sharding.mesh import Mesh
+from mesh_dialect.sharding.op_sharding import get_op_sharding
 
 _USUAL_CPU_DEVICES = 8
 
@@ -40,6 +43,15 @@ def import_jax(devices: int, at: Operation | None = None) -> Any:
     return jax
 
 
+@contextmanager
+def reporting(verb: str, function: FuncOp) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).strip().splitlines()[0]
+        raise MeshError(f"XLA cannot {verb} @{function.sym_name.data}: {cause}", function) from None
+
+
 class Executable:
     """Replica r runs on the device at position r of the mesh."""
 
@@ -54,7 +66,7 @@ class Executable:
         from jax.extend.backend import get_compile_options
 
         self._function = find_function(module, entry)
-        self.devices = [devices_by_id[id_] for id_ in mesh.devices]
+        self.devices = [devices_by_id[id_] for id_ in get_op_sharding(mesh, ()).device_assignment]
         exported = export_entry(module, entry, mesh, shapes, self.devices[0].platform)
         for call in [op for op in exported.walk() if is_callback(op) and not op.results]:
             warn("this callback is skipped, since its Python function is not in the file", call)
@@ -68,34 +80,33 @@ class Executable:
             initialize_lapack()
         assignment = np.array([[device.id] for device in self.devices])
         options = get_compile_options(len(self.devices), 1, assignment)
-        with self._reporting("compile"):
+        with reporting("compile", self._function):
             self.loaded = self.devices[0].client.compile_and_load(self.text, self.devices, options)
 
-    @contextmanager
-    def _reporting(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            cause = str(error).strip().splitlines()[0]
-            name = self._function.sym_name.data
-            raise MeshError(f"XLA cannot {verb} @{name}: {cause}", self._function) from None
+    @cached_property
+    def _everywhere(self) -> Any:
+        """PJRT takes an array's shards as they are, so this need not be true of their values."""
+        import jax
+
+        return jax.NamedSharding(jax.sharding.Mesh(np.array(self.devices), ("replica",)), jax.P())
+
+    def start(self, arguments: Sequence[Sequence[Any]]) -> list[list[Any]]:
+        """Does not wait. `arguments[i][r]` is on replica r's device, and so are the results."""
+        import jax
+
+        with reporting("run", self._function):
+            arrays = [
+                jax.make_array_from_single_device_arrays(shards[0].shape, self._everywhere, shards)
+                for shards in map(list, arguments)
+            ]
+            return self.loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()
 
     def run_on_tiles(self, tiles: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
         """`tiles[r][i]` is argument i of replica r, and the results are indexed alike."""
         import jax
 
-        # PJRT takes an array's shards as they are, so this need not be true of their values.
-        line = jax.sharding.Mesh(np.array(self.devices), ("replica",))
-        everywhere = jax.NamedSharding(line, jax.P())
-        with self._reporting("run"), jax.enable_x64(True):
-            arguments = [
-                jax.make_array_from_single_device_arrays(
-                    pieces[0].shape,
-                    everywhere,
-                    # Copies, since XLA may write into a donated argument.
-                    jax.device_put([np.array(piece) for piece in pieces], self.devices),
-                )
-                for pieces in zip(*tiles, strict=True)
-            ]
-            results = self.loaded.execute_sharded(arguments).disassemble_into_single_device_arrays()
+        with reporting("run", self._function), jax.enable_x64(True):
+            # Copies, since XLA may write into a donated argument.
+            copies = ([*map(np.array, pieces)] for pieces in zip(*tiles, strict=True))
+            results = self.start([jax.device_put(pieces, self.devices) for pieces in copies])
             return [[np.asarray(shards[r]) for shards in results] for r in range(len(tiles))]

@@ -1,0 +1,77 @@
+"""Programs on several meshes, on MPI, as native code and on XLA."""
+
+import os
+import subprocess
+
+import ml_dtypes
+import numpy as np
+import pytest
+from drivers import AWKWARD_MOVES, TWO_STAGES, counting, moves, moving, run_on, two_stages_case
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import BIN, peer_module, peer_tool
+
+from mesh_dialect import MeshError, read_module
+from mesh_dialect.backends.mpi.launch import find_mpiexec
+from mesh_dialect.dialects.context import make_context
+from mesh_dialect.passes.registry import PASSES
+
+
+@pytest.fixture(params=["mpi", "llvm", "xla"])
+def backend(request, monkeypatch):
+    peer_module("jax" if request.param == "xla" else "mpi4py")
+    if request.param == "llvm":
+        peer_tool("mlir-runner-22")
+        monkeypatch.setenv("MALLOC_PERTURB_", "165")  # Reading what is freed gives a wrong result.
+    return request.param
+
+
+def test_a_pipeline_gives_numpys_values(backend):
+    inputs, expected = two_stages_case()
+    results = run_on(backend, read_module(TWO_STAGES.read_text()), inputs)
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-5)
+
+
+def check_moves(backend, cases):
+    inputs = [counting(case[-1], np.int32) for case in cases]
+    for result, given_ in zip(run_on(backend, moving(cases, "i32"), inputs), inputs, strict=True):
+        np.testing.assert_array_equal(result, given_)
+
+
+def test_awkward_moves(backend):
+    check_moves(backend, AWKWARD_MOVES)
+
+
+@pytest.mark.skipif(not os.environ.get("ALL_NATIVE"), reason="set ALL_NATIVE=1")
+@given(cases=st.lists(moves(devices=6), min_size=25, max_size=25))
+@settings(max_examples=4)
+def test_random_moves(backend, cases):
+    check_moves(backend, cases)
+
+
+def test_xla_keeps_every_bit_of_a_narrow_float():
+    peer_module("jax")
+    case = (*AWKWARD_MOVES[0][:-1], (256, 256))
+    bits = counting(case[-1], np.uint16)
+    (result,) = run_on("xla", moving([case], "bf16"), [bits.view(ml_dtypes.bfloat16)])
+    np.testing.assert_array_equal(result.view(np.uint16), bits)
+
+
+def test_under_mpiexec_rank_0_collects_the_results_of_every_stage():
+    peer_module("mpi4py")
+    command = [find_mpiexec(), "-n", "4", BIN / "mesh-run", TWO_STAGES, "--backend=mpi", "--check"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL
+    )
+    assert done.returncode == 0 and "the simulator gives the same" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(
+    "name, advice",
+    [("convert-mesh-to-stablehlo", "--backend xla"), ("convert-mesh-to-shard", "mpi")],
+)
+def test_what_cannot_hold_a_driver_says_so(name, advice):
+    module = read_module(TWO_STAGES.read_text(), "two.mlir")
+    with pytest.raises(MeshError, match=rf"two.mlir:\d+:\d+: .* several meshes.*{advice}"):
+        PASSES[name]()().apply(make_context(), module)
