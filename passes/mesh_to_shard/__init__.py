@@ -13,6 +13,7 @@ from mesh_dialect.dialects.shard import MESH_NAMES, ShardDialect
 from mesh_dialect.ir.attributes import ReductionAttr
 from mesh_dialect.ir.shard_op import ReshardOp
 from mesh_dialect.ir.shardings import SHARDINGS
+from mesh_dialect.ir.tasks import refuse_drivers
 from mesh_dialect.passes.base import AtomicPass
 from mesh_dialect.passes.mesh_to_shard.annotations import write_annotations
 from mesh_dialect.passes.mesh_to_shard.linalg import upgrade_linalg
@@ -35,6 +36,8 @@ class MeshToShardPass(AtomicPass):
     name = "convert-mesh-to-shard"
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
+        advice = "lower it with convert-mesh-to-mpi"
+        refuse_drivers(module, f"the shard dialect cannot move data between them; {advice}")
         import_reshards(module)
         staged = (
             op for op in module.walk() if SHARDINGS in op.attributes or op.name == ReshardOp.name
