@@ -27,6 +27,8 @@ ESTIMATE_BUDGET = 200
 """For a quick upper bound. It leaves axes whole, so it takes as long on any number of devices."""
 _LARGE_MESH_BUDGET = 6_000
 _MOST_ATOMS_TO_SEARCH = 6
+_MACHINE_BUDGET, _MOST_ATOMS_ON_A_MACHINE = 1_000, 3
+"""No path meets the lower bound on a machine's links, so every search there takes its budget."""
 _UNREACHABLE = 1 << 200
 
 
@@ -173,6 +175,8 @@ def _best_path(request: Request, budget: int) -> tuple[Space, list[Move]]:
     choices = list(dict.fromkeys(choices))
     if len(choices[-1]) > _MOST_ATOMS_TO_SEARCH:
         budget = min(budget, _LARGE_MESH_BUDGET)
+    most_atoms = _MOST_ATOMS_ON_A_MACHINE if request.machine else _MOST_ATOMS_TO_SEARCH
+    budget = min(budget, _MACHINE_BUDGET) if request.machine else budget
 
     def rank(space: Space, path: list[Move]) -> PathCost:
         cost, collectives, peak = path_cost(path)
@@ -193,7 +197,7 @@ def _best_path(request: Request, budget: int) -> tuple[Space, list[Move]]:
         assert best is not None
         if best[0] <= ideal:
             break
-        searchable = atoms is coarse or len(atoms) <= _MOST_ATOMS_TO_SEARCH
+        searchable = atoms is coarse or len(atoms) <= most_atoms
         if searchable and (path := better_path(space, best[0], budget)) is not None:
             best = rank(space, path), space, path
     assert best is not None
