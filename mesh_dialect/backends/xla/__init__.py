@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.schedule import unroll
-from mesh_dialect.backends.xla.executable import Executable, import_jax, reporting
+from mesh_dialect.backends.xla.executable import Executable, local_devices, reporting
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.tasks import is_driver
 from mesh_dialect.runtime.driver import absent
@@ -21,15 +21,7 @@ def run_on_xla(
 ) -> list[list[np.ndarray]]:
     """A `Backend`. Dynamic dimensions take their sizes from `tiles`."""
     function = find_function(module, entry)
-    jax = import_jax(max(mesh.devices) + 1, function)
-    by_id = {device.id: device for device in jax.local_devices()}
-    if missing := [device for device in mesh.devices if device not in by_id]:
-        raise MeshError(
-            f"the mesh needs device {missing[0]}, but XLA has {len(by_id)} on "
-            f"{jax.default_backend()}; for CPU devices set JAX_PLATFORMS=cpu and "
-            f"JAX_NUM_CPU_DEVICES={max(mesh.devices) + 1}",
-            function,
-        )
+    by_id = local_devices(mesh.devices, function)
     held = [tiles[position] for position in range(mesh.size)]
     if is_driver(function):
         return _run_driver(module, function, by_id, dict(zip(mesh.devices, held, strict=True)))

@@ -27,6 +27,7 @@ Shards = Mapping[int, Any]
 """A value's tiles by global device id, each a `jax.Array` on that device."""
 _Region = tuple[tuple[int, ...], tuple[int, ...]]
 """A corner and a shape."""
+_Shapes = tuple[tuple[int, ...], ...]
 
 
 def _as_bits(array: Any) -> Any:
@@ -63,8 +64,7 @@ class DriverExecutable:
     def __init__(self, module: ModuleOp, schedule: Schedule, devices: Mapping[int, Any]) -> None:
         """`devices` gives JAX's device for each global id."""
         self._module, self.schedule, self._devices = module, schedule, devices
-        self.executables: dict[tuple[FuncOp, tuple[tuple[int, ...], ...]], Executable] = {}
-        """By task and the shapes of its arguments. Each is compiled when it is first called."""
+        self._executables: dict[tuple[FuncOp, _Shapes], Executable] = {}
         self._routes: dict[TransferOp, Route] = {}
         self._scalars: dict[tuple[object, ...], Any] = {}
 
@@ -95,14 +95,25 @@ class DriverExecutable:
             self._scalars[key] = jax.device_put(number, self._devices[device])
         return self._scalars[key]
 
+    def compile_all(self) -> dict[str, Executable]:
+        """By the names of the tasks, whose shapes must be static. A run compiles them as it goes."""
+        calls = {s.callee.sym_name.data: s for s in self.schedule.steps if isinstance(s, Call)}
+        return {
+            name: self._compiled(call, tuple(tuple(static_shape(v)) for v in call.op.operands))
+            for name, call in calls.items()
+        }
+
+    def _compiled(self, step: Call, shapes: _Shapes) -> Executable:
+        if (key := (step.callee, shapes)) not in self._executables:
+            name, mesh = step.callee.sym_name.data, self.schedule.meshes[step.mesh]
+            self._executables[key] = Executable(self._module, name, mesh, self._devices, shapes)
+        return self._executables[key]
+
     def _call(self, step: Call, operands: Sequence[Shards]) -> list[Shards]:
         mesh = self.schedule.meshes[step.mesh]
         shapes = tuple(operand[mesh.devices[0]].shape for operand in operands)
-        if (key := (step.callee, shapes)) not in self.executables:
-            name = step.callee.sym_name.data
-            self.executables[key] = Executable(self._module, name, mesh, self._devices, shapes)
         replicas = [[operand[device] for device in mesh.devices] for operand in operands]
-        results = self.executables[key].start(replicas)
+        results = self._compiled(step, shapes).start(replicas)
         return [dict(zip(mesh.devices, shards, strict=True)) for shards in results]
 
     def _transfer(self, op: TransferOp, source: Shards) -> Shards:

@@ -43,6 +43,20 @@ def import_jax(devices: int, at: Operation | None = None) -> Any:
     return jax
 
 
+def local_devices(ids: Sequence[int], at: Operation) -> dict[int, Any]:
+    """JAX's devices by their ids, among which are all of `ids`."""
+    jax = import_jax(max(ids) + 1, at)
+    by_id = {device.id: device for device in jax.local_devices()}
+    if missing := [device for device in ids if device not in by_id]:
+        raise MeshError(
+            f"the mesh needs device {missing[0]}, but XLA has {len(by_id)} on "
+            f"{jax.default_backend()}; for CPU devices set JAX_PLATFORMS=cpu and "
+            f"JAX_NUM_CPU_DEVICES={max(ids) + 1}",
+            at,
+        )
+    return by_id
+
+
 @contextmanager
 def reporting(verb: str, function: FuncOp) -> Iterator[None]:
     try:

@@ -5,6 +5,7 @@ place of a lowered one. CI runs the private names of this package on two release
 """
 
 import inspect
+import os
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ def partition_jit(
     function: Any = None,
     /,
     *example_args: Any,
+    plan: str | os.PathLike[str] | None = None,
     machine: Any = None,
     memory_limit: int | str | None = None,
     pass_options: dict[str, Any] | None = None,
@@ -21,13 +23,14 @@ def partition_jit(
     """`jax.jit`, with our partitioner in place of XLA's. It takes `jax.jit`'s options.
 
     `function` may be jitted already. Example arguments, as arrays or `jax.ShapeDtypeStruct`s, fix
-    the shapes and partition it at once. `pass_options` are `mesh-partition`'s.
+    the shapes and partition it at once. `pass_options` are `mesh-partition`'s. `plan` is the path
+    of a sharding plan; it, or shardings on different devices, may put the function on sub-meshes.
     """
     import jax
 
     from mesh_dialect.frontends.jax.function import JittedFunction
 
-    stated = {"machine": machine, "memory_limit": memory_limit}
+    stated = {"plan": plan, "machine": machine, "memory_limit": memory_limit}
     stated = {name: value for name, value in stated.items() if value is not None}
     if function is None:
         return partial(partition_jit, pass_options={**(pass_options or {}), **stated}, **kwargs)

@@ -1,5 +1,6 @@
 """What `partition_jit` returns: a program for each kind of arguments, and the choice among them."""
 
+import os
 from collections.abc import Sequence
 from functools import update_wrapper
 from types import MethodType
@@ -13,6 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.frontends.jax.nesting import call_traced
 from mesh_dialect.frontends.jax.program import Program
+from mesh_dialect.frontends.jax.stages import StagedProgram, span_several_meshes
 from mesh_dialect.frontends.reporting import report_on
 
 
@@ -54,9 +56,11 @@ class JittedFunction:
         self, jitted: Any, options: dict[str, Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         update_wrapper(self, jitted, updated=())
-        self._jitted, self._options = jitted, options
-        self._programs: dict[Any, Program] = {}
-        self._last: Program | None = None
+        self._jitted, self._options = jitted, dict(options)
+        plan = self._options.pop("plan", None)
+        self._plan = None if plan is None else os.fspath(plan)
+        self._programs: dict[Any, Program | StagedProgram] = {}
+        self._last: Program | StagedProgram | None = None
         self._examples: _Kind | None = None
         if args or kwargs:
             self._program_for(args, kwargs)
@@ -91,25 +95,54 @@ class JittedFunction:
 
     def _program_for(
         self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Program, Any, list[Any]]:
+    ) -> tuple[Program | StagedProgram, Any, list[Any]]:
         kind, leaves = self._flatten(args, kwargs)
         if self._examples is not None:
             self._require_like_examples(kind, self._examples)
             return self._program, kind.tree, leaves
-        shardings = (
+        shardings = tuple(
             None if isinstance(v, jax.core.Tracer) else _committed_sharding(v) for v in leaves
         )
-        key = kind, tuple(shardings), config.trace_context()
+        key = kind, shardings, config.trace_context()
+        if self._plan is not None:  # It places the arguments, wherever they come from.
+            key = (
+                kind[:2],
+                *((aval.shape, aval.dtype, aval.weak_type) for aval in kind.avals),
+                key[2],
+            )
         if key not in self._programs:
-            self._programs[key] = Program(self._jitted.trace(*args, **kwargs), self._options)
+            staged = self._staged(args, kwargs, kind, shardings)
+            self._programs[key] = staged or Program(
+                self._jitted.trace(*args, **kwargs), self._options
+            )
         self._last = self._programs[key]
         return self._last, kind.tree, leaves
+
+    def _staged(
+        self, args: Sequence[Any], kwargs: dict[str, Any], kind: _Kind, committed: Sequence[Any]
+    ) -> StagedProgram | None:
+        """None for what JAX itself can lower."""
+        info = self._jitted._jit_info
+        stated = [*committed, *info.in_shardings_leaves, *info.out_shardings_leaves]
+        if self._plan is None and not span_several_meshes(stated):
+            return None
+        # The types of arrays on different meshes would not combine.
+        plain = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in kind.avals)
+        arrays, keywords = kind.tree.unflatten(plain)
+        statics, rest = {place: value for place, _, value in kind.statics}, iter(arrays)
+        args = [statics[n] if n in statics else next(rest) for n in range(len(args))]
+        traced = self._jitted.trace(*args, **(kwargs | keywords))
+        inputs = zip(traced._params["in_shardings"], committed, strict=True)
+        stated = [s if isinstance(s, jax.sharding.Sharding) else own for s, own in inputs]
+        if self._plan is None and not span_several_meshes([*stated, *info.out_shardings_leaves]):
+            return None
+        return StagedProgram(traced, committed, self._plan, self._options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program, tree, leaves = self._program_for(args, kwargs)
         if not trace_state_clean() or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return call_traced(program, leaves)
-        if self._examples is not None:
+        if self._examples is not None and isinstance(program, Program):
             leaves = [*map(_placed, leaves, self._example_shardings, program.shardings)]
         args, kwargs = tree.unflatten(leaves)
         return program.compiled(*args, **kwargs)
@@ -129,7 +162,7 @@ class JittedFunction:
         self._jitted.clear_cache()
 
     @property
-    def _program(self) -> Program:
+    def _program(self) -> Program | StagedProgram:
         try:
             return self._last or self._program_for((), {})[0]
         except TypeError:
@@ -143,7 +176,7 @@ class JittedFunction:
     @property
     def stablehlo(self) -> str:
         """What XLA compiles."""
-        return self._program.lowered.as_text()
+        return self._program.stablehlo
 
     @property
     def input_shardings(self) -> Any:

@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 
 from mesh_dialect.diagnostics import MeshError, warn
 from mesh_dialect.frontends.jax.program import Program
+from mesh_dialect.frontends.jax.stages import StagedProgram, refuse_lowering
 
 _call = Primitive("partitioned_call")
 _call.multiple_results = True
@@ -62,7 +63,9 @@ def _is_stacked(jaxpr: Any) -> bool:
     return any(getattr(aval, "is_high", False) for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
 
 
-def call_traced(program: Program, leaves: Sequence[Any]) -> Any:
+def call_traced(program: Program | StagedProgram, leaves: Sequence[Any]) -> Any:
+    if isinstance(program, StagedProgram):
+        refuse_lowering()
     if program.manual is None:
         if jax.device_count() > 1:
             warn(

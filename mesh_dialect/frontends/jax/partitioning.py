@@ -1,5 +1,6 @@
 """Partitioning so that every argument and result can be a `jax.Array`."""
 
+from collections.abc import Sequence
 from itertools import takewhile
 from math import prod
 from typing import Any
@@ -54,7 +55,7 @@ def _can_state(shape: tuple[int, ...], mesh: Mesh, sharding: Sharding) -> bool:
     return holders is None and not any(axis.size for axis in restated.axes)
 
 
-def _annotate(function: FuncOp, number: int, placement: Placement) -> None:
+def annotate(function: FuncOp, number: int, placement: Placement) -> None:
     """`number` counts the arguments, then the results."""
     end, count = function.get_return_op(), len(function.args)
     assert end is not None
@@ -106,15 +107,43 @@ def partition_for_jax(
         if any(restate_on_mesh(home, meshes[name], own)[1] for name, own in placements):
             _restate_on_main_mesh(annotated)
             continue
-        unsuited = False
-        for number, tensor in enumerate(tensors):
-            if tensor is not None and number in undecided:
-                name, chosen = tensor.placement
-                nearest = nearest_for_jax(tensor, meshes[name])
-                if not _can_state(shapes[number], meshes[name], nearest):
-                    nearest = REPLICATED
-                if nearest != chosen:
-                    _annotate(find_function(annotated, "main"), number, Placement(name, nearest))
-                    undecided, unsuited = undecided - {number}, True
-        if not unsuited:
+        if not _fix_unsuited(annotated, tensors, meshes, undecided, shapes):
+            return module
+
+
+def _fix_unsuited(
+    annotated: ModuleOp,
+    tensors: Sequence[GlobalTensor | None],
+    meshes: dict[str, Mesh],
+    undecided: set[int],
+    shapes: Sequence[tuple[int, ...]] = (),
+) -> bool:
+    """Annotates those of the `undecided` that JAX cannot take. Says whether there were any."""
+    count = len(undecided)
+    for number, tensor in enumerate(tensors):
+        if tensor is not None and number in undecided:
+            name, chosen = tensor.placement
+            nearest = nearest_for_jax(tensor, meshes[name])
+            if shapes and not _can_state(shapes[number], meshes[name], nearest):
+                nearest = REPLICATED
+            if nearest != chosen:
+                annotate(find_function(annotated, "main"), number, Placement(name, nearest))
+                undecided.remove(number)
+    return len(undecided) < count
+
+
+def partition_stages(annotated: ModuleOp, partition: PartitionPass) -> ModuleOp:
+    """As `partition_for_jax`, for a function that `mesh.shard` places, on any meshes."""
+    main = find_function(annotated, "main")
+    returned = (main.get_return_op() or main).operands
+    users = ([use.operation for use in argument.uses] for argument in main.args)
+    stated = [any(isinstance(op, ShardOp) and not op.for_users for op in own) for own in users]
+    stated += (isinstance(value.owner, ShardOp) for value in returned)
+    undecided = {number for number, is_stated in enumerate(stated) if not is_stated}
+    while True:
+        partition.apply(make_context(), module := annotated.clone())
+        interface = read_interface(find_function(module, "main"))
+        assert interface is not None
+        tensors = (*interface.arguments, *interface.results)
+        if not _fix_unsuited(annotated, tensors, meshes_of(module), undecided):
             return module

@@ -15,6 +15,12 @@ from mesh_dialect.machine.files import preset_for
 from mesh_dialect.passes.partition import PartitionPass
 
 
+def partition_pass_for(device: Any, options: dict[str, Any]) -> PartitionPass:
+    # CPU devices stand in for others, so their speeds would mislead.
+    known = None if device.platform == "cpu" else preset_for(device.device_kind)
+    return PartitionPass(**{"machine": known, **options})
+
+
 class Program:
     def __init__(self, traced: Any, options: dict[str, Any]) -> None:
         lowered = traced.lower()
@@ -22,9 +28,7 @@ class Program:
         if not devices:
             raise MeshError("cannot run on an abstract mesh; give the shardings one with devices")
         platform = devices[0].platform
-        # CPU devices stand in for others, so their speeds would mislead.
-        known = None if platform == "cpu" else preset_for(devices[0].device_kind)
-        self.partition = PartitionPass(**{"machine": known, **options})
+        self.partition = partition_pass_for(devices[0], options)
         text = lowered.as_text(debug_info=True)
         if "@CustomSPMDPartitioning" in text:
             lowered = with_user_partitions(traced, lowered, self.partition)
@@ -36,6 +40,10 @@ class Program:
             self.manual = ManualProgram(self.module, len(devices), platform)
             self.lowered = _with_module(lowered, self.manual.in_place_of(original))
         self.jaxpr = traced.jaxpr
+
+    @property
+    def stablehlo(self) -> str:
+        return self.lowered.as_text()
 
     @cached_property
     def compiled(self) -> Any:
