@@ -10,7 +10,6 @@ from xdsl.dialects.func import FuncOp
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.schedule import unroll
 from mesh_dialect.backends.xla.executable import Executable, local_devices, reporting
-from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.tasks import is_driver
 from mesh_dialect.runtime.driver import absent
 from mesh_dialect.sharding.mesh import Mesh

@@ -3,7 +3,8 @@
 Calls and copies are queued on the devices, which run them as their operands arrive.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -60,9 +61,32 @@ def _joiner(shape: tuple[int, ...], regions: tuple[_Region, ...]) -> Callable[..
     return jax.jit(join)
 
 
+def _donors(schedule: Schedule, donated: Collection[int]) -> dict[FuncOp, set[int]]:
+    """The operands of each task that no call of it leaves in use, so results may overwrite them."""
+    in_use = {slot for i, slot in enumerate(schedule.arguments) if i not in donated}
+    for step in schedule.steps:
+        if isinstance(step, Send) and step.op.route.kept:  # Its two ends may share a buffer.
+            in_use.update((step.operand, step.result))
+    donors: dict[FuncOp, set[int]] = {}
+    for step, released in zip(schedule.steps, schedule.released, strict=True):
+        if isinstance(step, Call):
+            reads = Counter(step.operands)
+            ending = {slot for slot in released if reads[slot] == 1 and slot.mesh} - in_use
+            free = {i for i, slot in enumerate(step.operands) if slot in ending}
+            donors[step.callee] = donors.get(step.callee, free) & free
+    return donors
+
+
 class DriverExecutable:
-    def __init__(self, module: ModuleOp, schedule: Schedule, devices: Mapping[int, Any]) -> None:
-        """`devices` gives JAX's device for each global id."""
+    def __init__(
+        self,
+        module: ModuleOp,
+        schedule: Schedule,
+        devices: Mapping[int, Any],
+        donated: Collection[int] = (),
+    ) -> None:
+        """`devices` has JAX's device for each id. A run may overwrite `donated` arguments."""
+        self._donors = _donors(schedule, donated)
         self._module, self.schedule, self._devices = module, schedule, devices
         self._executables: dict[tuple[FuncOp, _Shapes], Executable] = {}
         self._routes: dict[TransferOp, Route] = {}
@@ -96,7 +120,7 @@ class DriverExecutable:
         return self._scalars[key]
 
     def compile_all(self) -> dict[str, Executable]:
-        """By the names of the tasks, whose shapes must be static. A run compiles them as it goes."""
+        """By task, for static shapes. Otherwise a run compiles each when it first calls it."""
         calls = {s.callee.sym_name.data: s for s in self.schedule.steps if isinstance(s, Call)}
         return {
             name: self._compiled(call, tuple(tuple(static_shape(v)) for v in call.op.operands))
@@ -106,7 +130,9 @@ class DriverExecutable:
     def _compiled(self, step: Call, shapes: _Shapes) -> Executable:
         if (key := (step.callee, shapes)) not in self._executables:
             name, mesh = step.callee.sym_name.data, self.schedule.meshes[step.mesh]
-            self._executables[key] = Executable(self._module, name, mesh, self._devices, shapes)
+            self._executables[key] = Executable(
+                self._module, name, mesh, self._devices, shapes, self._donors[step.callee]
+            )
         return self._executables[key]
 
     def _call(self, step: Call, operands: Sequence[Shards]) -> list[Shards]:

@@ -1,18 +1,19 @@
 """A per-device function, compiled by XLA for the devices of a mesh."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, BoolAttr, DictionaryAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.calls import find_function
+from mesh_dialect.analysis.donation import DONOR
 from mesh_dialect.descriptions.elementwise.stablehlo import is_callback
 from mesh_dialect.diagnostics import MeshError, warn
 from mesh_dialect.dialects.printer import print_module
@@ -66,6 +67,14 @@ def reporting(verb: str, function: FuncOp) -> Iterator[None]:
         raise MeshError(f"XLA cannot {verb} @{function.sym_name.data}: {cause}", function) from None
 
 
+def _donate(function: FuncOp, donors: Collection[int]) -> None:
+    given = function.arg_attrs or [DictionaryAttr({})] * len(function.args)
+    function.arg_attrs = ArrayAttr(
+        DictionaryAttr({**own.data, DONOR: BoolAttr.from_bool(True)}) if i in donors else own
+        for i, own in enumerate(given)
+    )
+
+
 class Executable:
     """Replica r runs on the device at position r of the mesh."""
 
@@ -76,7 +85,9 @@ class Executable:
         mesh: Mesh,
         devices_by_id: Mapping[int, Any],
         shapes: Sequence[tuple[int, ...]] | None = None,
+        donors: Collection[int] = (),
     ) -> None:
+        """Results may overwrite the arguments `donors`, and those that the function donates."""
         from jax.extend.backend import get_compile_options
 
         self._function = find_function(module, entry)
@@ -85,6 +96,8 @@ class Executable:
         for call in [op for op in exported.walk() if is_callback(op) and not op.results]:
             warn("this callback is skipped, since its Python function is not in the file", call)
             Rewriter.erase_op(call)
+        if donors:
+            _donate(find_function(exported, "main"), donors)
         verify_module(exported)
         self.text = print_module(exported)
         if "@lapack_" in self.text:

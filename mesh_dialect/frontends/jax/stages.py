@@ -109,10 +109,11 @@ class StagedProgram:
         self.shardings = [self._named(tensor) for tensor in interface.arguments if tensor]
         self._result_shardings = [*map(self._named, self._results)]
         self._home = find_mesh(self._main, interface.meshes[0])
+        donated = [i for i, is_donated in enumerate(traced._params["donated_invars"]) if is_donated]
         self._executable: DriverExecutable | Executable = (
-            DriverExecutable(self.module, unroll(self._main), self._devices)
+            DriverExecutable(self.module, unroll(self._main), self._devices, donated)
             if is_driver(self._main)
-            else Executable(self.module, "main", self._home, self._devices)
+            else Executable(self.module, "main", self._home, self._devices, donors=donated)
         )
 
     def _state(self, module: ModuleOp, number: int, sharding: Any) -> None:
