@@ -36,13 +36,16 @@ def _spread(assignment: Assignment, first: Node, choice: Choice) -> Assignment:
     return proposal
 
 
+def is_small(problem: Problem) -> bool:
+    """Whether a thorough search is affordable."""
+    return len(problem.graph.nodes) <= tuning.MOST_OPS_TO_LIST and not problem.costs.is_rough
+
+
 def offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:
     """Matmuls first, then the ops that pay most for communication. The first op is the offer's."""
     mesh, paying = problem.costs.mesh, Counter[Node]()
-    is_small = len(problem.graph.nodes) <= tuning.MOST_OPS_TO_LIST and not problem.costs.is_rough
-    if not (
-        is_small and mesh.is_static and mesh.rank - mesh.shape.count(1) <= tuning.MOST_AXES_TO_LIST
-    ):
+    axes = mesh.rank - mesh.shape.count(1)
+    if not (is_small(problem) and mesh.is_static and axes <= tuning.MOST_AXES_TO_LIST):
         return
     for value in problem.graph.values:
         if (cost := value.cost(assignment)) >= tuning.NOTABLE_BYTES * BYTE:

@@ -235,6 +235,11 @@ class Choice:
         self._neighbours: dict[object, Choice | None] = {}
         self._changes: dict[Choice, list[tuple[int, int, Axes]]] = {}
 
+    @cached_property
+    def elements(self) -> list[int]:
+        """Of the tile at each port."""
+        return [prod(self.tile(port)) for port in range(len(self.ids))]
+
     @property
     def portable(self) -> bool:
         return self.signature.costs.portable

@@ -1,9 +1,11 @@
 """What the solver pays: integers in which bytes come first, then collectives, then any change."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from itertools import permutations
+from itertools import permutations, takewhile
 from math import prod
+from operator import eq
+from typing import NamedTuple
 
 from mesh_dialect.analysis.fusion import collective_scratch
 from mesh_dialect.ir.manual import free_mesh
@@ -13,7 +15,7 @@ from mesh_dialect.passes.solver import tuning
 from mesh_dialect.resharding.cost import seconds_taken
 from mesh_dialect.resharding.planner import ESTIMATE_BUDGET, plan
 from mesh_dialect.resharding.space import NOMINAL_AXIS, NOMINAL_DIMENSION, Request
-from mesh_dialect.sharding.mesh import Axes, Mesh, Shape
+from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, Shape
 from mesh_dialect.sharding.sharding import REPLICATED, Sharding
 from mesh_dialect.sharding.tiles import ceil_div
 
@@ -24,6 +26,17 @@ BYTE = 1 << 28
 ShardingId = int
 Route = tuple[tuple[ShardingId, ShardingId], ...]
 """(from, to) for each copy of a value, in an order in which they can be made."""
+
+
+class _Change(NamedTuple):
+    """What any reshard between two shardings has to do."""
+
+    terms: int
+    """The partial sums that meet in each element."""
+    axes: Axes
+    """Those along which data moves."""
+    is_disjoint: bool
+    """Some device holds nothing of its new tile."""
 
 
 class CostModel:
@@ -43,12 +56,15 @@ class CostModel:
         self._ids: dict[Sharding, ShardingId] = {}
         self._tensors: dict[tuple[Shape, int, tuple[int, ...]], Tensor] = {}
         self.replicated = self.id_of(REPLICATED)
+        self.plans_made = 0
+        """How often the planner was asked. Each time, a guess may have become exact."""
+        self._changes: dict[tuple[ShardingId, ShardingId], _Change] = {}
 
     def id_of(self, sharding: Sharding) -> ShardingId:
-        if sharding not in self._ids:
-            self._ids[sharding] = len(self.shardings)
+        if (number := self._ids.get(sharding)) is None:
+            number = self._ids[sharding] = len(self.shardings)
             self.shardings.append(sharding)
-        return self._ids[sharding]
+        return number
 
     def tensor(self, shape: Shape, element_bytes: int, manual: tuple[int, ...] = ()) -> "Tensor":
         key = shape, element_bytes, manual
@@ -59,7 +75,21 @@ class CostModel:
     def parts(self, axes: Axes) -> int:
         return prod(self.mesh.axis_size(a) or NOMINAL_AXIS for a in axes if not a.is_unsplit)
 
-    def of(self, sent: Fraction, collectives: int, seconds: float | None) -> int:
+    def change(self, source: ShardingId, target: ShardingId) -> _Change:
+        if (known := self._changes.get((source, target))) is None:
+            old, new = self.shardings[source], self.shardings[target]
+            reduced = tuple(a for a in old.partial if not any(map(a.clashes_with, new.partial)))
+            leaving, is_disjoint = [], False
+            for d, axes in enumerate(old.split):
+                kept = sum(takewhile(bool, map(eq, axes, new.split_of(d))))
+                leaving += (a for a in axes[kept:] if not any(map(a.clashes_with, new.partial)))
+                ends = axes[kept : kept + 1] + new.split_of(d)[kept : kept + 1]
+                is_disjoint |= len(ends) == 2 and ends[0].number != ends[1].number
+            known = _Change(self.parts(reduced), tuple(sorted((*reduced, *leaving))), is_disjoint)
+            self._changes[source, target] = known
+        return known
+
+    def of(self, sent: Fraction | float, collectives: int, seconds: float | None) -> int:
         amount = round(sent * BYTE) if seconds is None else self.of_seconds(seconds)
         return amount + collectives * COLLECTIVE
 
@@ -68,7 +98,7 @@ class CostModel:
         speeds = [self.machine.memory_bandwidth] if self.machine else self.mesh.bandwidths
         return round(seconds * max(speeds or ()) * BYTE)
 
-    def of_collective(self, sent: Fraction, axes: Axes) -> int:
+    def of_collective(self, sent: Fraction | float, axes: Axes) -> int:
         seconds = seconds_taken(self.mesh, axes, sent, self.machine)
         return self.of(sent, int(sent > 0), seconds)
 
@@ -84,6 +114,8 @@ class Tensor:
         """The mesh axes along which devices hold unrelated values, so that nothing may use them."""
         self._costs: dict[tuple[ShardingId, ShardingId], int] = {}
         self._routes: dict[tuple[ShardingId, frozenset[ShardingId]], tuple[int, Route]] = {}
+        self._guesses: dict[tuple[ShardingId, ShardingId], int] = {}
+        self._guessed_routes: dict[tuple[ShardingId, frozenset[ShardingId]], int] = {}
         self._scratch: dict[tuple[ShardingId, ShardingId], int] = {}
         self._bytes: dict[ShardingId, int] = {}
         self._tiles: dict[ShardingId, tuple[int, ...]] = {}
@@ -116,8 +148,35 @@ class Tensor:
         if (cost := self._costs.get((source, target))) is None:
             found = plan(self.request(source, target), self.costs.budget)
             cost = self.costs.of(found.bytes_sent, found.collectives, found.seconds) + LOCAL_STEP
-            self._costs[source, target] = cost
+            self._costs[source, target] = self._guesses[source, target] = cost
+            self._guessed_routes.clear()
+            self.costs.plans_made += 1
         return cost
+
+    def is_planned(self, source: ShardingId, target: ShardingId) -> bool:
+        return (source, target) in self._costs
+
+    def guess(self, source: ShardingId, target: ShardingId) -> int:
+        """`cost` if that is known, or else an optimistic figure that spares asking the planner."""
+        if source == target:
+            return 0
+        if (cost := self._guesses.get((source, target))) is None:
+            cost = self._guesses[source, target] = self._least_cost(source, target) + LOCAL_STEP
+        return cost
+
+    def _least_cost(self, source: ShardingId, target: ShardingId) -> int:
+        """Of one collective that moves only what devices lack, over the links of all its axes."""
+        costs, tile = self.costs, self.tile_bytes(target)
+        terms, axes, is_disjoint = costs.change(source, target)
+        if not axes or costs.shardings[target].partial:
+            return 0
+        if terms > 1:  # An element's terms must meet, and then reach each device that wants it.
+            devices = costs.parts(tuple(map(Axis, range(costs.mesh.rank))))
+            sent = tile + (terms - 2) * self.tile_bytes(costs.replicated) / devices
+        else:
+            held = prod(map(min, self.tile(source), self.tile(target))) * self.element_bytes
+            sent = tile if is_disjoint else tile - held
+        return costs.of_collective(sent, axes)
 
     def scratch_bytes(self, source: ShardingId, target: ShardingId) -> int:
         """What a reshard holds at its fullest, beyond its operand and its result."""
@@ -136,17 +195,28 @@ class Tensor:
     def route(self, source: ShardingId, targets: frozenset[ShardingId]) -> tuple[int, Route]:
         """Each target is made once, from whichever copy so far is nearest."""
         if (known := self._routes.get((source, targets))) is None:
-            others = sorted(targets - {source}, key=lambda t: (-self.cost(source, t), t))
-            orders = (
-                permutations(others) if len(others) <= tuning.MOST_COPIES_TO_ORDER else [others]
-            )
-            known = min((self._in_order(source, order) for order in orders), key=lambda r: r[0])
-            self._routes[source, targets] = known
+            known = self._routes[source, targets] = _cheapest_route(source, targets, self.cost)
         return known
 
-    def _in_order(self, source: ShardingId, order: Sequence[ShardingId]) -> tuple[int, Route]:
+    def guess_route(self, source: ShardingId, targets: frozenset[ShardingId]) -> int:
+        if (cost := self._guessed_routes.get((source, targets))) is None:
+            cost = _cheapest_route(source, targets, self.guess)[0]
+            self._guessed_routes[source, targets] = cost
+        return cost
+
+
+def _cheapest_route(
+    source: ShardingId,
+    targets: frozenset[ShardingId],
+    cost: Callable[[ShardingId, ShardingId], int],
+) -> tuple[int, Route]:
+    def in_order(order: Sequence[ShardingId]) -> tuple[int, Route]:
         copies, route = [source], []
         for target in order:
-            route.append((min(copies, key=lambda copy: self.cost(copy, target)), target))
+            route.append((min(copies, key=lambda copy: cost(copy, target)), target))
             copies.append(target)
-        return sum(self.cost(*step) for step in route), tuple(route)
+        return sum(cost(*step) for step in route), tuple(route)
+
+    others = sorted(targets - {source}, key=lambda target: (-cost(source, target), target))
+    orders = permutations(others) if len(others) <= tuning.MOST_COPIES_TO_ORDER else [others]
+    return min(map(in_order, orders), key=lambda route: route[0])

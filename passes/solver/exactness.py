@@ -42,6 +42,13 @@ def _distinct(array: "ndarray") -> "ndarray":
     return array[tuple(slice(None if stride else 1) for stride in array.strides)]
 
 
+def _shrinks(factors: Any, way: Linear, may_negate: bool) -> Any:
+    """Of a number, or of each in an array."""
+    sizes = abs(factors)
+    shrinks = (sizes >= 1) & (sizes < float("inf")) if way.divides else sizes <= 1
+    return shrinks & (factors.imag == 0) & (may_negate | (factors.real > 0))
+
+
 def _allows_reassociation(op: Operation) -> bool:
     flags = op.get_attr_or_prop("fastmath")
     return isinstance(flags, FastMathFlagsAttr) and FastMathFlag.REASSOC in flags.data
@@ -108,6 +115,8 @@ class _Exactness:
 
     def allows(self, node: Node, choice: Choice) -> bool:
         rule, kind = node.signature.rule, choice.kind
+        if rule.partly_updated is None and not any(choice.shares[node.signature.factors :]):
+            return True
         kept, reduces = rule.partly_updated, any(choice.shares[f] for f in rule.reduced)
         if reduces and kept is not None and not _survives(node.ports[kept], self._copied[False]):
             return False
@@ -164,7 +173,12 @@ class _Exactness:
                 body.args[port] for port in way.operands if port < len(body.args)
             }
             steps = list(self._linear_steps(op, sums)) or steps
-        return all(self._is_harmless(*step, sources, may_negate) for step in steps)
+        splats = {
+            ssa: value.splat
+            for ssa, value in zip(op.operands, node.ports, strict=False)
+            if value and value.ssa is ssa and isinstance(value.splat, float)
+        }
+        return all(self._is_harmless(*step, sources, splats, may_negate) for step in steps)
 
     def _linear_steps(
         self, op: Operation, sums: set[SSAValue]
@@ -182,6 +196,7 @@ class _Exactness:
         rule: Rule,
         way: Linear,
         sources: Mapping[SSAValue, SSAValue],
+        splats: Mapping[SSAValue, float],
         may_negate: bool,
     ) -> bool:
         """Whether `op` scales by constants only, and by none that makes a number larger."""
@@ -190,11 +205,12 @@ class _Exactness:
         for port, factor in enumerate(op.operands[: len(rule.operands)]):
             if port in way.operands or port in rule.unread or not _holds_floats(factor):
                 continue
-            if (array := self.constants.of(sources.get(factor, factor))) is None:
-                return False
-            numbers: Any = _distinct(array).astype(complex)
-            sizes = abs(numbers)
-            shrinks = (sizes >= 1) & (sizes < float("inf")) if way.divides else sizes <= 1
-            if not (shrinks & (numbers.imag == 0) & (may_negate | (numbers.real > 0))).all():
+            if (source := sources.get(factor, factor)) in splats:  # Which spares loading NumPy.
+                is_safe = _shrinks(splats[source], way, may_negate)
+            elif (array := self.constants.of(source)) is not None:
+                is_safe = _shrinks(_distinct(array).astype(complex), way, may_negate).all()
+            else:
+                is_safe = False
+            if not is_safe:
                 return False
         return may_negate or not way.negates

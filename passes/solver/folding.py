@@ -85,6 +85,7 @@ def fold(problem: Problem) -> Folding:
             readers=readers,
             rearranged_by=(),
             count=len(members),
+            usages={},
         )
         for node, port in ends:
             node.links.append((port, value))

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from math import prod
 from typing import Any, NamedTuple
 
 from xdsl.dialects.func import FuncOp
@@ -82,9 +81,7 @@ class Node:
         return verdict
 
     def work(self, choice: Choice) -> int:
-        if (port := self.work_port) is None:
-            return 0
-        return prod(self.signature.ports[port].tile(choice.ids[port])) * self.trips
+        return 0 if self.work_port is None else choice.elements[self.work_port] * self.trips
 
     def compute(self, choice: Choice) -> int:
         return self.kernel_cost(choice) * self.trips if self.kernel_cost else 0
@@ -131,6 +128,8 @@ class Value:
     readers: list[Reader] = field(default_factory=list)
     ends: list[tuple[Node, int]] = field(default_factory=list)
     """The producer and every user, also those that only take its shape."""
+    usages: dict[object, Any] = field(default_factory=dict)
+    """What `memory.usage_for` has found."""
 
     def source(self, assignment: Assignment) -> ShardingId:
         assert self.producer is not None
@@ -142,11 +141,11 @@ class Value:
 
     def cost(self, assignment: Assignment) -> int:
         """Of making each copy once."""
-        if len(self.readers) != 1:
-            return self.count * self.place.trips * self.route(assignment)[0]
-        reader = self.readers[0]
-        target = assignment[reader.node].ids[reader.port]
-        return self.count * self.place.trips * self.tensor.cost(self.source(assignment), target)
+        source = self.source(assignment)
+        for node, port, _, _, _ in self.readers:
+            if assignment[node].ids[port] != source:
+                return self.count * self.place.trips * self.route(assignment)[0]
+        return 0
 
     def is_in_branch(self, reader: Reader) -> bool:
         """Whether that use may not be reached."""

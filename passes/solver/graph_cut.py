@@ -2,6 +2,9 @@
 
 These are the fusion moves of Lempitsky et al., "Fusion Moves for Markov Random Field
 Optimization": each op either keeps its choice or switches, and a minimum cut decides for all.
+
+Planning every reshard that a cut might choose would take most of the time. So a cut starts from
+optimistic guesses, and is repeated until all that it chooses is planned.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,11 +14,9 @@ from typing import NamedTuple
 from mesh_dialect.passes.solver.choices import Choice
 from mesh_dialect.passes.solver.costs import COLLECTIVE, ShardingId
 from mesh_dialect.passes.solver.graph import Assignment, Node, Reader, Value
-from mesh_dialect.passes.solver.memory import MemoryPrice, copy_usage, source_holding, usage_of
+from mesh_dialect.passes.solver.memory import MemoryPrice, usage_for, usage_of, waiting_source
 from mesh_dialect.passes.solver.min_cut import BinaryProblem
 from mesh_dialect.passes.solver.problem import Problem
-
-_FORBIDDEN = 1 << 400
 
 
 def _values_of(nodes: Iterable[Node]) -> dict[Value, None]:
@@ -59,31 +60,45 @@ class Mover:
     approves: Callable[[], bool] = lambda: True
     """Has the last word on the assignment as a move has left it."""
     pinned: Node | None = None
+    _fruitless: set[tuple[tuple[Node, ...], tuple[Choice, ...]]] = field(default_factory=set)
+    """The proposals that have failed since the last change."""
+    _priced: dict[tuple[Value, ShardingId, ShardingId], int] = field(default_factory=dict)
 
     def apply(self, proposal: Assignment) -> list[Node]:
         """Takes the part of `proposal` that saves the most, and returns the ops that changed."""
-        nodes, assignment = [n for n in proposal if n is not self.pinned], self.assignment
-        proposal = {node: proposal[node] for node in nodes} if self.pinned else proposal
-        index = {node: i for i, node in enumerate(nodes)}
-        cut = BinaryProblem(len(nodes))
-        for i, node in enumerate(nodes):
-            cut.unary[i] += self._of_op(node, proposal[node]) - self._of_op(node, assignment[node])
-        for value in _values_of(nodes):
-            self._add_value(cut, value, proposal, index)
-        changed: list[Node] = []
-        for island in _islands([nodes[i] for i in sorted(cut.solve()) if i < len(nodes)]):
-            values = _values_of(island)
-            before, old = self._cost(island, values), {node: assignment[node] for node in island}
-            assignment.update((node, proposal[node]) for node in island)
-            saves = self._cost(island, values) < before - COLLECTIVE // 2
-            if saves and self.approves():
-                changed += island
-                continue
-            assignment.update(old)  # The cut only estimates what sharing copies saves.
-            half, by_time = len(island) // 2, sorted(island, key=lambda node: node.time)
-            for part in (by_time[:half], by_time[half:]) if saves and half else ():
-                changed += self.apply({node: proposal[node] for node in part})
+        if self.pinned in proposal:
+            proposal = {node: own for node, own in proposal.items() if node is not self.pinned}
+        if not proposal or (key := (tuple(proposal), tuple(proposal.values()))) in self._fruitless:
+            return []
+        costs, plans_made, islands = self.problem.costs, None, []
+        while plans_made != costs.plans_made:
+            chosen, plans_made = self._cut(proposal), costs.plans_made
+            # The cut only estimates what sharing copies saves.
+            islands = [island for island in _islands(chosen) if self._saves(island, proposal)]
+        changed = [node for island in islands for node in self._take(island, proposal)]
+        if not changed:
+            self._fruitless.add(key)
         return changed
+
+    def _saves(self, island: list[Node], proposal: Assignment) -> bool:
+        values, old = _values_of(island), {node: self.assignment[node] for node in island}
+        before = self._cost(island, values)
+        self.assignment.update((node, proposal[node]) for node in island)
+        after = self._cost(island, values)
+        self.assignment.update(old)
+        return after < before - COLLECTIVE // 2
+
+    def _take(self, island: list[Node], proposal: Assignment) -> list[Node]:
+        """If the whole is not approved, its earlier or its later half may be."""
+        old = {node: self.assignment[node] for node in island}
+        self.assignment.update((node, proposal[node]) for node in island)
+        if self.approves():
+            self._fruitless.clear()
+            return island
+        self.assignment.update(old)
+        half, by_time = len(island) // 2, sorted(island, key=lambda node: node.time)
+        parts = (by_time[:half], by_time[half:]) if half else ()
+        return [node for part in parts for node in self.apply({n: proposal[n] for n in part})]
 
     def _of_op(self, node: Node, choice: Choice) -> int:
         cost = choice.cost * node.trips + node.compute(choice)
@@ -97,58 +112,95 @@ class Mover:
         total = sum(self._of_op(node, self.assignment[node]) for node in nodes)
         return total + sum(value.cost(self.assignment) + self.of_memory(value) for value in values)
 
+    def _cut(self, proposal: Assignment) -> list[Node]:
+        """The ops that should take their offer."""
+        nodes, assignment = list(proposal), self.assignment
+        index, cut = {node: i for i, node in enumerate(nodes)}, BinaryProblem(len(nodes))
+        for i, (node, choice) in enumerate(proposal.items()):
+            old = assignment[node]
+            if choice.cost or old.cost or node.kernel_cost or self.prices.work:
+                cut.add_cost(i, self._of_op(node, choice) - self._of_op(node, old))
+        price = self._price_with_memory if self.prices.memory else _price
+        for value in _values_of(nodes):
+            producer = value.producer
+            assert producer is not None
+            p, old = index.get(producer), assignment[producer].ids[value.port]
+            new = old if p is None else proposal[producer].ids[value.port]
+            if len(value.readers) != 1:
+                self._add_shared(cut, value, p, (old, new), proposal, index)
+                continue
+            reader, port, _, _, _ = value.readers[0]
+            q, now = index.get(reader), assignment[reader].ids[port]
+            then = now if q is None else proposal[reader].ids[port]
+            if old == new and now == then:
+                continue
+            if old != now:
+                value.tensor.cost(old, now)  # What is paid today is never guessed.
+            neither = price(value, old, now)
+            if p is not None and now == then:
+                cut.add_cost(p, price(value, new, now) - neither)
+            elif q is not None and old == new:
+                cut.add_cost(q, price(value, old, then) - neither)
+            elif p is not None and q is not None:
+                apart = price(value, new, now), price(value, old, then)
+                cut.add_pair(p, q, neither, *apart, price(value, new, then))
+        return [nodes[i] for i in sorted(cut.solve()) if i < len(nodes)]
+
+    def _price_with_memory(self, value: Value, source: ShardingId, target: ShardingId) -> int:
+        if (price := self._priced.get(key := (value, source, target))) is None:
+            held = self._holding(value, source, target, value.readers)
+            price = _price(value, source, target) + held + self._waiting(value, source)
+            if source == target or value.tensor.is_planned(source, target):
+                self._priced[key] = price
+        return price
+
     def _holding(
         self, value: Value, source: ShardingId, target: ShardingId, readers: list[Reader]
     ) -> int:
-        """For `readers`, beyond what the source costs anyway."""
-        price, last = self.prices.memory, max(reader.held.last for reader in readers)
-        if source != target:
-            return value.count * price.of_usage(copy_usage(value, source, target, readers))
-        held = 0 if value.is_fused else price.of(source_holding(value, source, last))
-        return value.count * held - self._holding_source(value, source)
+        return value.count * self.prices.memory.of_usage(usage_for(value, source, target, readers))
 
-    def _holding_source(self, value: Value, source: ShardingId) -> int:
-        waits = value.readers and not value.tensor.costs.shardings[source].partial
-        first_use = value.readers[0].held.first if waits else value.born
-        return value.count * self.prices.memory.of(source_holding(value, source, first_use))
+    def _waiting(self, value: Value, source: ShardingId) -> int:
+        return value.count * self.prices.memory.of(waiting_source(value, source))
 
-    def _add_value(
-        self, cut: BinaryProblem, value: Value, proposal: Assignment, index: dict[Node, int]
+    def _add_shared(
+        self,
+        cut: BinaryProblem,
+        value: Value,
+        p: int | None,
+        sources: tuple[ShardingId, ShardingId],
+        proposal: Assignment,
+        index: dict[Node, int],
     ) -> None:
-        """Each sharding that some reader wants is paid for once."""
-        producer, tensor, weight = value.producer, value.tensor, value.place.trips * value.count
-        assert producer is not None
-        p, old, is_priced = (
-            index.get(producer),
-            value.source(self.assignment),
-            bool(self.prices.memory),
-        )
-        new = old if p is None else proposal[producer].ids[value.port]
+        """A tensor with several readers. Each sharding that some want is paid for once."""
+        tensor, weight, (old, new) = value.tensor, value.place.trips * value.count, sources
+        is_priced, guess = bool(self.prices.memory), tensor.guess
         staying: dict[ShardingId, list[Reader]] = {}
         wanting: dict[tuple[ShardingId, bool], list[Reader]] = {}
         for reader in value.readers:
-            node, port = reader.node, reader.port
+            node, port, _, _, _ = reader
             now = self.assignment[node].ids[port]
             then = proposal[node].ids[port] if node in proposal else now
+            if now != old:
+                tensor.cost(old, now)
             if now == then:
                 staying.setdefault(now, []).append(reader)
             else:
                 wanting.setdefault((now, False), []).append(reader)
                 wanting.setdefault((then, True), []).append(reader)
-        if p is not None and new != old:
+        if p is not None and new != old and (staying or is_priced):
             targets = frozenset(staying)
             for source, sign in ((new, 1), (old, -1)):
-                cost = weight * tensor.route(source, targets)[0] if targets else 0
+                cost = weight * tensor.guess_route(source, targets) if targets else 0
                 if is_priced:
-                    cost += self._holding_source(value, source)
+                    cost += self._waiting(value, source)
                     cost += sum(self._holding(value, source, *entry) for entry in staying.items())
-                cut.unary[p] += sign * cost
+                cut.add_cost(p, sign * cost)
         for (target, switched), readers in wanting.items():
             if target in staying:
                 continue
-            before, after = tensor.cost(old, target), tensor.cost(new, target)
+            before, after = guess(old, target), guess(new, target)
             for copy in staying:
-                before, after = (min(c, tensor.cost(copy, target)) for c in (before, after))
+                before, after = min(before, near := guess(copy, target)), min(after, near)
             before, after = before * weight, after * weight
             if is_priced:
                 before += self._holding(value, old, target, readers)
@@ -158,11 +210,17 @@ class Mover:
             q = index[readers[0].node]
             if len(readers) > 1:  # Then q says that any reader has switched, or that all have.
                 q = cut.add_variable()
-                for r in (index[reader.node] for reader in readers):
-                    cut.add_pair(*((r, q) if switched else (q, r)), 0, _FORBIDDEN, 0, 0)
+                for r in {index[reader.node]: None for reader in readers}:
+                    cut.forbid(*((r, q) if switched else (q, r)))
             if p is None or before == after:
-                cut.unary[q] += before if switched else -before
+                cut.add_cost(q, before if switched else -before)
             elif switched:
                 cut.add_pair(p, q, 0, 0, before, after)
             else:
                 cut.add_pair(p, q, before, after, 0, 0)
+
+
+def _price(value: Value, source: ShardingId, target: ShardingId) -> int:
+    if source == target:
+        return 0
+    return value.count * value.place.trips * value.tensor.guess(source, target)

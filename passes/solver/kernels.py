@@ -1,7 +1,6 @@
 """What a compiler makes of the graph's ops: fused chains, updates in place, and kernels to time."""
 
 from functools import cache
-from math import prod
 from typing import NamedTuple
 
 from mesh_dialect.analysis.donation import donated
@@ -85,11 +84,11 @@ class _Kernel(NamedTuple):
     def cost(self, choice: Choice) -> int:
         signature, port = choice.signature, self.work_port
         costs, tensors = signature.costs, signature.ports
-        sizes = [prod(tensor.tile(own)) for tensor, own in zip(tensors, choice.ids, strict=True)]
+        sizes = choice.elements
         share, touched = choice.work / max(signature.replicated.work, 1), max(sizes)
         if port is not None:  # A slice or an update does not touch the rest of its tensor.
             touched = sizes[port]
-            share = touched / max(prod(tensors[port].tile(costs.replicated)), 1)
+            share = touched / max(signature.replicated.elements[port], 1)
         moved = sum(min(sizes[p], touched) * tensors[p].element_bytes for p in self.stored_ports)
         assert costs.machine is not None
         flops = self.matrix_flops * share, self.vector_flops * share

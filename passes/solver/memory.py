@@ -31,6 +31,9 @@ class Usage(NamedTuple):
     drops: list[Drop]
 
 
+_NOTHING = Usage([], [])
+
+
 class MemoryPrice:
     """What it costs to hold a byte during each step: the multipliers of the bound on memory."""
 
@@ -41,29 +44,34 @@ class MemoryPrice:
         return self._until[-1] > 0
 
     def of(self, holdings: Iterable[Holding]) -> int:
-        until = self._until
-        return sum(size * (until[b + 1] - until[a]) for size, a, b in holdings if a <= b)
+        until, total = self._until, 0
+        for size, first, last in holdings:
+            if first <= last:
+                total += size * (until[last + 1] - until[first])
+        return total
 
     def of_usage(self, usage: Usage) -> int:
         """With each copy dropped wherever that pays."""
-        savings = (max(self.of(drop.freed) - drop.cost, 0) for drop in usage.drops)
-        return self.of(usage.holdings) - sum(savings)
+        total = self.of(usage.holdings)
+        for cost, freed in usage.drops:
+            total -= max(self.of(freed) - cost, 0)
+        return total
 
 
 def copy_usage(
-    value: Value, source: ShardingId, target: ShardingId, readers: list[Reader]
+    value: Value, source: ShardingId, target: ShardingId, readers: list[Reader], exact: bool = True
 ) -> Usage:
     """Of the copy that serves `readers`. A partial value is reduced at once, others when needed."""
     tensor, is_partial = value.tensor, value.tensor.costs.shardings[source].partial
     size, last = tensor.tile_bytes(target), max(reader.held.last for reader in readers)
     made = min(value.born + 1, readers[0].held.first) if is_partial else readers[0].held.first
-    scratch = Holding(tensor.scratch_bytes(source, target), made, made)
+    scratch = Holding(tensor.scratch_bytes(source, target) if exact else 0, made, made)
     usage = Usage([Holding(size, made, last), scratch], [])
     # Gathering again needs the source, which an argument or an alias has anyway.
     saving = size - tensor.tile_bytes(source) * (not value.is_alias and not value.kept_until)
     if is_partial or size <= tensor.tile_bytes(source):
         return usage
-    each, reached = tensor.cost(source, target), readers[0].held.first
+    each, reached = (tensor.cost if exact else tensor.guess)(source, target), readers[0].held.first
     for (first, last), group in groupby(readers, lambda r: (r.held.first, r.held.last)):
         if first > reached + 1:
             freed = Holding(saving, reached + 1, first - 1)
@@ -83,13 +91,16 @@ def source_holding(value: Value, source: ShardingId, last: int) -> list[Holding]
 
 
 def usage_of(value: Value, assignment: Assignment) -> Usage:
-    source, needed_until, usage = value.source(assignment), value.born, Usage([], [])
+    source, needed_until = value.source(assignment), value.born
     by_target: dict[ShardingId, list[Reader]] = {}
     for reader in value.readers:
         if (target := assignment[reader.node].ids[reader.port]) != source:
             by_target.setdefault(target, []).append(reader)
         elif reader.held.last > needed_until:
             needed_until = reader.held.last
+    if value.is_fused and not by_target and not value.rearranged_by:
+        return _NOTHING
+    usage = Usage([], [])
     for target, readers in by_target.items():
         holdings, drops = copy_usage(value, source, target, readers)
         usage.holdings.extend(holdings)
@@ -103,25 +114,73 @@ def usage_of(value: Value, assignment: Assignment) -> Usage:
     return usage
 
 
+def waiting_source(value: Value, source: ShardingId) -> list[Holding]:
+    """What the source holds whichever shardings are read: it waits for its first reader."""
+    waits = value.readers and not value.tensor.costs.shardings[source].partial
+    return source_holding(value, source, value.readers[0].held.first if waits else value.born)
+
+
+def usage_for(value: Value, source: ShardingId, target: ShardingId, readers: list[Reader]) -> Usage:
+    """What `readers` add to the waiting source. It asks the planner nothing new."""
+    exact = value.tensor.is_planned(source, target)
+    key = source, target, exact, readers is value.readers or tuple(map(id, readers))
+    if (usage := value.usages.get(key)) is None:
+        if source != target:
+            usage = copy_usage(value, source, target, readers, exact)
+        else:
+            last = max(reader.held.last for reader in readers)
+            held = [] if value.is_fused else source_holding(value, source, last)
+            usage = Usage(
+                held + [Holding(-n, *span) for n, *span in waiting_source(value, source)], []
+            )
+        value.usages[key] = usage
+    return usage
+
+
 class Footprint:
     """The bytes that are held at each step, if every copy is kept."""
 
-    def __init__(self, graph: Graph, assignment: Assignment) -> None:
-        self.usage = {value: usage_of(value, assignment) for value in graph.values}
-        changes = [0] * (graph.steps + 2)
-        for usage in self.usage.values():
-            for size, first, last in usage.holdings:
-                if first <= last:
-                    changes[first] += size
-                    changes[last + 1] -= size
-        self.live = list(accumulate(changes))
+    def __init__(
+        self, graph: Graph, assignment: Assignment, similar: "Footprint | None" = None
+    ) -> None:
+        """Given `similar`, it visits only the tensors at the ops that are split in another way."""
+        self._graph, self._assignment = graph, dict(assignment)
+        self._changes = list(similar._changes) if similar else [0] * (graph.steps + 2)
+        self._drops: dict[Value, list[Drop]] = dict(similar._drops) if similar else {}
+        values: Iterable[Value] = graph.values
+        if similar:
+            old = similar._assignment
+            nodes = [node for node, choice in assignment.items() if choice is not old[node]]
+            values = {value for node in nodes for _, value in node.links}
+            for value in values:
+                self._add(usage_of(value, old).holdings, -1)
+                self._drops.pop(value, None)
+        for value in values:
+            holdings, drops = usage_of(value, assignment)
+            self._add(holdings, 1)
+            if drops:
+                self._drops[value] = drops
+        self.live = list(accumulate(self._changes))
+        self.peak = max(self.live)
+
+    def _add(self, holdings: list[Holding], sign: int) -> None:
+        for size, first, last in holdings:
+            if first <= last:
+                self._changes[first] += sign * size
+                self._changes[last + 1] -= sign * size
+
+    def peak_within(self, limit: float) -> tuple[int, list[Drop]]:
+        if self.peak <= limit or not self._drops:
+            return self.peak, []
+        live, drops = self.within(limit)
+        return int(live.max()), drops
 
     def within(self, limit: float) -> "tuple[ndarray, list[Drop]]":
         """What is held after the cheapest drops that bring it toward `limit`, and those drops."""
         import numpy as np
 
         live, taken = np.array(self.live, float), []
-        drops = [drop for usage in self.usage.values() for drop in usage.drops]
+        drops = [drop for value in self._graph.values for drop in self._drops.get(value, ())]
         drops.sort(key=lambda drop: drop.cost / max(drop.freed[0].size, 1))
         for drop in drops:
             if any(a <= b and live[a : b + 1].max() > limit for _, a, b in drop.freed):

@@ -1,63 +1,65 @@
 """Minimizing a sum of costs on single and on pairs of yes-or-no variables, as a minimum cut."""
 
+_FORBIDDEN = 1 << 400
+
 
 class BinaryProblem:
-    """All costs count from the solution in which every variable is 0."""
+    """All costs count from the solution in which every variable is 0.
+
+    A variable is a node of a flow network. One with a surplus, which gains by being 1, hangs on the
+    source, and one with a deficit on the sink.
+    """
 
     def __init__(self, variables: int) -> None:
-        self.unary = [0] * variables
-        self._pairs: dict[tuple[int, int], list[int]] = {}
-
-    def add_variable(self) -> int:
-        self.unary.append(0)
-        return len(self.unary) - 1
-
-    def add_pair(self, p: int, q: int, neither: int, only_p: int, only_q: int, both: int) -> None:
-        if p == q:
-            self.unary[p] += both - neither
-            return
-        if p > q:
-            p, q, only_p, only_q = q, p, only_q, only_p
-        table = self._pairs.setdefault((p, q), [0, 0, 0])
-        table[0] += only_p - neither
-        table[1] += only_q - neither
-        table[2] += both - neither
-
-    def solve(self) -> list[int]:
-        """The fewest variables whose being 1 gives the least cost.
-
-        A pair that is better off disagreeing than a cut can express is overcharged for that.
-        """
-        network = _Network(self.unary)
-        for (p, q), (only_p, only_q, both) in self._pairs.items():
-            share = min(max(both // 2, both - only_q), only_p)
-            network.surplus[p] -= share
-            network.surplus[q] -= both - share
-            network.connect(p, q, only_p - share, max(only_q - both + share, 0))
-        return network.source_side()
-
-
-class _Network:
-    """A node with a surplus hangs on the source, and one with a deficit on the sink."""
-
-    def __init__(self, costs: list[int]) -> None:
-        self.surplus = [-cost for cost in costs]
-        self.arcs: list[list[int]] = [[] for _ in costs]
+        self.surplus = [0] * variables
+        self.arcs: list[list[int]] = [[] for _ in range(variables)]
         self.head: list[int] = []
         self.room: list[int] = []
         """Arc a runs against arc a ^ 1."""
 
-    def connect(self, p: int, q: int, forward: int, backward: int) -> None:
-        if forward or backward:
-            self.arcs[p].append(len(self.head))
-            self.arcs[q].append(len(self.head) + 1)
-            self.head += (q, p)
-            self.room += (forward, backward)
+    def add_variable(self) -> int:
+        self.surplus.append(0)
+        self.arcs.append([])
+        return len(self.arcs) - 1
 
-    def source_side(self) -> list[int]:
-        """Moves surplus to deficits until none can reach one, and returns what it still reaches.
+    def add_cost(self, p: int, cost: int) -> None:
+        self.surplus[p] -= cost
 
-        Each kind of wave is quick where the other would take a round for every node of a chain.
+    def add_pair(self, p: int, q: int, neither: int, only_p: int, only_q: int, both: int) -> None:
+        """A pair that is better off disagreeing than a cut can express is overcharged for that."""
+        only_p, only_q, both = only_p - neither, only_q - neither, both - neither
+        if p == q:
+            self.surplus[p] -= both
+            return
+        if p > q:
+            p, q, only_p, only_q = q, p, only_q, only_p
+        share = both // 2
+        if share < both - only_q:
+            share = both - only_q
+        if share > only_p:
+            share = only_p
+        self.surplus[p] -= share
+        self.surplus[q] -= both - share
+        forward, backward = only_p - share, only_q - both + share
+        if forward or backward > 0:
+            self._connect(p, q, forward, backward if backward > 0 else 0)
+
+    def forbid(self, p: int, q: int) -> None:
+        """That p is 1 while q is 0."""
+        self._connect(p, q, _FORBIDDEN, 0)
+
+    def _connect(self, p: int, q: int, forward: int, backward: int) -> None:
+        arc = len(self.head)
+        self.arcs[p].append(arc)
+        self.arcs[q].append(arc + 1)
+        self.head += (q, p)
+        self.room += (forward, backward)
+
+    def solve(self) -> list[int]:
+        """The fewest variables whose being 1 gives the least cost.
+
+        They are those that surplus still reaches, once none can flow to a deficit. Each kind of
+        wave is quick where the other would take a round for every node of a chain.
         """
         while True:
             reached, arrivals = self._reach()

@@ -67,14 +67,14 @@ class Problem:
         self, assignment: Assignment, memory_limit: float = inf, footprint: Footprint | None = None
     ) -> Estimate:
         """With the copies gathered again that it takes to come near `memory_limit`."""
-        live, drops = (footprint or Footprint(self.graph, assignment)).within(memory_limit)
+        peak, drops = (footprint or Footprint(self.graph, assignment)).peak_within(memory_limit)
         choices = assignment.items()
         return Estimate(
             sum(node.compute(choice) for node, choice in choices),
             sum(choice.cost * node.trips for node, choice in choices)
             + sum(value.cost(assignment) for value in self.graph.values)
             + sum(drop.cost for drop in drops),
-            int(live.max()),
+            peak,
             work_of(assignment),
         )
 

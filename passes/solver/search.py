@@ -7,7 +7,7 @@ from math import inf
 
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.choice_moves import offers
+from mesh_dialect.passes.solver.choice_moves import is_small, offers
 from mesh_dialect.passes.solver.choices import Choice
 from mesh_dialect.passes.solver.costs import BYTE
 from mesh_dialect.passes.solver.folding import Folding, fold
@@ -38,11 +38,12 @@ def solve(problem: Problem) -> Solution:
     best = search.best_within(limit)
     if limit == inf:
         return Solution(problem, search.unfolded(best), None, None)
-    live, drops = search.footprint(best).within(limit)
-    binds = drops or live.max() > limit
-    return Solution(problem, search.unfolded(best), int(limit) if binds else None, int(live.max()))
+    peak, drops = search.footprint(best).peak_within(limit)
+    binds = drops or peak > limit
+    return Solution(problem, search.unfolded(best), int(limit) if binds else None, peak)
 
 
+_ROUNDS = range(tuning.PRICE_ROUNDS)
 _Rank = tuple[float, bool, int]
 """The bytes by which a plan misses the limit, whether it works too much, and its cost."""
 
@@ -67,6 +68,8 @@ class _Search:
         if self.is_open:
             improve(Mover(self.problem, self.cheapest))
         self._footprint = lru_cache(maxsize=6)(self._measure)
+        self._latest: Footprint | None = None
+        self._estimates: dict[tuple[object, ...], Estimate] = {}
         self.plans = [self.cheapest, self.problem.propagated]
 
     def footprint(self, plan: Assignment) -> Footprint:
@@ -74,31 +77,50 @@ class _Search:
 
     def _measure(self, choices: tuple[Choice, ...]) -> Footprint:
         plan = dict(zip(self.problem.propagated, choices, strict=True))
-        return Footprint(self.whole.graph, self.unfolded(plan))
+        self._latest = Footprint(self.whole.graph, self.unfolded(plan), self._latest)
+        return self._latest
 
     def _evaluate(self, plan: Assignment, limit: float = inf) -> Estimate:
-        return self.whole.evaluate(self.unfolded(plan), limit, self.footprint(plan))
+        if (key := (limit, *plan.values())) not in self._estimates:
+            self._estimates[key] = self.problem.evaluate(plan, limit, self.footprint(plan))
+        return self._estimates[key]
 
     def _overworks(self, plan: Assignment) -> bool:
         return work_of(plan) > self.whole.work_limit
 
     def default_limit(self) -> float:
-        """The leanest plan is looked for only if the cheapest may be far from it."""
+        """The leanest plan is looked for only if a lower bound on it would cost something."""
         least = self.whole.least_bytes()
-        if max(self.footprint(self.cheapest).live) > _default_limit(least):
-            self._collect_plans(self.cheapest, least, tuning.PRICE_ROUNDS - tuning.LEANEST_ROUNDS)
-            least = int(min(self.footprint(plan).within(0)[0].max() for plan in self.plans))
-        return _default_limit(least)
+        if self.footprint(self.cheapest).peak > (limit := _default_limit(least)):
+            self._collect_plans(self.cheapest, limit, _ROUNDS[:1])
+            if not self._fits_for_free(limit):
+                enough = least * tuning.LEANEST_TOLERANCE
+                self._collect_plans(self.cheapest, enough, _ROUNDS[-tuning.LEANEST_ROUNDS :])
+                leanest = min(self.footprint(plan).peak_within(0)[0] for plan in self.plans)
+                return _default_limit(leanest)
+        return limit
+
+    def _best_so_far(self, limit: float) -> Assignment:
+        return min(self.plans, key=lambda plan: self._rank(plan, limit))
+
+    def _fits_for_free(self, limit: float) -> bool:
+        """Whether a plan so far keeps to the bounds, as cheaply as the one that ignores them."""
+        ideal = 0, False, self._evaluate(self.cheapest).cost
+        return not _beats(ideal, self._rank(self._best_so_far(limit), limit))
 
     def best_within(self, limit: float) -> Assignment:
         if not self.is_open:
             return self.cheapest
-        best, self.prices = self.cheapest, Prices()
-        if overworks := self._overworks(best):  # First, so that it wins a tie.
-            self._collect_plans(self.problem.propagated, limit)
-        if overworks or (limit < inf and max(self.footprint(best).live) > limit):
-            self._collect_plans(best, limit)
-            best = self._polished(min(self.plans, key=lambda plan: self._rank(plan, limit)), limit)
+        best, overworks = self.cheapest, self._overworks(self.cheapest)
+        if overworks or (limit < inf and self.footprint(best).peak > limit):
+            if not self._fits_for_free(limit):
+                if overworks:  # First, so that it wins a tie.
+                    self._collect_plans(self.problem.propagated, limit)
+                self._collect_plans(best, limit)
+            best = self._best_so_far(limit)
+            best = best if self._fits_for_free(limit) else self._polished(best, limit)
+        else:
+            self.prices = Prices()
         return self._restarted(best, limit, tuning.RESTART_BUDGET // len(self.whole.graph.nodes))
 
     def _polished(self, start: Assignment, limit: float) -> Assignment:
@@ -131,15 +153,15 @@ class _Search:
         estimate = self._evaluate(plan, limit)
         return max(estimate.peak_bytes - limit, 0), self._overworks(plan), estimate.cost
 
-    def _collect_plans(self, start: Assignment, limit: float, first_round: int = 0) -> None:
+    def _collect_plans(self, start: Assignment, limit: float, rounds: range = _ROUNDS) -> None:
         """Improves `start` at rising prices, until it keeps to the bounds."""
         plan, last = dict(start), self.cheapest
         first = self._evaluate(last)
         # In round 0, all of the work or the memory costs a small part of what the plan does.
         spending = max(first.cost, BYTE * first.peak_bytes // tuning.LEAST_SPENDING)
-        spending = spending * tuning.PRICE_STEP**first_round // tuning.PRICE_STEP**2
+        spending = spending * tuning.PRICE_STEP**rounds.start // tuning.PRICE_STEP**2
         by_step, work_price = [0] * (self.whole.graph.steps + 2), 0
-        for _ in range(first_round, tuning.PRICE_ROUNDS if self.is_open else 0):
+        for _ in rounds if self.is_open else ():
             live, drops = self.footprint(last).within(limit)
             peak, overworks = float(live.max()), self._overworks(last)
             if peak <= limit and not overworks and (not drops or any(by_step)):
@@ -152,7 +174,7 @@ class _Search:
                 rises = (excess * (spending / first.peak_bytes / excess.sum())).tolist()
                 by_step = [old + int(rise) for old, rise in zip(by_step, rises, strict=True)]
             self.prices = Prices(work_price, MemoryPrice(by_step))
-            improve(Mover(self.problem, plan, self.prices), sweeps=2)
+            improve(Mover(self.problem, plan, self.prices), 2 if is_small(self.problem) else 1)
             spending *= tuning.PRICE_STEP**2 if plan == last else tuning.PRICE_STEP
             if (last := dict(plan)) not in self.plans:
                 self.plans.append(last)

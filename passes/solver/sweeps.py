@@ -6,11 +6,12 @@ far as the rules carry it, and a minimum cut decides where it should stop.
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from mesh_dialect.passes.solver import tuning
 from mesh_dialect.passes.solver.choice_moves import try_every_choice
 from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.costs import COLLECTIVE
+from mesh_dialect.passes.solver.costs import COLLECTIVE, ShardingId, Tensor
 from mesh_dialect.passes.solver.graph import Assignment, Node, Value
 from mesh_dialect.passes.solver.graph_cut import Mover
 from mesh_dialect.sharding.mesh import Axes, Axis
@@ -26,10 +27,6 @@ def _gains_from_splits(mover: Mover, value: Value) -> bool:
     return bool(node.compute(choice) or prices.work * node.work(choice) or mover.of_memory(value))
 
 
-def _shardings_at(assignment: Assignment, value: Value) -> list[Sharding]:
-    return list(dict.fromkeys(assignment[node].shardings[port] for node, port in value.ends))
-
-
 def _moving_axes(shardings: list[Sharding]) -> list[Axis]:
     """The axes that do not have the same role in all of `shardings`."""
 
@@ -41,17 +38,17 @@ def _moving_axes(shardings: list[Sharding]) -> list[Axis]:
     return [axis for axis in axes if len({role(sharding, axis) for sharding in shardings}) > 1]
 
 
-def _idle_axes(value: Value, shardings: list[Sharding]) -> list[Axis]:
-    """Those along which some end of `value` holds it whole."""
-    axes = [Axis(number) for number, size in enumerate(value.tensor.costs.mesh.shape) if size != 1]
+def _idle_axes(tensor: Tensor, shardings: list[Sharding]) -> list[Axis]:
+    """Those along which one of `shardings` holds it whole."""
+    axes = [Axis(number) for number, size in enumerate(tensor.costs.mesh.shape) if size != 1]
     return [a for a in axes if any(not any(map(a.clashes_with, s.axes)) for s in shardings)]
 
 
 def _splits_to_try(
-    value: Value, shardings: list[Sharding], moving: list[Axis]
+    tensor: Tensor, shardings: list[Sharding], moving: list[Axis]
 ) -> Iterator[tuple[int, Axes]]:
-    mesh = value.tensor.costs.mesh
-    for d, size in enumerate(value.tensor.shape):
+    mesh = tensor.costs.mesh
+    for d, size in enumerate(tensor.shape):
         for sharding in shardings:
             axes = sharding.split_of(d)
             if axes:
@@ -63,6 +60,17 @@ def _splits_to_try(
                     yield d, merge_axes(mesh, (*axes, axis))
 
 
+@lru_cache(maxsize=4096)
+def _starts(
+    tensor: Tensor, ends: tuple[ShardingId, ...], exchanged: Axes, gains: bool
+) -> tuple[list[Axis], list[tuple[int, Axes]]]:
+    """For a tensor with these shardings at its ends: the axes that move, and the splits to try."""
+    shardings = [tensor.costs.shardings[end] for end in ends]
+    moving = _moving_axes(shardings) or list(exchanged)
+    idle = _idle_axes(tensor, shardings) if gains else []
+    return moving, list(dict.fromkeys(_splits_to_try(tensor, shardings, moving + idle)))
+
+
 def _split_move(
     assignment: Assignment,
     value: Value,
@@ -72,12 +80,11 @@ def _split_move(
 ) -> Assignment:
     """Puts `axes` on the dimension, and on all that rules tie to it."""
     proposal: Assignment = {}
-    if all(
-        (choice := assignment[node].forced(port, dimension, axes)) is None
-        or (node, choice) in tried
-        or not node.allows(choice)
-        for node, port in value.ends
-    ):
+    for node, port in value.ends:
+        choice = assignment[node].forced(port, dimension, axes)
+        if choice is not None and (node, choice) not in tried and node.allows(choice):
+            break
+    else:
         return proposal
     queue = deque([(value, dimension, axes)])
     seen: set[tuple[Value, int]] = set()
@@ -88,7 +95,9 @@ def _split_move(
     def take(node: Node, choice: Choice) -> None:
         proposal[node] = choice
         for port, d, axes in choice.splits_since(assignment[node]):
-            queue.extend((value, d, axes) for own, value in node.links if own == port)
+            for own, value in node.links:
+                if own == port and (value, d) not in seen:
+                    queue.append((value, d, axes))
 
     while queue or heavy:
         if not queue:
@@ -196,7 +205,7 @@ def sweep(mover: Mover) -> list[Node]:
     by_axis: dict[Axis, list[Value]] = {}
     tried: set[tuple[Node, Choice]] = set()
     for value in values:
-        exchanging = [node for node, _ in value.ends if assignment[node].cost]
+        exchanging = [assignment[node] for node, _ in value.ends if assignment[node].cost]
         gains = _gains_from_splits(mover, value)
         if not (
             exchanging
@@ -204,12 +213,10 @@ def sweep(mover: Mover) -> list[Node]:
             or value.cost(assignment) >= COLLECTIVE * value.place.trips * value.count
         ):
             continue
-        shardings = _shardings_at(assignment, value)
-        moving = _moving_axes(shardings) or [
-            a for node in exchanging for a in assignment[node].axes
-        ]
-        idle = _idle_axes(value, shardings) if gains else []
-        for dimension, axes in dict.fromkeys(_splits_to_try(value, shardings, moving + idle)):
+        ends = {assignment[node].ids[port]: None for node, port in value.ends}
+        exchanged = tuple(axis for choice in exchanging for axis in choice.axes)
+        moving, splits = _starts(value.tensor, tuple(ends), exchanged, gains)
+        for dimension, axes in splits:
             if proposal := _split_move(assignment, value, dimension, axes, tried):
                 _release_side_inputs(assignment, proposal, axes[-1])
                 changed += mover.apply(proposal)

@@ -50,6 +50,8 @@ LONGEST_REGATHERED_CHAIN = 12
 """The ops, such as casts, that are repeated behind a gather."""
 LEANEST_ROUNDS = 2
 """The last rounds of prices alone, to find the leanest plan."""
+LEANEST_TOLERANCE = 1.03
+"""They end at a plan within this factor of a lower bound."""
 RESTART_BUDGET = 1_000
 """Ops in all the sweeps that start from an offer that was forced on the best plan."""
 POLISH_BUDGET = 150_000

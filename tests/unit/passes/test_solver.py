@@ -36,7 +36,8 @@ costs = st.integers(0, 9)
 def test_the_cut_is_the_best_assignment(unary, pairs):
     tables = [(p, q, (0, a, b, a + b - slack)) for p, q, a, b, slack in pairs]
     problem = BinaryProblem(6)
-    problem.unary[:] = unary
+    for p, own in enumerate(unary):
+        problem.add_cost(p, own)
     for p, q, table in tables:
         problem.add_pair(p, q, *table)
 
