@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, NameLoc, StringAttr
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, i32
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import BlockArgument, SSAValue
-from xdsl.rewriter import Rewriter
+from xdsl.ir import SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.analysis.calls import defined_functions, is_private
+from mesh_dialect.analysis.donation import ALIASED, donated
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.dialects.properties import constant_attr
 from mesh_dialect.ir.attributes import Placement
@@ -19,49 +18,9 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import meshes_of, symbol_names
 from mesh_dialect.ir.types import is_tensor, shape_of
-from mesh_dialect.passes.annotate.plan import Plan, read_plan
+from mesh_dialect.passes.annotate.naming import entry_function, matches, selected, value_names
+from mesh_dialect.passes.annotate.plan import SIDES, Plan, read_plan
 from mesh_dialect.passes.base import AtomicPass
-
-_NAME_ATTRIBUTES = ("jax.arg_info", "jax.result_info", "ml_program.identifier", "torch.name")
-_NAMES_SHOWN = 8
-
-
-def _function(module: ModuleOp, plan: Plan) -> FuncOp:
-    functions = defined_functions(module)
-    public = [name for name, function in functions.items() if not is_private(function)]
-    name = plan.function or (public[0] if len(public) == 1 else "main")
-    if name not in functions:
-        known = ", ".join(f"@{name}" for name in functions) or "none"
-        raise MeshError(
-            f"there is no function @{name}; set `function` to one of: {known}", plan.place
-        )
-    return functions[name]
-
-
-def _names(
-    plan: Plan, side: str, values: Sequence[SSAValue], attributes: Sequence[DictionaryAttr]
-) -> list[list[str]]:
-    """Every name that each value goes by, the best first."""
-    given = plan.names[side]
-    if given and len(given) != len(values):
-        message = (
-            f"`{side}_names` has {len(given)} names, but the function has {len(values)} {side}s"
-        )
-        raise MeshError(message, plan.place)
-    names = []
-    for i, value in enumerate(values):
-        found = [attributes[i].data.get(key) for key in _NAME_ATTRIBUTES] if attributes else []
-        if isinstance(value, BlockArgument) and isinstance(value.location, NameLoc):
-            found.append(value.location.desc)
-        own = [*given[i : i + 1], *(name.data for name in found if isinstance(name, StringAttr))]
-        names.append(
-            [*own, *filter(None, [value.name_hint]), f"{'arg' if side == 'argument' else side}{i}"]
-        )
-    return names
-
-
-def _matches(pattern: str, names: Sequence[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
 def _lift_constants(function: FuncOp, patterns: Sequence[str]) -> list[list[str]]:
@@ -77,7 +36,7 @@ def _lift_constants(function: FuncOp, patterns: Sequence[str]) -> list[list[str]
         found = getattr(op.location, "desc", None), getattr(value, "resource_handle", None)
         names = [name.data for name in found if isinstance(name, StringAttr)]
         names += filter(None, [op.results[0].name_hint])
-        if any(_matches(pattern, names) for pattern in patterns):
+        if any(matches(pattern, names) for pattern in patterns):
             Rewriter.replace_op(op, [], [block.insert_arg(op.results[0].type, len(block.args))])
             attributes.append(DictionaryAttr({DEFAULT_VALUE: value}))
             lifted.append(names)
@@ -94,28 +53,7 @@ def _choose(
     chosen: dict[int, Placement] = {}
     for entry in plan.entries[side]:
         with errors_at(entry.place):
-            matched = []
-            for position in entry.positions:
-                if not -len(values) <= position < len(values):
-                    raise ValueError(
-                        f"there is no {side} {position}: the function has {len(values)}"
-                    )
-                if not is_tensor(values[position]):
-                    raise ValueError(f"{side} {position} is {values[position].type}, not a tensor")
-                matched.append(position % len(values))
-            for pattern in entry.patterns:
-                found = [
-                    i
-                    for i, own in enumerate(names)
-                    if is_tensor(values[i]) and _matches(pattern, own)
-                ]
-                if not found:
-                    shown = ", ".join(own[0] for own in names[:_NAMES_SHOWN])
-                    shown += ", ..." if len(names) > _NAMES_SHOWN else ""
-                    raise ValueError(
-                        f"the pattern {pattern!r} matches no {side}; the names are {shown}"
-                    )
-                matched += found
+            matched = selected([*entry.positions, *entry.patterns], side, values, names)
         for i in matched:
             try:
                 if i not in chosen:
@@ -126,8 +64,35 @@ def _choose(
     return dict(sorted(chosen.items()))
 
 
+def _declare_mesh(module: ModuleOp, plan: Plan) -> None:
+    if plan.mesh_name not in symbol_names(module):
+        start = InsertPoint.at_start(module.body.block)
+        Rewriter.insert_op(MeshOp(plan.mesh_name, plan.mesh), start)
+    elif meshes_of(module).get(plan.mesh_name) != plan.mesh:
+        raise MeshError(
+            f"the module has another @{plan.mesh_name}; give the mesh another `name`", plan.place
+        )
+
+
+def _donate(function: FuncOp, arguments: list[int], results: list[int]) -> None:
+    """Each argument gives its buffer, and so its sharding, to its result."""
+    if len(arguments) != len(results):
+        raise ValueError(f"the tie has {len(arguments)} arguments, but {len(results)} results")
+    attributes = list(function.arg_attrs or [DictionaryAttr({})] * len(function.args))
+    pairs = {i: j for i, j in donated(function).items() if ALIASED in attributes[i].data}
+    for i, j in zip(arguments, results, strict=True):
+        types = function.args[i].type, function.function_type.outputs.data[j]
+        if types[0] != types[1]:
+            raise ValueError(f"argument {i} is {types[0]}, but result {j} is {types[1]}")
+        if other := next((p for p in pairs.items() if (p[0] == i) != (p[1] == j)), None):
+            raise ValueError(f"argument {other[0]} is already tied to result {other[1]}")
+        pairs[i] = j
+        attributes[i] = DictionaryAttr({**attributes[i].data, ALIASED: IntegerAttr(j, i32)})
+    function.arg_attrs = ArrayAttr(attributes)
+
+
 def annotate(module: ModuleOp, plan: Plan) -> None:
-    function = _function(module, plan)
+    function = entry_function(module, plan.function, plan.place)
     if is_partitioned(function):
         name = function.sym_name.data
         raise MeshError(f"@{name} is already partitioned; apply the plan to the original", function)
@@ -135,24 +100,18 @@ def annotate(module: ModuleOp, plan: Plan) -> None:
     terminator = block.last_op
     if len(function.body.blocks) != 1 or terminator is None:
         raise MeshError("cannot annotate a function that has several blocks", function)
-    if plan.mesh_name not in symbol_names(module):
-        module.body.block.insert_op_before(
-            MeshOp(plan.mesh_name, plan.mesh), module.ops.first or function
-        )
-    elif meshes_of(module).get(plan.mesh_name) != plan.mesh:
-        raise MeshError(
-            f"the module has another @{plan.mesh_name}; give the mesh another `name`", plan.place
-        )
-    argument_names = _names(
-        plan, "argument", block.args, function.arg_attrs.data if function.arg_attrs else ()
-    )
+    if any(plan.entries.values()):
+        _declare_mesh(module, plan)
+    with errors_at(plan.place):
+        argument_names, result_names = (value_names(function, s, plan.names[s]) for s in SIDES)
     patterns = [pattern for entry in plan.entries["argument"] for pattern in entry.patterns]
-    unmatched = [p for p in patterns if not any(_matches(p, own) for own in argument_names)]
+    unmatched = [p for p in patterns if not any(matches(p, own) for own in argument_names)]
     argument_names += _lift_constants(function, unmatched)
     first, results = block.first_op or terminator, list(terminator.operands)
-    result_names = _names(
-        plan, "result", results, function.res_attrs.data if function.res_attrs else ()
-    )
+    for tie in plan.ties:
+        with errors_at(tie.place):
+            arguments = selected(tie.arguments, "argument", block.args, argument_names)
+            _donate(function, arguments, selected(tie.results, "result", results, result_names))
     for i, placement in _choose(plan, "argument", block.args, argument_names).items():
         block.insert_op_before(op := ShardOp(block.args[i], placement), first)
         op.location = function.location

@@ -31,6 +31,15 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Tie:
+    """One `[[tie]]`: positions or patterns, of arguments and of the results that they become."""
+
+    place: Position
+    arguments: list[int | str]
+    results: list[int | str]
+
+
+@dataclass(frozen=True)
 class Plan:
     place: Position
     function: str | None
@@ -39,6 +48,7 @@ class Plan:
     names: dict[str, list[str]]
     entries: dict[str, list[Entry]]
     """Both by side."""
+    ties: tuple[Tie, ...] = ()
 
 
 def _known_keys(table: Any, what: str, *keys: str) -> dict[str, Any]:
@@ -106,6 +116,14 @@ def read_entry(table: Any, side: str, mesh: Mesh, place: Position) -> Entry:
     sharding = _sharding(table, mesh)
     check_plannable(mesh, sharding)
     return Entry(place, positions or [], patterns or [], sharding)
+
+
+def _tie(table: Any, place: Position) -> Tie:
+    table = _known_keys(table, "[[tie]]", *SIDES)
+    arguments, results = (_listed(table, side, int, str) for side in SIDES)
+    if not arguments or not results:
+        raise ValueError("a [[tie]] needs an `argument` and a `result`")
+    return Tie(place, arguments, results)
 
 
 def _read_text(path: Path) -> str:
@@ -177,10 +195,16 @@ def read_plan(file: str) -> Plan:
 
     with errors_at(start):
         _known_keys(
-            document, "the plan", "function", "mesh", *SIDES, *(f"{s}_names" for s in SIDES)
+            document, "the plan", "function", "mesh", "tie", *SIDES, *(f"{s}_names" for s in SIDES)
         )
         names = {side: _names(document, f"{side}_names", Path(file).parent) for side in SIDES}
         function = _text(document, "function")
+    ties, places, tables = [], headers("tie"), document.get("tie", [])
+    for table in tables if isinstance(tables, list) else [tables]:
+        with errors_at(place := next(places, start)):
+            ties.append(_tie(table, place))
+    if ties and not document.keys() & {"mesh", *SIDES}:
+        document["mesh"] = {"shape": 1}  # Nothing will name it.
     with errors_at(next(headers("mesh"), start)):
         keys = ("name", "shape", "axis_names", "device_ids", "bandwidths", "latencies")
         table = _known_keys(document.get("mesh", {}), "[mesh]", *keys)
@@ -191,6 +215,6 @@ def read_plan(file: str) -> Plan:
         for table in tables if isinstance(tables, list) else [tables]:
             with errors_at(place := next(places, start)):
                 entries[side].append(read_entry(table, side, mesh, place))
-    if not any(entries.values()):
+    if not any(entries.values()) and not ties:
         raise MeshError("the plan has no [[argument]] and no [[result]]", start)
-    return Plan(start, function, mesh_name, mesh, names, entries)
+    return Plan(start, function, mesh_name, mesh, names, entries, tuple(ties))

@@ -49,13 +49,17 @@ def runnable(module: ModuleOp) -> ModuleOp:
     return with_whole_tensors(module)
 
 
-def import_annotations(ctx: Context, module: ModuleOp) -> None:
-
-    expand_ops(module)
+def convert_annotations(ctx: Context, module: ModuleOp) -> None:
+    """Those of other dialects become ours. All other ops stay."""
     for importer in _IMPORTS:
         if importer.applies_to(module):
             importer.rewrite(ctx, module)
     import_reshards(module)
+
+
+def import_annotations(ctx: Context, module: ModuleOp) -> None:
+    expand_ops(module)
+    convert_annotations(ctx, module)
     for function in (f for inner in modules_in(module) for f in defined_functions(inner).values()):
         if SHARDINGS not in function.attributes and not is_partitioned(function):
             align_lookups(function)

@@ -1,7 +1,7 @@
 import pytest
 from partitioning import after, checked
 
-from mesh_dialect import AnnotatePass, MeshError, print_module
+from mesh_dialect import AnnotatePass, MeshError, PartitionPass, print_module
 from mesh_dialect.ir.shard_op import ShardOp
 
 PROGRAM = """
@@ -117,3 +117,30 @@ def test_the_most_extreme_links_that_are_allowed_still_partition(bandwidths, lat
     result = "[[result]]\nposition = 0\nsharding = [[], ['y', 'x']]"
     (path := tmp_path / "plan.toml").write_text(MESH + links + ENTRY + result)
     checked(print_module(after(PROGRAM, AnnotatePass(str(path)))))
+
+
+def test_a_tied_result_leaves_as_its_argument_came(tmp_path):
+    entries = '[[argument]]\nname = "w_1"\nsharding = ["x"]\n[[argument]]\nposition = 1\n'
+    entries += 'sharding = [[], "y"]\n[[tie]]\nargument = 1\nresult = "loss"'
+    (path := tmp_path / "plan.toml").write_text(MESH + entries)
+    text = print_module(after(PROGRAM, AnnotatePass(str(path)), PartitionPass()))
+    assert "-> (tensor<4x2xf32> {jax.result_info" in text
+
+
+def test_ties_need_no_mesh(tmp_path):
+    (path := tmp_path / "plan.toml").write_text('[[tie]]\nargument = "w_1"\nresult = -1')
+    text = print_module(after(PROGRAM, AnnotatePass(str(path))))
+    assert "{tf.aliasing_output = 0 : i32}" in text and "mesh.mesh" not in text
+
+
+@pytest.mark.parametrize(
+    ("ties", "message"),
+    [
+        ('argument = "w_*"\nresult = 0', "1:1: error: the tie has 2 arguments, but 1 results"),
+        ("argument = [0, 1]\nresult = [0, 0]", "argument 0 is already tied to result 0"),
+        ("argument = 0", "needs an `argument` and a `result`"),
+    ],
+)
+def test_a_bad_tie(ties, message, tmp_path):
+    with pytest.raises(MeshError, match=message):
+        annotations("[[tie]]\n" + ties, tmp_path)
