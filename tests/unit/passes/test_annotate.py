@@ -136,7 +136,7 @@ def test_ties_need_no_mesh(tmp_path):
 @pytest.mark.parametrize(
     ("ties", "message"),
     [
-        ('argument = "w_*"\nresult = 0', "1:1: error: the tie has 2 arguments, but 1 results"),
+        ('argument = "*"\nresult = 0', "1:1: error: the tie has 2 arguments, but 1 results"),
         ("argument = [0, 1]\nresult = [0, 0]", "argument 0 is already tied to result 0"),
         ("argument = 0", "needs an `argument` and a `result`"),
     ],
