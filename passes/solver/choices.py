@@ -229,7 +229,7 @@ class Choice:
         self.sends = [send for each in signature.rule.exchanges for send in each.sends(self)]
         """The collectives within the op."""
         self.cost = sum(
-            costs.of_collective(bytes_sent(name, size, devices or costs.parts(axes)), axes)
+            costs.of_collective(bytes_sent(name, size, devices or costs.parts(axes)), axes, name)
             for name, size, axes, devices in self.sends
         )
         self._neighbours: dict[object, Choice | None] = {}

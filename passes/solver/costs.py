@@ -98,8 +98,8 @@ class CostModel:
         speeds = [self.machine.memory_bandwidth] if self.machine else self.mesh.bandwidths
         return round(seconds * max(speeds or ()) * BYTE)
 
-    def of_collective(self, sent: Fraction | float, axes: Axes) -> int:
-        seconds = seconds_taken(self.mesh, axes, sent, self.machine)
+    def of_collective(self, sent: Fraction | float, axes: Axes, name: str = "all_reduce") -> int:
+        seconds = seconds_taken(self.mesh, axes, sent, self.machine, name)
         return self.of(sent, int(sent > 0), seconds)
 
 
