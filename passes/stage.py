@@ -11,6 +11,7 @@ from mesh_dialect.passes.base import AtomicPass
 from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.problem import Options, Problem, build_problem
 from mesh_dialect.passes.solver.search import Solution, solve
+from mesh_dialect.passes.support.degenerate import remove_degenerate_work
 from mesh_dialect.passes.support.importing import is_annotated
 from mesh_dialect.passes.support.inlining import inline_movements
 from mesh_dialect.passes.support.unused_work import remove_unused_work
@@ -68,7 +69,7 @@ class StagePass(AtomicPass):
     def problems(self, module: ModuleOp) -> list[Problem]:
         """For each annotated function of `module` that the outside may call."""
         calls = CallGraph(module)
-        for simplify in (remove_unused_work, inline_movements):
+        for simplify in (remove_degenerate_work, remove_unused_work, inline_movements):
             if (reached := calls.reached_from(*calls.roots())) and simplify(reached):
                 calls = CallGraph(module)
         options = self.for_solver

@@ -13,9 +13,6 @@ from mesh_dialect.resharding.route import Route, plan_route
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding, divides
 
-_MOST_DIRECT_MESSAGES = 1 << 16
-"""A direct route lists up to as many messages as the relayed one sends, which takes time."""
-
 
 @dataclass(frozen=True)
 class TransferPlan:
@@ -111,15 +108,11 @@ def _cheapest(
                     yield TransferPlan(
                         before, departure, route, direct, arrival, after, element_bytes, machine
                     )
-                    if (
-                        machine is None
-                        or not route.shares
-                        or route.messages > _MOST_DIRECT_MESSAGES
-                    ):
+                    if machine is None or not route.relay:
                         break
 
     def cost(plan: TransferPlan) -> tuple[float, Fraction, int]:
-        total = sum(plan.bytes_by_device.values(), Fraction(0))
-        return plan.seconds or 0.0, total, plan.route.messages
+        messages = len(plan.route.crossing) + len(plan.route.relay)
+        return plan.seconds or 0.0, sum(plan.bytes_by_device.values(), Fraction(0)), messages
 
     return min(plans(), key=cost)

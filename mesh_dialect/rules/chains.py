@@ -88,11 +88,18 @@ class Chain:
 class Reading:
     """How each device gets the rows that `frames` give it of one value of a chain."""
 
-    def __init__(self, chain: Chain, value: SSAValue, frames: Mapping[int, Frame]) -> None:
+    def __init__(
+        self,
+        chain: Chain,
+        value: SSAValue,
+        frames: Mapping[int, Frame],
+        margins: Mapping[int, int] = {},
+    ) -> None:
+        """Along some dimensions, the frames count `margins` rows ahead of the value's first."""
         self.chain, self.value, self.frames = chain, value, frames
         self._reads: dict[int, list[_Runs]] = {}
         self._parts: dict[tuple[SSAValue, _Runs], dict[int, _Runs]] = {}
-        self._all = tuple(Run.of(shape_of(value)[d] or 0) for d in frames)
+        self._all = tuple(Run.of(shape_of(value)[d] or 0, margins.get(d, 0)) for d in frames)
         self._trace(value, self._all)
         self.halos = tuple(
             Halo(port, self._along(chain.inputs[port]), tuple(reads))
@@ -102,7 +109,10 @@ class Reading:
     def is_small(self, source: SSAValue, d: int) -> bool:
         """Whether every device is to have all of `source` along that dimension."""
         size, whole = shape_of(source)[d] or 0, shape_of(self.value)[d] or 0
-        return d in self.frames and size * MOST_EQUAL_PIECES <= whole
+        if d not in self.frames or size * MOST_EQUAL_PIECES > whole:
+            return False
+        reads, i = self._reads.get(self.chain.inputs.index(source), ()), list(self.frames).index(d)
+        return all(runs[i].rows.step == 1 for runs in reads)  # Rows that are spread out are not.
 
     def _along(self, source: SSAValue) -> tuple[Along, ...]:
         return tuple(

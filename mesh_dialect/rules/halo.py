@@ -103,10 +103,12 @@ class Halo(NamedTuple):
     def _block(self, local: LocalOp, bundle: _Bundle) -> SSAValue:
         build, crops = local.build, bundle.crops()
         windows = {d: (rows.start, len(rows)) for d, rows in crops.items()}
-        value = build.slice(local.operands[self.operand], windows)
-        for along, exchange in bundle.exchanges.items():
-            axes = local.axes_of([along.frame.factor])
-            value = build.exchange(value, along.dimension, axes, exchange)
+        splits = {a.dimension: local.axes_of([a.frame.factor]) for a in bundle.exchanges}
+        value, whole = build.unsliced(local.operands[self.operand], splits)
+        value = build.slice(value, windows)
+        for along in sorted(bundle.exchanges, key=lambda along: along.dimension not in whole):
+            d = along.dimension
+            value = build.exchange(value, d, splits[d], bundle.exchanges[along])
         for along, needs in bundle.needs.items():
             if (d := along.dimension) in crops:
                 starts = needs.moved(-crops[d].start).places

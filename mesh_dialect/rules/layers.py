@@ -1,7 +1,7 @@
 """Static movements and pointwise ops in one form: the rows that the result reads."""
 
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xdsl.ir import Block, Operation
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineConstantExpr, AffineExpr
@@ -21,10 +21,14 @@ from mesh_dialect.descriptions.movement import (
 )
 from mesh_dialect.descriptions.registry import describe, scalar_function
 from mesh_dialect.dialects.properties import constant_number
+from mesh_dialect.dialects.stablehlo.dimensions import GatherDimensionNumbers
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import Constants
 from mesh_dialect.rules.rows import Run, spaced
+
+if TYPE_CHECKING:
+    from numpy import ndarray
 
 
 class Layer(NamedTuple):
@@ -76,15 +80,15 @@ def _spans(op: Operation, moved: Slice | Update, constants: Constants) -> list[r
     part = static_shape(op.results[0] if is_slice else op.operands[moved.piece])
     if len(part) != len(whole):
         return None
-    spans = []
+    # Evaluating a start takes time, and a small part is not worth it.
+    spans, is_large = [], any(n < 2 * size < 2 * n for size, n in zip(part, whole, strict=True))
     for (start, _, stride), size, extent in zip(moved.ranges, part, whole, strict=True):
         if not isinstance(stride, int) or stride < 1:
             return None
         if size == extent and (moved.clamps or not isinstance(start, int)):
             start = 0
         elif not isinstance(start, int):
-            # Evaluating takes time, and a small part is not worth it.
-            known = constants.of(op.operands[start.operand]) if 2 * size > extent else None
+            known = constants.of(op.operands[start.operand]) if is_large else None
             if known is None:
                 return None
             start = int(known.flat[start.position])
@@ -97,15 +101,38 @@ def _spans(op: Operation, moved: Slice | Update, constants: Constants) -> list[r
     return spans if fits else None
 
 
+def _grid(
+    numbers: GatherDimensionNumbers, indices: "ndarray", piece: list[int]
+) -> list[range] | None:
+    """The rows that a scatter writes, if its indices list evenly spaced rows in order."""
+    import numpy as np
+
+    listed, spans = numbers.collapsed_slice_dims, list(map(range, piece))
+    if numbers.index_vector_dim != len(listed) or not set(listed) <= set(numbers.start_index_map):
+        return None
+    entries = indices.astype(np.int64).reshape(*(piece[d] for d in listed), -1)
+    for entry, d in enumerate(numbers.start_index_map):
+        rows = entries[..., entry]
+        start, step = int(rows.flat[0]), 1
+        expected = np.asarray(start)
+        if d in listed:
+            rows = np.moveaxis(rows, listed.index(d), -1)
+            step = int(rows.flat[1]) - start if piece[d] > 1 else 1
+            expected = start + step * np.arange(piece[d])
+        if step < 1 or (rows != expected).any():
+            return None
+        spans[d] = spaced(start, piece[d], step)
+    return spans
+
+
 def _scattered(op: Operation, scatter: Scatter, constants: Constants) -> Layers | None:
-    """One large window at a known place, as JAX writes `x.at[1:-1].set(y)`."""
+    """A large piece at a known place, as JAX writes `x.at[1:-1].set(y)` or `x.at[::2].set(y)`."""
     numbers, body, shape = scatter.numbers, scatter.combiner, static_shape(op.results[0])
     piece = static_shape(op.operands[2])
-    if (
-        body is None
-        or body.last_op is None
-        or not len(numbers.offset_dims) == len(piece) == len(shape)
-    ):
+    is_in_order = len(piece) == len(shape) and numbers.offset_dims == numbers.window_dims(
+        len(shape)
+    )
+    if body is None or body.last_op is None or not is_in_order or numbers.operand_batching_dims:
         return None
     overwrites = list(body.last_op.operands) == [body.args[1]]
     *ops, end = body.ops
@@ -116,14 +143,23 @@ def _scattered(op: Operation, scatter: Scatter, constants: Constants) -> Layers 
         return None
     if len({element_of(v) for v in (op.operands[0], op.operands[2], op.results[0])}) > 1:
         return None
-    if not any(extent < 2 * size < 2 * extent for size, extent in zip(piece, shape, strict=True)):
+    listed, sizes = numbers.collapsed_slice_dims, list(zip(piece, shape, strict=True))
+    # An op that lists the rows of a dimension cannot be resized along it, so they must move.
+    if any(piece[d] >= shape[d] for d in listed):
         return None
-    if (indices := constants.of(op.operands[1])) is None:
+    if not any(piece[d] > 1 for d in listed) and not any(n < 2 * size < 2 * n for size, n in sizes):
         return None
-    starts = dict(zip(numbers.start_index_map, map(int, indices.flat), strict=True))
-    runs = tuple(Run.of(size, starts.get(d, 0)) for d, size in enumerate(piece))
-    if any(rows.start < 0 or rows.stop > n for (rows, _), n in zip(runs, shape, strict=True)):
+    indices = constants.of(op.operands[1])
+    if indices is None or (spans := _grid(numbers, indices, piece)) is None:
         return None
+    if any(rows[0] < 0 or rows[-1] >= n for rows, n in zip(spans, shape, strict=True)):
+        return None
+    if not any(
+        n < 2 * len(rows) * rows.step and len(rows) < n
+        for rows, n in zip(spans, shape, strict=True)
+    ):
+        return None
+    runs = tuple(Run(rows, range(len(rows))) for rows in spans)
     layers = [Layer(0, tuple(map(Run.of, shape))), Layer(2, runs)]
     return Layers(layers, combiner=None if overwrites else body)
 

@@ -4,6 +4,7 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
+from mesh_dialect.dialects.stablehlo.windows import Slide
 from mesh_dialect.resharding.exchange import Needs
 from mesh_dialect.sharding.tiles import ceil_div
 
@@ -57,6 +58,25 @@ class Run(NamedTuple):
         wanted = tuple(range(min(own), max(own) + 1) if own else range(0) for own in ends)
         phases = tuple((rows.start - start) % rows.step for start in result.starts)
         return Needs(starts, (count - 1) * abs(source.step) + 1, wanted), phases
+
+
+class Edge(NamedTuple):
+    """A place at which a window sticks out, by `low` rows before and `high` rows behind."""
+
+    place: int
+    low: int
+    high: int
+
+
+def edges_of(slide: Slide, size: int) -> list[Edge]:
+    """Of a window without dilations, on `size` rows."""
+    count = slide.count(size)
+    inner = range(
+        ceil_div(slide.low, slide.stride), (size + slide.low - slide.size) // slide.stride + 1
+    )
+    places = sorted({*range(min(inner.start, count)), *range(max(inner.stop, 0), count)})
+    starts = ((place, place * slide.stride - slide.low) for place in places)
+    return [Edge(place, max(-at, 0), max(at + slide.size - size, 0)) for place, at in starts]
 
 
 class Frame(NamedTuple):

@@ -146,9 +146,22 @@ def _takes_all(op: Operation, d: int, rows: Range) -> bool:
     return unannotated(query.source) is source and constant_number(query.index) == d
 
 
+class _FromHolder(NamedTuple):
+    """One device of each group has the result, and sends it to the others."""
+
+    factors: Factors
+
+    def __str__(self) -> str:
+        return f"broadcast along {''.join(chr(ord('a') + factor) for factor in self.factors)}"
+
+    def sends(self, split: Split) -> Iterable[Send]:
+        size = prod(split.tile(-1)) * split.element_bytes(-1)
+        return [Send("broadcast", size, split.axes_of(self.factors))]
+
+
 @rule_of(Slice)
 def slice_(op: Operation, movement: Slice) -> Rule:
-    """Along a split dimension, a small slice gives a selection and a large one shifts."""
+    """Along a split dimension, a known row is broadcast, a few are a selection, and many shift."""
     shape, kept = shape_of(op.operands[0]), movement.kept
     rank, lengths = len(shape), dict(zip(kept, shape_of(op.results[0]), strict=True))
     ranges = [
@@ -186,12 +199,20 @@ def slice_(op: Operation, movement: Slice) -> Rule:
             operand.append((d,))
             shifted[d] = Run(range(size), spaced(start, size))
     halo = _halo(op, 0, shifted, kept)
+    has_holder = bool(looked_up) and all(
+        ranges[d][0] is not None and ranges[d][1] == 1 for d in looked_up
+    )
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
-        own = list(movement.ranges)
+        own, holder = list(movement.ranges), 0
         local.operands[0] = halo.fetch(local)[0]
         for d, (start, size, stride) in enumerate(ranges):
             if not operand[d] or not local.shares[d]:
+                continue
+            if d in looked_up and has_holder:
+                row = min(max(start or 0, 0), (shape[d] or 0) - 1)
+                place, row = divmod(row, shape_of(local.operands[0])[d] or 1)
+                holder, own[d] = holder * local.parts(local.shares[d]) + place, Range(row, 1)
                 continue
             if d in looked_up:
                 first = _start(local, movement, d, (shape[d] or 0) - (size or 0))
@@ -205,17 +226,20 @@ def slice_(op: Operation, movement: Slice) -> Rule:
                 own[d] = Range((start or 0) // (size or 1) * length, length)
             else:
                 own[d] = own[d]._replace(size=length)
-        return local.encoded(replace(movement, ranges=tuple(own)))
+        (piece,) = local.encoded(replace(movement, ranges=tuple(own)))
+        axes = local.axes_of(looked_up) if has_holder else ()
+        return [local.build.broadcast(piece, axes, holder) if axes else piece]
 
+    exchanges = [halo] if shifted else []
     return Rule(
         (tuple(operand),),
         (plain(d if operand[d] and d not in looked_up else None for d in kept),),
         sizes=tuple(sizes.items()),
         reduced=frozenset(looked_up),
-        kinds=(lookup_kind(element_of(op.results[0])),),
+        kinds=(None if has_holder else lookup_kind(element_of(op.results[0])),),
         linear=MOVES_DATA,
         in_blocks=frozenset((*looked_up, *shifted)),
-        exchanges=(halo,) if shifted else (),
+        exchanges=(*exchanges, *[_FromHolder(tuple(looked_up))] * has_holder),
         static_hook=True,
         localize=localize,
         repeats=0,
@@ -270,7 +294,7 @@ def update(op: Operation, movement: Update, constants: Constants) -> Rule | None
 
 @rule_of(Pad)
 def pad(op: Operation, movement: Pad) -> Rule | None:
-    """Splits on any dimension; along a padded one, the rows that change devices are exchanged."""
+    """Splits on any dimension. Along a padded one, a large operand shifts; a small one is whole."""
     old, new, fill = shape_of(op.operands[0]), shape_of(op.results[0]), movement.fill
     if not has_plain_fill(movement):
         return None
@@ -283,7 +307,15 @@ def pad(op: Operation, movement: Pad) -> Rule | None:
         if all(isinstance(rows, int) for rows in margin) and d not in same and old[d] and new[d]
     }
     dimensions = plain(d if d in runs or d in same else None for d in range(len(old)))
+    small = [
+        d
+        for d in runs
+        if (old[d] or 0) * MOST_EQUAL_PIECES <= (new[d] or 0) and runs[d].rows.step == 1
+    ]
     halo = _halo(op, 0, runs)
+    halo = halo._replace(
+        dimensions=tuple(own._replace(is_whole=own.dimension in small) for own in halo.dimensions)
+    )
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         split = [d for d in runs if local.shares[d]]
@@ -293,7 +325,7 @@ def pad(op: Operation, movement: Pad) -> Rule | None:
         return local.encoded(replace(movement, margins=tuple(margins)))
 
     return Rule(
-        (dimensions,),
+        (tuple(() if d in small else own for d, own in enumerate(dimensions)),),
         (dimensions,),
         linear=(Linear(ALL_KINDS, (0, fill.operand)),) if isinstance(fill, FromOperand) else (),
         in_blocks=frozenset(runs),

@@ -14,9 +14,10 @@ from mesh_dialect.rules.chains import Chain, Reading
 from mesh_dialect.rules.halo import overlay
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import Constants, described_rule, rule_of
-from mesh_dialect.rules.rows import Frame
+from mesh_dialect.rules.rows import Edge, Frame, edges_of
 from mesh_dialect.rules.rule import Rule
 from mesh_dialect.rules.scans import running_rule
+from mesh_dialect.sharding.mesh import Axes
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.tiles import ceil_div
 
@@ -26,7 +27,7 @@ def _padding(local: LocalOp, window: Window, operand: int) -> SSAValue:
     inner, element = window.inner, element_of(local.operands[operand])
     if isinstance(inner, Contraction):
         return local.scalar(inner.zero_points[0], element)
-    if not isinstance(inner, Reduce):  # A mean or a loop nest that gets a halo pads nothing.
+    if not isinstance(inner, Reduce):  # A loop nest pads nothing, and a mean skips its padding.
         return local.build.scalar(0, element)
     if isinstance(inner.combiner, Reduction):
         return local.build.neutral(inner.combiner, element)
@@ -43,9 +44,7 @@ def _frames(op: Operation, window: Window, rule: Rule) -> dict[int, Frame]:
     for i, (d, slide) in enumerate(window.slides.items()):
         places, taps = rule.operands[0][d], rule.operands[0][len(old) + i] if is_contraction else ()
         count = new[rule.results[0].index(places)] or 0
-        # A mean would count the padding that a halo brings along.
-        is_padded_mean = isinstance(window.inner, Mean) and (slide.low or slide.high)
-        if is_padded_mean or not (slide.size and old[d] and count):
+        if not (slide.size and old[d] and count):
             continue
         sums_taps = not rule.reduced.isdisjoint(taps[:1])
         if taps and sums_taps and slide.size > count and d not in window.reversed:
@@ -108,9 +107,35 @@ def _sum_of_real_taps(local: LocalOp, window: Window, taps: Mapping[int, Frame])
     return total
 
 
+def _mean_with_edges(
+    local: LocalOp, window: Window, edges: Sequence[tuple[int, Axes, list[Edge]]]
+) -> SSAValue:
+    """Windows that stick out count fewer rows, so each is redone with its own padding.
+
+    Every device does so, and the one whose window it is keeps the result.
+    """
+    if not edges:
+        return local.encoded(window)[0]
+    build, ((d, axes, own), *others) = local.build, edges
+    result, slide = _mean_with_edges(local, window, others), window.slides[d]
+    for place, low, high in own:
+        device, row = divmod(place, local.result_shape[d] or 1)
+        rows = build.slice(
+            local.operands[0], {d: (row * slide.stride + low, slide.size - low - high)}
+        )
+        shape = (*local.result_shape[:d], 1, *local.result_shape[d + 1 :])
+        padded = replace(window, slides={**window.slides, d: slide._replace(low=low, high=high)})
+        mean = _mean_with_edges(local.on([rows, *local.operands[1:]], shape), padded, others)
+        if axes:
+            is_own = build.compare("eq", build.position(axes), device)
+            mean = build.select(is_own, mean, build.slice(result, {d: (row, 1)}))
+        result = build.insert(mean, result, {d: row})
+    return result
+
+
 @rule_of(Window, takes_constants=True)
 def windows(op: Operation, window: Window, constants: Constants) -> Rule | None:
-    """Splits batch and channels, and space with a halo, unless a mean pads along it.
+    """Splits batch and channels, and space with a halo.
 
     A split of the contracted channels, or of the taps, gives a partial sum. Running sums and
     maxima exchange each device's total.
@@ -149,9 +174,9 @@ def window_rule(op: Operation, window: Window, chain: Chain) -> Rule | None:
         split = {d: frame for d, frame in frames.items() if local.shares[frame.factor]}
         taps = {d: frame for d, frame in split.items() if frame.factor in every_tap}
         uneven = {d: f for d, f in taps.items() if f.units % local.parts(local.shares[f.factor])}
+        fetched = {d: f for d, f in frames.items() if split and (d in split or d in chain.moved)}
         if split:
             local.operands[: len(cut)] = [reading.emit(local) for reading in readings]
-            fetched = {d: f for d, f in frames.items() if d in split or d in chain.moved}
             rows = {d: (frame, range(old[d] or 0)) for d, frame in fetched.items()}
             for i in cut:
                 local.operands[i] = overlay(
@@ -172,6 +197,12 @@ def window_rule(op: Operation, window: Window, chain: Chain) -> Rule | None:
             parts = {f: build.mesh.group_size(local.shares[f]) or 1 for f, _ in own.sizes}
             own = replace(own, sizes=tuple((f, n and ceil_div(n, parts[f])) for f, n in own.sizes))
         described = replace(window, slides=slides, inner=own)
+        if isinstance(inner, Mean):
+            edges = [
+                (d, local.shares[frame.factor], edges_of(window.slides[d], old[d] or 0))
+                for d, frame in fetched.items()
+            ]
+            return [_mean_with_edges(local, described, edges)]
         return [_sum_of_real_taps(local, described, uneven)] if uneven else local.encoded(described)
 
     can_drop_taps = len(op.operands) == 2 and not is_dynamic(op.results)

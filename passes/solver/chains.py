@@ -8,8 +8,10 @@ from collections.abc import Container, Iterator, Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from xdsl.dialects.tensor import EmptyOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineBinaryOpExpr
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.descriptions.arithmetic import Window
 from mesh_dialect.descriptions.control import Use
@@ -19,7 +21,9 @@ from mesh_dialect.dialects.linalg.structured import indexing_maps
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.shardings import SHARDINGS
 from mesh_dialect.ir.types import is_dynamic, is_tensor, shape_of
+from mesh_dialect.passes.support.erasing import erase_behind
 from mesh_dialect.rules.chains import Chain, Reading, TooManyReads, chain_rule
+from mesh_dialect.rules.halo import Halo
 from mesh_dialect.rules.layers import Layers, layers_of
 from mesh_dialect.rules.pool_gradients import POOL_GRADIENT, pool_gradient_rule
 from mesh_dialect.rules.registry import Constants, has_users_rule
@@ -277,14 +281,31 @@ class ChainFinder:
                     copies.get(user, user).operands[i] = copy.results[0]
         return bool(copies)
 
+    def _cut_off_unread(self, found: _Found, rule: Rule, ports: list[list[Use]]) -> bool:
+        """An input that is cropped away whole needs no work. Returns whether there was one."""
+        if any(self.layers(op) is None for op in found):
+            return False
+        read = {halo.operand for halo in rule.exchanges if isinstance(halo, Halo)}
+        data = (uses for i, uses in enumerate(ports) if i not in read)
+        unread = [use for uses in data for use in uses if use[1] in self._data(use[0])]
+        for user, i in unread:
+            old = user.operands[i]
+            Rewriter.insert_op(blank := EmptyOp([], old.type), InsertPoint.before(user))
+            blank.location, user.operands[i] = user.location, blank.tensor
+            self.order[blank] = self.order[user] - 1 / (2 + len(self.order)) ** 2
+            erase_behind([old], user.parent)
+        return bool(unread)
+
     def chains(self) -> Iterator[tuple[Operation, Rule, Absorbed]]:
         absorbed: set[Operation] = set()
         for last in reversed(list(self.order)):
-            if last in absorbed or len(found := self._candidate(last)) < 2:
+            if last in absorbed or not last.parent or len(found := self._candidate(last)) < 2:
                 continue
             try:
                 rule, ports = self._rule(found)
                 if rule is not None and self._own(found):
+                    rule, ports = self._rule(found := self._candidate(last))
+                if rule is not None and self._cut_off_unread(found, rule, ports):
                     rule, ports = self._rule(found := self._candidate(last))
             except TooManyReads:
                 continue

@@ -5,7 +5,6 @@ MOVEMENT_SEEDS=3000 takes that many generated programs.
 
 import json
 import os
-import re
 import sys
 from functools import partial
 
@@ -29,6 +28,7 @@ from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.solver.costs import BYTE
 from mesh_dialect.passes.support.dead_code import erase_dead_ops
+from mesh_dialect.resharding.planner import plan
 
 sys.path.append(str(ROOT / "benchmarks"))
 from movement_programs import program
@@ -36,7 +36,17 @@ from movement_programs import program
 jnp, lax = jax.numpy, jax.lax
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MOVEMENT_SEEDS", "16"))))
+def price_of(solution):
+    """In bytes. The solver's own figure for a reshard is an upper bound, from a short search."""
+    choices = solution.assignment
+    price = sum(node.trips * choice.cost for node, choice in choices.items()) / BYTE
+    for value in solution.problem.graph.values:
+        for ends in value.route(choices)[1]:
+            price += value.place.trips * plan(value.tensor.request(*ends)).bytes_sent
+    return price
+
+
+@pytest.mark.parametrize("seed", [*range(int(os.environ.get("MOVEMENT_SEEDS", "16"))), 263, 460])
 def test_a_generated_program_gives_jaxs_values_at_the_solvers_price(seed):
     function, inputs, text, _, _ = program(seed)
     erase_dead_ops(module := read_module(text))  # The solver prices them, but they send nothing.
@@ -48,10 +58,7 @@ def test_a_generated_program_gives_jaxs_values_at_the_solvers_price(seed):
     except AssertionError:  # XLA gets some of these wrong when it compiles them as a whole.
         assert_same_values(run.results, function(*map(jnp.asarray, inputs)), 1e-4)
     (solution,) = SpmdizationPass().solve(after(text, SdyToMeshPass()))
-    price = solution.problem.evaluate(solution.assignment).communication / BYTE
-    assert run.bytes_sent <= price
-    if not re.search("[<x]0x", text):  # The gather for an empty slice is priced, and then erased.
-        assert price == pytest.approx(float(run.bytes_sent), abs=0.01)
+    assert price_of(solution) == pytest.approx(float(run.bytes_sent), abs=0.01)
     if seed % 4 == 0:
         assert summarize(staged(text), "main").bytes_sent <= run.bytes_sent
 
@@ -67,7 +74,7 @@ def split_along(function, inputs, dimension, devices=4, results=None):
     whole = jax.NamedSharding(mesh, jax.P())
     text = jax.jit(constrained, in_shardings=whole, out_shardings=results).lower(*inputs).as_text()
     run = checked(text, inputs=inputs)
-    assert_same_values(run.results, jax.tree.leaves(function(*inputs)))
+    assert_same_values(run.results, jax.tree.leaves(function(*map(jnp.asarray, inputs))))
     return run, collectives_in(after(text, PartitionPass()))
 
 
@@ -132,12 +139,51 @@ def test_padded_taps_do_not_meet_an_infinite_row():
     assert np.isfinite(run.results[0]).tolist() == [[[True, True, False]]]
 
 
-MISSED = {  # Their targets are lower; they must not get worse.
-    "size-one": 328,  # XLA finds that the result is x - x, and drops the argmax.
-    "uneven-einsums": 1176,  # The search keeps the constraint's uneven split for the products.
-    # Shifts would send more, 3.75 tiles in each trip, since the last stage's output goes to all.
-    "shifted-stage-buffer": 39 * 3.5 * 4096 * 4096 * 4,
-}
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [np.s_[::2, :], np.s_[1:-1:2, 1:-1], np.s_[2::3, 1::2], np.s_[1:-1, ::3], np.s_[::-2, :]],
+)
+@pytest.mark.parametrize("combine", ["set", "add"])
+def test_a_scatter_of_spaced_rows_is_a_movement(rows, columns, combine):
+    def relax(u):
+        return getattr(u.at[rows, columns], combine)(2 * u[rows, columns])
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("x",))
+    run, _ = split_along(relax, [normal(36, 10)], 0, 4, jax.NamedSharding(mesh, jax.P("x")))
+    assert run.bytes_sent == 0 or rows.step == -2
+
+
+@pytest.mark.parametrize("size", [40, 37])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda u, v: u.at[3:33].set(v),
+        lambda u, v: u + jnp.concatenate([v, v[: len(u) - 30]]),
+        lambda u, v: u + jnp.pad(v, ((4, len(u) - 34), (0, 0)), "wrap"),
+        lambda u, v: lax.dynamic_update_slice(u, jnp.roll(v, 7, 0), (5, 0)),
+    ],
+)
+def test_a_piece_that_every_device_has_is_not_sent(function, size):
+    _, collectives = split_along(function, [normal(size, 3), normal(30, 3) + 1], 0)
+    assert set(collectives) <= {"all_gather"}  # jit wants an uneven result whole.
+
+
+@pytest.mark.parametrize("row", [0, 13, 36])
+def test_a_known_row_comes_from_its_holder(row):
+    run, collectives = split_along(lambda u: u[row], [normal(37, 5)], 0)
+    assert (collectives, run.bytes_sent) == ({"broadcast": 1}, 5 * 4)
+
+
+@pytest.mark.parametrize(("shape", "sent"), [((3, 1), False), ((1, 3), True)])
+def test_integers_less_their_only_maximum_need_no_sum(shape, sent):
+    def centred(x):
+        total = x.astype(np.int32).sum(0).reshape(shape)
+        return total - total.max(1, keepdims=True)
+
+    assert bool(split_along(centred, [9 * normal(40, 3)], 0)[0].bytes_sent) == sent
+
+
+MISSED = {"uneven-einsums": 1176}  # The constraint binds the product that uses it.
 UNRUNNABLE = ("conv-kernel-grad-large", "shifted-stage-buffer")
 
 
@@ -149,11 +195,15 @@ def test_a_shared_case_meets_its_target(name):
     }
     targets |= {"shard-halo-sizes": 0, "shard-offsets": 0, "shard-update-halo": 64}
     targets |= MISSED
+    # In each of 39 trips, a shift forwards, one backwards, and the last stage's output.
+    targets["shifted-stage-buffer"] = 39 * 3 * 4096 * 4096 * 4
     if name.startswith("cnn"):
         text = print_module(after(text, AnnotatePass(str(shared("movement/cnn.toml")))))
         targets[name] = 9728
     partitioned = after(text, PartitionPass())
     entry = entry_functions(partitioned)[0].sym_name.data
     assert summarize(partitioned, entry).bytes_sent <= targets[name]
+    if name == "shifted-stage-buffer":
+        assert collectives_in(partitioned) == {"shift": 2, "broadcast": 1}
     if name not in UNRUNNABLE and name != "shard-update-halo":
         checked(print_module(after(text, ShardToMeshPass())), entry)

@@ -136,6 +136,16 @@ class DeviceBuilder(TensorBuilder):
     def all_gather(self, value: SSAValue, axes: Axes, dimension: int) -> SSAValue:
         return self.collective(collectives.AllGatherOp, value, axes, gather_axis=dimension)
 
+    def broadcast(self, value: SSAValue, axes: Axes, root: int) -> SSAValue:
+        """The `value` of the device at `root` in the group."""
+        name, (numbers,) = self.resolve(axes)
+        digits: list[int] = []
+        for axis in reversed(axes):
+            root, digit = divmod(root, self.mesh.axis_size(axis) or 1)
+            digits.insert(0, digit)
+        op = collectives.BroadcastOp.get(value, name, numbers, shape_of(value), root=digits)
+        return self._emit(op)
+
     def all_stack(self, value: SSAValue, axes: Axes, dimension: int) -> SSAValue:
         """Every device's `value`, along a new dimension."""
         shape = static_shape(value)
@@ -241,10 +251,28 @@ class DeviceBuilder(TensorBuilder):
         spread = self.insert(value, holes, {dimension: latest}, {dimension: step})
         return self.cut(spread, dimension, axes, [latest - phase for phase in phases], length)
 
+    def unsliced(self, value: SSAValue, splits: Mapping[int, Axes]) -> tuple[SSAValue, list[int]]:
+        """The tensor that this device has just cut `value` from, and along which of `splits`."""
+        whole: list[int] = []
+        while isinstance(op := value.owner, collectives.AllSliceOp) and op.parent is self.block:
+            d = op.cut_dimension
+            if d is None or d not in splits or self.resolve(splits[d]) != (op.mesh_name, [op.axes]):
+                break
+            value, whole = op.input, [*whole, d]
+        return value, whole
+
     def _received(
         self, value: SSAValue, dimension: int, axes: Axes, exchange: Exchange, round_: Round
     ) -> SSAValue:
-        devices = len(exchange.needs.starts)
+        devices, tile = len(exchange.needs.starts), exchange.tile
+        if shape_of(value)[dimension] != tile:  # The device has all tiles, so nothing is sent.
+            rows = {m.receiver: m.holder * tile + round_.cut_for(m, tile) for m in round_.messages}
+            laps = min(rows.values()) // (ring := devices * tile)
+            starts = [rows[k] - laps * ring if k in rows else None for k in range(devices)]
+            start = self.per_device(axes, starts)
+            if max(rows.values()) >= (laps + 1) * ring:
+                start = self.value(arith.RemUIOp(self.index(start), self.index(ring)))
+            return self.slice(value, {dimension: (start, round_.length)})
         sent = {message.holder % devices: message for message in round_.messages}
         cuts = [
             round_.cut_for(sent[k], exchange.tile) if k in sent else None for k in range(devices)
@@ -255,7 +283,10 @@ class DeviceBuilder(TensorBuilder):
         return self.rotate(rows, axes, round_.offset) if round_.offset else rows
 
     def exchange(self, value: SSAValue, dimension: int, axes: Axes, exchange: Exchange) -> SSAValue:
-        """The rows that this device needs. Those that it does not want are undefined."""
+        """The rows that this device needs. Those that it does not want are undefined.
+
+        `value` is its tile, or else all tiles side by side.
+        """
         tile, needs, rounds, is_regular = exchange
         if not rounds:
             return self._blank(value, dimension, needs.length)

@@ -104,3 +104,38 @@ func.func @a_carry_that_nobody_uses_sends_nothing(%x: tensor<8xi32>) -> tensor<8
   }
   return %1#0 : tensor<8xi32>
 }
+
+// CHECK-LABEL: @a_known_row_is_broadcast_by_its_holder
+// CHECK-NEXT:  tensor.extract_slice %x[5, 0] [1, 6]
+// CHECK-NEXT:  mesh.broadcast {{.*}} root = [2] : (tensor<6xf32>)
+// CHECK-NEXT:  return
+func.func @a_known_row_is_broadcast_by_its_holder(%x: tensor<32x6xf32>) -> tensor<6xf32> {
+  %u = mesh.shard %x to <@m, [[0]]> : tensor<32x6xf32>
+  %0 = tensor.extract_slice %u[21, 0] [1, 6] [1, 1] : tensor<32x6xf32> to tensor<6xf32>
+  %1 = mesh.shard %0 to <@m, [[]]> annotate_for_users : tensor<6xf32>
+  return %1 : tensor<6xf32>
+}
+
+// CHECK-LABEL: @a_replicated_piece_is_cut_where_it_is
+// CHECK-NOT:   mesh.{{shift|all_|collective}}
+// CHECK:       return
+func.func @a_replicated_piece_is_cut_where_it_is(%x: tensor<32x6xf32>, %y: tensor<23x6xf32>) -> tensor<32x6xf32> {
+  %u = mesh.shard %x to <@m, [[0]]> : tensor<32x6xf32>
+  %v = mesh.shard %y to <@m, [[]]> : tensor<23x6xf32>
+  %0 = tensor.insert_slice %v into %u[7, 0] [23, 6] [1, 1] : tensor<23x6xf32> into tensor<32x6xf32>
+  %1 = mesh.shard %0 to <@m, [[0]]> : tensor<32x6xf32>
+  return %1 : tensor<32x6xf32>
+}
+
+// CHECK-LABEL: @a_mean_redoes_the_windows_that_stick_out
+// CHECK-COUNT-2: mesh.shift {{.*}} : tensor<1x1x6x1xf32>
+// CHECK:       tosa.avg_pool2d {{.*}}pad = array<i64: 0, 0, 0, 0>{{.*}} -> tensor<1x8x6x1xf32>
+// CHECK:       tosa.avg_pool2d {{.*}}pad = array<i64: 1, 0, 0, 0>{{.*}} -> tensor<1x1x6x1xf32>
+// CHECK:       tosa.avg_pool2d {{.*}}pad = array<i64: 0, 1, 0, 0>{{.*}} -> tensor<1x1x6x1xf32>
+func.func @a_mean_redoes_the_windows_that_stick_out(%x: tensor<1x32x6x1xf32>) -> tensor<1x32x6x1xf32> {
+  %u = mesh.shard %x to <@m, [[], [0]]> : tensor<1x32x6x1xf32>
+  %0 = tosa.avg_pool2d %u {acc_type = f32, kernel = array<i64: 3, 1>, pad = array<i64: 1, 1, 0, 0>, stride = array<i64: 1, 1>}
+      : (tensor<1x32x6x1xf32>) -> tensor<1x32x6x1xf32>
+  %1 = mesh.shard %0 to <@m, [[], [0]]> : tensor<1x32x6x1xf32>
+  return %1 : tensor<1x32x6x1xf32>
+}

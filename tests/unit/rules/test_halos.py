@@ -134,9 +134,9 @@ def test_every_dialect_sends_just_the_halo(rows, slide, devices):
     assume(max(slide.low, slide.high) < slide.size)
     forms = [stablehlo_convolution, tosa_convolution]
     if slide.dilation == 1:
-        forms += [stablehlo_pool, tosa_pool]
+        forms += [stablehlo_pool, tosa_pool, tosa_mean]
     if slide.low == slide.high == 0:
-        forms += [linalg_convolution, linalg_pool, *[tosa_mean] * (slide.dilation == 1)]
+        forms += [linalg_convolution, linalg_pool]
     edges = lacking(rows, slide.count(rows), devices, -slide.low, slide.stride, slide.span)
     sent = {write.__name__: bytes_sent(write, rows, slide, devices) for write in forms}
     assert sent == dict.fromkeys(sent, sum(edges) * WIDTH * CHANNELS * 4)
