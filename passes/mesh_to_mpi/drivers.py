@@ -1,25 +1,24 @@
 """A driver as one function for each stage, with its loops unrolled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.dialects.builtin import ModuleOp, TensorType
+from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from mesh_dialect.analysis.schedule import Call, Receive, Schedule, Send, Slot, unroll
 from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.queries import ProcessLinearIndexOp
 from mesh_dialect.ir.symbols import symbol_names, unused_name
-from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor, shape_of
+from mesh_dialect.ir.types import element_of, is_tensor, known_product, shape_of
 from mesh_dialect.passes.mesh_to_mpi import layouts
 from mesh_dialect.passes.mesh_to_mpi.conversions import look_up
-from mesh_dialect.passes.mesh_to_mpi.library import Library
+from mesh_dialect.passes.mesh_to_mpi.library import Library, Name
 from mesh_dialect.passes.mesh_to_mpi.transfers import TAGS_PER_TRANSFER, Transfers
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.scalars import INDEX
-from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.sharding.mesh import Mesh
 
 Stage = frozenset[str | None]
@@ -41,6 +40,32 @@ def _tags(schedule: Schedule) -> dict[Slot, int]:
     return tags
 
 
+class _Results:
+    """A buffer for each result of static shape, which the callee fills.
+
+    MLIR frees such a buffer after its last use, but what a call returns only at the end, after all
+    microbatches. Scalars get one too: LLVM 22 takes a returned one for an alias of the operands.
+    """
+
+    def __init__(self, build: DeviceBuilder, types: Sequence[Attribute]) -> None:
+        self._build, self.types = build, types
+        self.buffers = {
+            i: layouts.new_buffer(build, known_product(shape_of(type_)), element_of(type_))
+            for i, type_ in enumerate(types)
+            if None not in shape_of(type_)
+        }
+        self.dynamic = [i for i in range(len(types)) if i not in self.buffers]
+
+    def read(self, dynamic: Sequence[SSAValue]) -> list[SSAValue]:
+        values = dict(zip(self.dynamic, dynamic, strict=True))
+        for i, buffer in self.buffers.items():
+            sizes = [size or 0 for size in shape_of(self.types[i])]
+            tensor = layouts.tensor_of(self._build, buffer, sizes)
+            is_scalar = not isinstance(self.types[i], TensorType)
+            values[i] = self._build.element(tensor) if is_scalar else tensor
+        return [values[i] for i in range(len(self.types))]
+
+
 class _Writer:
     def __init__(self, schedule: Schedule, build: DeviceBuilder, library: Library) -> None:
         self.schedule, self.build, self.library = schedule, build, library
@@ -52,41 +77,65 @@ class _Writer:
         position = build.value(ProcessLinearIndexOp(build.mesh_name))
         self.transfers.communicator()
         own = look_up(build, [*map(stages.index, of_device)], position, INDEX)
+        results = _Results(build, [slot.type for slot in self.schedule.results])
 
         def one_of(numbers: range) -> Sequence[SSAValue]:
             if len(numbers) == 1:
-                return self._run_stage(numbers[0], stages[numbers[0]], arguments)
+                return self._stage(numbers[0], stages[numbers[0]], arguments, results)
             middle, branches = len(numbers) // 2, []
             for half in (numbers[:middle], numbers[middle:]):
                 with build.inside(block := Block()):
                     build.add(scf.YieldOp(*one_of(half)))
                 branches.append(Region(block))
             is_first = build.compare("ult", own, numbers[middle])
-            types = [slot.type for slot in self.schedule.results]
+            types = [results.types[i] for i in results.dynamic]
             return build.add(scf.IfOp(is_first, types, *branches)).results
 
-        return one_of(range(len(stages)))
+        return results.read(one_of(range(len(stages))))
 
-    def _run_stage(self, number: int, stage: Stage, given: Sequence[SSAValue]) -> list[SSAValue]:
+    def _fill(
+        self,
+        name: Name,
+        compute: Callable[..., Sequence[SSAValue]],
+        operands: Sequence[SSAValue],
+        results: _Results,
+        numbers: Sequence[int],
+    ) -> dict[int, SSAValue]:
+        """Calls a function that computes the results `numbers`. Gives those without a buffer."""
+        build = self.build
+        buffers = {i: results.buffers[i] for i in numbers if i in results.buffers}
+        returned = [i for i in numbers if i not in buffers]
+
+        def body(*given: SSAValue) -> list[SSAValue]:
+            made = dict(zip(numbers, compute(*given[: len(operands)]), strict=True))
+            for i, buffer in zip(buffers, given[len(operands) :], strict=True):
+                tensor = made[i] if is_tensor(made[i]) else build.full([], made[i])
+                layouts.copy_into(build, tensor, buffer)
+            return [made[i] for i in returned]
+
+        arguments, types = [*operands, *buffers.values()], [results.types[i] for i in returned]
+        values = self.library.helper(build, name, body, arguments, types)
+        return dict(zip(returned, values, strict=True))
+
+    def _stage(
+        self, number: int, stage: Stage, given: Sequence[SSAValue], results: _Results
+    ) -> list[SSAValue]:
+        """Gives the results without a buffer. Those of other stages are empty."""
         build, schedule = self.build, self.schedule
         pairs = zip(schedule.arguments, given, strict=True)
         arguments = {slot: value for slot, value in pairs if slot.mesh in stage}
-        results = [slot for slot in dict.fromkeys(schedule.results) if slot.mesh in stage]
+        own = {i: slot for i, slot in enumerate(schedule.results) if slot.mesh in stage}
 
-        def body(*own: SSAValue) -> list[SSAValue]:
-            return self._steps(stage, dict(zip(arguments, own, strict=True)), results)
+        def compute(*values: SSAValue) -> list[SSAValue]:
+            return self._steps(stage, dict(zip(arguments, values, strict=True)), [*own.values()])
 
-        name, types = (build.mesh_name, "stage", number), [slot.type for slot in results]
-        returned = self.library.helper(build, name, body, [*arguments.values()], types)
-        held = dict(zip(results, returned, strict=True))
-        return [held.get(slot) or self._undefined(slot) for slot in schedule.results]
+        def empty(type_: Attribute) -> SSAValue:
+            sizes = [build.index(0) if size is None else size for size in shape_of(type_)]
+            return build.empty(sizes, element_of(type_))
 
-    def _undefined(self, slot: Slot) -> SSAValue:
-        build = self.build
-        if slot.type == element_of(slot.type):
-            return build.scalar(0, slot.type)
-        sizes = [build.index(0) if size is None else size for size in shape_of(slot.type)]
-        return build.empty(sizes, element_of(slot.type))
+        name = build.mesh_name, "stage", number
+        made = self._fill(name, compute, [*arguments.values()], results, [*own])
+        return [made[i] if i in own else empty(results.types[i]) for i in results.dynamic]
 
     def _steps(
         self, stage: Stage, values: dict[Slot, SSAValue], results: Sequence[Slot]
@@ -111,35 +160,14 @@ class _Writer:
         return [*map(value, results)]
 
     def _call(self, step: Call, operands: Sequence[SSAValue]) -> list[SSAValue]:
-        """Results are copied into the caller's buffers, which MLIR frees after their last use.
+        build, types = self.build, step.op.result_types
 
-        What a call returns it would free only at the end, after all microbatches. Scalars go
-        the same way, since LLVM 22 takes a returned one for an alias of the call's buffers.
-        """
-        build, results = self.build, step.op.results
-        buffers = {
-            i: layouts.new_buffer(build, layouts.count_of(build, static_shape(v)), element_of(v))
-            for i, v in enumerate(results)
-            if not is_dynamic([v])
-        }
+        def compute(*values: SSAValue) -> Sequence[SSAValue]:
+            return build.add(func.CallOp(step.op.callee, values, types)).results
 
-        def body(*given: SSAValue) -> list[SSAValue]:
-            inputs, outputs = given[: len(operands)], given[len(operands) :]
-            made = build.add(func.CallOp(step.op.callee, inputs, step.op.result_types)).results
-            for i, buffer in zip(buffers, outputs, strict=True):
-                tensor = made[i] if is_tensor(made[i]) else build.full([], made[i])
-                layouts.copy_into(build, tensor, buffer)
-            return [value for i, value in enumerate(made) if i not in buffers]
-
-        types = [result.type for i, result in enumerate(results) if i not in buffers]
-        name, arguments = (step.callee.sym_name.data, "into"), [*operands, *buffers.values()]
-        others = iter(self.library.helper(build, name, body, arguments, types))
-
-        def read(i: int) -> SSAValue:
-            tensor = layouts.tensor_of(build, buffers[i], static_shape(results[i]))
-            return tensor if is_tensor(results[i]) else build.element(tensor)
-
-        return [read(i) if i in buffers else next(others) for i in range(len(results))]
+        name, results = (step.callee.sym_name.data, "into"), _Results(build, types)
+        made = self._fill(name, compute, operands, results, range(len(types)))
+        return results.read([*made.values()])
 
 
 def lower_driver(module: ModuleOp, driver: func.FuncOp, library: Library) -> None:

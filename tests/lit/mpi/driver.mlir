@@ -1,5 +1,13 @@
 // RUN: mesh-opt %s --convert-mesh-to-mpi | FileCheck %s
-// RUN: %if mlir-opt-22 %{ mesh-opt %s --convert-mesh-to-mpi | mlir-opt-22 -o /dev/null %}
+// RUN: %if mlir-opt-22 %{ mesh-opt %s --convert-mesh-to-mpi | mlir-opt-22 --convert-elementwise-to-linalg --one-shot-bufferize="bufferize-function-boundaries function-boundary-type-conversion=identity-layout-map" --buffer-deallocation-pipeline --optimize-allocation-liveness | FileCheck %s --check-prefix=BUFFERS %}
+
+// The entry never touches another stage's results, and a stage frees a buffer after its last use.
+// BUFFERS-LABEL: func.func @f(
+// BUFFERS-NOT:   {{copy|clone}}
+// BUFFERS:       return
+// BUFFERS-LABEL: func.func private @f.devices.stage.1(
+// BUFFERS:       call @work.into
+// BUFFERS-NEXT:  memref.dealloc
 
 // CHECK-NOT: mesh.
 mesh.mesh @a(shape = 1)
@@ -15,7 +23,7 @@ func.func private @work(%x: tensor<4xf32>) -> tensor<4xf32> attributes {mesh.tas
 // CHECK:       scf.if
 // CHECK-NEXT:    func.call @f.devices.stage.0(%{{[0-9]+}})
 // CHECK:       } else {
-// CHECK-NEXT:    func.call @f.devices.stage.1()
+// CHECK-NEXT:    func.call @f.devices.stage.1({{.*}}) : (memref<?xf32>, memref<?xf32>) -> ()
 
 // CHECK-LABEL: func.func private @f.devices.send.0(
 // CHECK:       func.call @MPI_Bsend_c
