@@ -98,12 +98,12 @@ class _Kernel(NamedTuple):
 def time_kernels(graph: Graph, fusion: Fusion) -> None:
     timer = cache(lambda kernel: cache(kernel.cost))
     for node in graph.nodes:
-        if (
-            node.role in (Role.COMPUTE, Role.FALLBACK)
-            and fusion.role(node.op) is not FusionRole.VIEW
-        ):
+        if node.role in (Role.COMPUTE, Role.FALLBACK) and not fusion.only_points(node.op):
             op, description = node.op, fusion.descriptions[node.op]
             stored = tuple(port for port, value in node.links if not value.is_fused)
             element = str(element_of((op.operands or op.results)[0]))
             flops = matrix_flops(op, description), vector_flops(op, description)
             node.kernel_cost = timer(_Kernel(*flops, element, stored, node.work_port))
+        elif node.role in (Role.LINK, Role.RESULT) and (fed := node.ports[0]) and not fed.producer:
+            # A constant is written out to cross a call or a loop.
+            node.kernel_cost = timer(_Kernel(0, 0, "", (0,), None))
