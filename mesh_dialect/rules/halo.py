@@ -145,6 +145,19 @@ def _around(reads: Sequence[Needs]) -> Needs:
     return Needs(first.starts, length, tuple(map(hull, wanted)))
 
 
+def _sends_a_gap(group: list[_Read], needs: dict[Along, Needs], tiles: dict[Along, int]) -> bool:
+    """Whether one halo around all would cost more than two, for the rows between them."""
+    for along, tile in tiles.items():
+        apart = _around([read.needs[along] for read in group]), needs[along]
+        joint = _around(apart)
+        rows = zip(joint.wanted, *(own.wanted for own in apart), strict=True)
+        if any(len(both) > len(first) + len(second) for both, first, second in rows):
+            together, *alone = (plan_exchange(tile, own, True).rows for own in (joint, *apart))
+            if together > sum(alone):
+                return True
+    return False
+
+
 def _neighbourhoods(reads: list[_Read], tiles: dict[Along, int]) -> list[list[_Read]]:
     groups: list[list[_Read]] = []
     for number, needs in reads:
@@ -154,7 +167,7 @@ def _neighbourhoods(reads: list[_Read], tiles: dict[Along, int]) -> list[list[_R
                 is_ring = tiles.get(along, 0) * len(own.starts) == along.size
                 if beside := _beside(group[0].needs[along], own, along.size if is_ring else None):
                     near[along] = beside
-            if len(near) == len(needs):
+            if len(near) == len(needs) and not _sends_a_gap(group, near, tiles):
                 group.append(_Read(number, near))
                 break
         else:

@@ -4,7 +4,7 @@ from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
 from xdsl.ir import Block, Operation
-from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineConstantExpr, AffineExpr
+from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineExpr
 
 from mesh_dialect.descriptions.arithmetic import LoopNest
 from mesh_dialect.descriptions.base import Number
@@ -29,6 +29,9 @@ from mesh_dialect.rules.rows import Run, spaced
 
 if TYPE_CHECKING:
     from numpy import ndarray
+
+
+_LINEAR = (AffineBinaryOpKind.Add, AffineBinaryOpKind.Mul)
 
 
 class Layer(NamedTuple):
@@ -164,12 +167,13 @@ def _scattered(op: Operation, scatter: Scatter, constants: Constants) -> Layers 
     return Layers(layers, combiner=None if overwrites else body)
 
 
-def _offset(index: AffineExpr, loop: int) -> int | None:
-    """The c of `loop + c`."""
-    match index:
-        case AffineBinaryOpExpr(AffineBinaryOpKind.Add, rest, AffineConstantExpr(offset)):
-            return offset if rest == AffineExpr.dimension(loop) and offset >= 0 else None
-    return 0 if index == AffineExpr.dimension(loop) else None
+def _rows_read(index: AffineExpr, loop: int, shape: list[int]) -> range | None:
+    """If `index` is `a * loop + c`."""
+    inner = (each for each in index.dfs() if isinstance(each, AffineBinaryOpExpr))
+    if index.used_dims() != {loop} or any(each.kind not in _LINEAR for each in inner):
+        return None
+    first, second = (index.eval([i] * len(shape), []) for i in range(2))
+    return spaced(first, shape[loop], second - first) if second != first else None
 
 
 def _pointwise_nest(op: Operation, loops: LoopNest) -> Layers | None:
@@ -182,14 +186,14 @@ def _pointwise_nest(op: Operation, loops: LoopNest) -> Layers | None:
             return None
     layers = []
     for operand, map_ in enumerate(nest.maps):
-        offsets = [_offset(index, loop) for loop, index in enumerate(map_.results)]
-        if offsets:
-            if len(offsets) != len(shape) or None in offsets:
-                return None
-            rows = zip(shape, offsets, strict=True)
-            layers.append(
-                Layer(operand, tuple(Run(range(n), spaced(at or 0, n)) for n, at in rows))
-            )
+        if not map_.results:
+            continue
+        if len(map_.results) != len(shape) or map_.num_symbols:
+            return None
+        rows = [own for d, index in enumerate(map_.results) if (own := _rows_read(index, d, shape))]
+        if len(rows) < len(shape) or min(min(own[0], own[-1]) for own in rows) < 0:
+            return None
+        layers.append(Layer(operand, tuple(Run(range(len(own)), own) for own in rows)))
     is_written = layers and layers[-1] == Layer(len(nest.inputs), tuple(map(Run.of, shape)))
     return Layers(layers, is_pointwise=True) if is_written else None
 

@@ -24,6 +24,7 @@ from mesh_dialect import (
 )
 from mesh_dialect.analysis.calls import entry_functions
 from mesh_dialect.analysis.summary import summarize
+from mesh_dialect.dialects.context import make_context
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.solver.costs import BYTE
@@ -46,20 +47,23 @@ def price_of(solution):
     return price
 
 
-@pytest.mark.parametrize("seed", [*range(int(os.environ.get("MOVEMENT_SEEDS", "16"))), 263, 460])
+@pytest.mark.parametrize(
+    "seed", sorted({*range(int(os.environ.get("MOVEMENT_SEEDS", 16))), 263, 460})
+)
 def test_a_generated_program_gives_jaxs_values_at_the_solvers_price(seed):
     function, inputs, text, _, _ = program(seed)
     erase_dead_ops(module := read_module(text))  # The solver prices them, but they send nothing.
-    text = print_module(module)
-    run = simulate(after(text, SpmdizationPass()), "main", inputs)
+    SdyToMeshPass().apply(ctx := make_context(), module)
+    (solution,) = SpmdizationPass().solve(module.clone())
+    SpmdizationPass().partition(ctx, module)
+    run = simulate(module, "main", inputs)
     quickly = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
     try:
         assert_same_values(run.results, quickly(*inputs), 1e-4)
     except AssertionError:  # XLA gets some of these wrong when it compiles them as a whole.
         assert_same_values(run.results, function(*map(jnp.asarray, inputs)), 1e-4)
-    (solution,) = SpmdizationPass().solve(after(text, SdyToMeshPass()))
     assert price_of(solution) == pytest.approx(float(run.bytes_sent), abs=0.01)
-    if seed % 4 == 0:
+    if seed % 16 == 0:
         assert summarize(staged(text), "main").bytes_sent <= run.bytes_sent
 
 

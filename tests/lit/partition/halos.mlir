@@ -139,3 +139,31 @@ func.func @a_mean_redoes_the_windows_that_stick_out(%x: tensor<1x32x6x1xf32>) ->
   %1 = mesh.shard %0 to <@m, [[], [0]]> : tensor<1x32x6x1xf32>
   return %1 : tensor<1x32x6x1xf32>
 }
+
+// CHECK-LABEL: @strided_maps_read_their_own_tile
+// CHECK-NOT:   mesh.{{shift|all_|collective}}
+// CHECK:       return
+func.func @strided_maps_read_their_own_tile(%x: tensor<32xf32>) -> tensor<16xf32> {
+  %u = mesh.shard %x to <@m, [[0]]> : tensor<32xf32>
+  %empty = tensor.empty() : tensor<16xf32>
+  %0 = linalg.generic
+      {indexing_maps = [affine_map<(i) -> (2 * i)>, affine_map<(i) -> (2 * i + 1)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
+      ins(%u, %u : tensor<32xf32>, tensor<32xf32>) outs(%empty : tensor<16xf32>) {
+  ^bb0(%even: f32, %odd: f32, %unused: f32):
+    %difference = arith.subf %even, %odd : f32
+    linalg.yield %difference : f32
+  } -> tensor<16xf32>
+  %1 = mesh.shard %0 to <@m, [[0]]> : tensor<16xf32>
+  return %1 : tensor<16xf32>
+}
+
+// CHECK-LABEL: @periodic_ghost_rows_travel_without_the_rows_between
+// CHECK:       mesh.shift {{.*}} offset = 1 rotate : tensor<2x6xf32>
+// CHECK-NOT:   mesh.shift
+func.func @periodic_ghost_rows_travel_without_the_rows_between(%x: tensor<32x6xf32>) -> tensor<32x6xf32> {
+  %u = mesh.shard %x to <@m, [[0]]> : tensor<32x6xf32>
+  %last = tensor.extract_slice %u[28, 0] [2, 6] [1, 1] : tensor<32x6xf32> to tensor<2x6xf32>
+  %0 = tensor.insert_slice %last into %u[0, 0] [2, 6] [1, 1] : tensor<2x6xf32> into tensor<32x6xf32>
+  %1 = mesh.shard %0 to <@m, [[0]]> : tensor<32x6xf32>
+  return %1 : tensor<32x6xf32>
+}

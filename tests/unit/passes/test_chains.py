@@ -109,6 +109,24 @@ class Graph:
             shape,
         )
 
+    def scaled_maps(self, value):
+        steps = [self.rng.choice((1, 2, 3, -1, -2)) for _ in range(2)]
+        sizes = list(zip(self.shapes[value], steps, strict=True))
+        shape = [-(-n // abs(step)) for n, step in sizes]
+        i, j = (
+            f"{step} * {d} + {(n - 1) * (step < 0)}"
+            for d, (n, step) in zip("ij", sizes, strict=True)
+        )
+        empty = self.add("tensor.empty() : RESULT", shape)
+        del self.shapes[empty]
+        return self.add(
+            f"linalg.generic {{indexing_maps = [affine_map<(i, j) -> ({i}, {j})>,"
+            ' affine_map<(i, j) -> (i, j)>], iterator_types = ["parallel", "parallel"]}'
+            f" ins({value} : {self.type(value)}) outs({empty} : RESULT) {{"
+            " ^bb0(%p: i32, %o: i32): linalg.yield %p : i32 } -> RESULT",
+            shape,
+        )
+
     def update(self, value):
         into = self.rng.choice(("%a", self.pick()))
         fits = all(a <= b for a, b in zip(self.shapes[value], self.shapes[into], strict=True))
@@ -130,7 +148,8 @@ class Graph:
 def program(seed):
     rng = random.Random(seed)
     graph, value = Graph(rng, (rng.randint(5, 24), rng.randint(5, 24))), "%a"
-    steps = ["pad", "reverse", "concat", "offset_maps", "update", "window", *["combine"] * 3]
+    steps = ["pad", "reverse", "concat", "offset_maps", "scaled_maps", "update", "window"]
+    steps += ["combine"] * 3
     for step in rng.choices(steps, k=rng.randint(2, 6)):
         value = getattr(graph, step)(value if rng.random() < 0.8 else graph.pick())
     extra, type_, body = graph.pick(), graph.type("%a"), "\n  ".join(graph.lines)
