@@ -2,9 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, StringAttr, i32
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DenseArrayBase,
+    DictionaryAttr,
+    IntegerAttr,
+    ModuleOp,
+    StringAttr,
+    i32,
+    i64,
+)
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -18,9 +28,11 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import meshes_of, symbol_names
 from mesh_dialect.ir.types import is_tensor, shape_of
+from mesh_dialect.passes.annotate.layers import NUMBER, deal, layer_number
 from mesh_dialect.passes.annotate.naming import entry_function, matches, selected, value_names
-from mesh_dialect.passes.annotate.plan import SIDES, Plan, read_plan
+from mesh_dialect.passes.annotate.plan import SIDES, Entry, Plan, read_plan
 from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.sharding.sharding import REPLICATED
 
 
 def _lift_constants(function: FuncOp, patterns: Sequence[str]) -> list[list[str]]:
@@ -46,32 +58,73 @@ def _lift_constants(function: FuncOp, patterns: Sequence[str]) -> list[list[str]
     return lifted
 
 
+class _Choice(NamedTuple):
+    placement: Placement
+    is_open: bool
+    """The plan gives only the mesh, and leaves the sharding to the solver."""
+
+    def annotation(self, value: SSAValue, for_users: bool) -> ShardOp:
+        op = ShardOp(value, self.placement, for_users)
+        if self.is_open and (rank := len(shape_of(value))):
+            op.attributes["open_dims"] = DenseArrayBase.from_list(i64, list(range(rank)))
+        return op
+
+
+def _matched(
+    entry: Entry, side: str, values: Sequence[SSAValue], names: list[list[str]]
+) -> dict[int, str | None]:
+    """The values that `entry` speaks of, each with the mesh that it names for it."""
+    numbered = [pattern for pattern in entry.patterns if entry.meshes and NUMBER in pattern]
+    plain = [*entry.positions, *(pattern for pattern in entry.patterns if pattern not in numbered)]
+    matched = dict.fromkeys(selected(plain, side, values, names), next(iter(entry.meshes), None))
+    layers: dict[int, int] = {}
+    for pattern in numbered:
+        candidates = selected([pattern.replace(NUMBER, "*", 1)], side, values, names)
+        found = {i: n for i in candidates if (n := layer_number(pattern, names[i])) is not None}
+        if not found:
+            raise ValueError(
+                f"the pattern {pattern!r} matches no {side} with a number at `{NUMBER}`"
+            )
+        layers = found | layers
+    dealt = deal(list({*layers.values()}), entry.meshes, entry.layers) if layers else {}
+    return matched | {i: dealt[number] for i, number in layers.items()}
+
+
 def _choose(
     plan: Plan, side: str, values: Sequence[SSAValue], names: list[list[str]]
-) -> dict[int, Placement]:
-    """The first entry that matches a value decides."""
-    chosen: dict[int, Placement] = {}
+) -> dict[int, _Choice]:
+    """The first entry that gives a value a mesh decides that, and likewise for its sharding."""
+    meshes: dict[int, str] = {}
+    entries: dict[int, Entry] = {}
     for entry in plan.entries[side]:
         with errors_at(entry.place):
-            matched = selected([*entry.positions, *entry.patterns], side, values, names)
-        for i in matched:
-            try:
-                if i not in chosen:
-                    chosen[i] = Placement(plan.mesh_name, entry.sharding)
-                    entry.sharding.check(plan.mesh, shape_of(values[i]))
-            except ValueError as error:
-                raise MeshError(f"{side} {i} ({names[i][0]}): {error}", entry.place) from None
+            for i, mesh in _matched(entry, side, values, names).items():
+                if mesh is not None:
+                    meshes.setdefault(i, mesh)
+                if entry.written:
+                    entries.setdefault(i, entry)
+    chosen = {i: _Choice(Placement(name, REPLICATED), True) for i, name in meshes.items()}
+    for i, entry in entries.items():
+        with errors_at(entry.place, f"{side} {i} ({names[i][0]}): "):
+            if plan.sub_meshes and i not in meshes:
+                raise ValueError("it has a sharding, but no entry gives it a `mesh`")
+            mesh = plan.sub_meshes.get(name := meshes.get(i, plan.mesh_name), plan.mesh)
+            (sharding := entry.sharding_on(mesh)).check(mesh, shape_of(values[i]))
+            chosen[i] = _Choice(Placement(name, sharding), False)
     return dict(sorted(chosen.items()))
 
 
-def _declare_mesh(module: ModuleOp, plan: Plan) -> None:
-    if plan.mesh_name not in symbol_names(module):
-        start = InsertPoint.at_start(module.body.block)
-        Rewriter.insert_op(MeshOp(plan.mesh_name, plan.mesh), start)
-    elif meshes_of(module).get(plan.mesh_name) != plan.mesh:
-        raise MeshError(
-            f"the module has another @{plan.mesh_name}; give the mesh another `name`", plan.place
-        )
+def _declare_meshes(module: ModuleOp, plan: Plan) -> None:
+    entries = [entry for own in plan.entries.values() for entry in own]
+    is_named = any(plan.mesh_name in entry.meshes or not plan.sub_meshes for entry in entries)
+    meshes = {plan.mesh_name: plan.mesh} if is_named else {}
+    start, taken = InsertPoint.at_start(module.body.block), symbol_names(module)
+    for name, mesh in {**meshes, **plan.sub_meshes}.items():
+        if name not in taken:
+            Rewriter.insert_op(MeshOp(name, mesh), start)
+        elif meshes_of(module).get(name) != mesh:
+            message = f"the module has another @{name}; give the mesh another `name`"
+            raise MeshError(message, plan.place)
 
 
 def _donate(function: FuncOp, arguments: list[int], results: list[int]) -> None:
@@ -100,11 +153,14 @@ def annotate(module: ModuleOp, plan: Plan) -> None:
     terminator = block.last_op
     if len(function.body.blocks) != 1 or terminator is None:
         raise MeshError("cannot annotate a function that has several blocks", function)
-    if any(plan.entries.values()):
-        _declare_mesh(module, plan)
+    _declare_meshes(module, plan)
     with errors_at(plan.place):
         argument_names, result_names = (value_names(function, s, plan.names[s]) for s in SIDES)
-    patterns = [pattern for entry in plan.entries["argument"] for pattern in entry.patterns]
+    patterns = [
+        pattern.replace(NUMBER, "*", 1) if entry.meshes else pattern
+        for entry in plan.entries["argument"]
+        for pattern in entry.patterns
+    ]
     unmatched = [p for p in patterns if not any(matches(p, own) for own in argument_names)]
     argument_names += _lift_constants(function, unmatched)
     first, results = block.first_op or terminator, list(terminator.operands)
@@ -112,16 +168,14 @@ def annotate(module: ModuleOp, plan: Plan) -> None:
         with errors_at(tie.place):
             arguments = selected(tie.arguments, "argument", block.args, argument_names)
             _donate(function, arguments, selected(tie.results, "result", results, result_names))
-    for i, placement in _choose(plan, "argument", block.args, argument_names).items():
-        block.insert_op_before(op := ShardOp(block.args[i], placement), first)
+    for i, choice in _choose(plan, "argument", block.args, argument_names).items():
+        block.insert_op_before(op := choice.annotation(block.args[i], False), first)
         op.location = function.location
         block.args[i].replace_uses_with_if(
             op.result, lambda use, op=op: not _keeps_argument(use.operation, op)
         )
-    for i, placement in _choose(plan, "result", results, result_names).items():
-        block.insert_op_before(
-            op := ShardOp(terminator.operands[i], placement, for_users=True), terminator
-        )
+    for i, choice in _choose(plan, "result", results, result_names).items():
+        block.insert_op_before(op := choice.annotation(terminator.operands[i], True), terminator)
         op.location, terminator.operands[i] = terminator.location, op.result
 
 
@@ -132,7 +186,7 @@ def _keeps_argument(user: object, own: ShardOp) -> bool:
 
 @dataclass(frozen=True)
 class AnnotatePass(AtomicPass):
-    """Adds a mesh, and the shardings of one function's arguments and results, from a TOML plan."""
+    """Adds meshes, and the shardings of one function's arguments and results, from a TOML plan."""
 
     name = "mesh-annotate"
 

@@ -4,19 +4,23 @@ import json
 import re
 import tomllib
 from bisect import bisect_left
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mesh_dialect.diagnostics import MeshError, Position, errors_at
 from mesh_dialect.ir.attributes import Placement
+from mesh_dialect.passes.annotate.layers import NUMBER
+from mesh_dialect.passes.annotate.naming import matches
 from mesh_dialect.resharding.planner import check_plannable
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding
 
 SIDES = ("argument", "result")
+_MESH_KEYS = ("name", "shape", "axis_names", "device_ids", "bandwidths", "latencies")
+_SHARDING_KEYS = ("sharding", "partial", "kind")
 _TYPE_NAMES = {str: "strings", int: "whole numbers", float: "fractions"}
 
 
@@ -27,7 +31,16 @@ class Entry:
     place: Position
     positions: list[int]
     patterns: list[str]
-    sharding: Sharding
+    written: Mapping[str, Any]
+    """Its keys that give a sharding, if any do. Names of axes wait for the value's mesh."""
+    meshes: tuple[str, ...] = ()
+    """Several share the layers among them."""
+    layers: tuple[int, ...] = ()
+    """How many each of those gets, unless all get the same."""
+
+    def sharding_on(self, mesh: Mesh) -> Sharding:
+        check_plannable(mesh, sharding := _sharding(self.written, mesh))
+        return sharding
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ class Plan:
     entries: dict[str, list[Entry]]
     """Both by side."""
     ties: tuple[Tie, ...] = ()
+    sub_meshes: Mapping[str, Mesh] = field(default_factory=dict)
 
 
 def _known_keys(table: Any, what: str, *keys: str) -> dict[str, Any]:
@@ -60,7 +74,7 @@ def _known_keys(table: Any, what: str, *keys: str) -> dict[str, Any]:
     return table
 
 
-def _listed(table: dict[str, Any], key: str, *types: type) -> list[Any] | None:
+def _listed(table: Mapping[str, Any], key: str, *types: type) -> list[Any] | None:
     """One value counts as a list of one."""
     if key not in table:
         return None
@@ -72,7 +86,7 @@ def _listed(table: dict[str, Any], key: str, *types: type) -> list[Any] | None:
     return values
 
 
-def _text(table: dict[str, Any], key: str) -> str | None:
+def _text(table: Mapping[str, Any], key: str) -> str | None:
     if not isinstance(table.get(key, ""), str):
         raise ValueError(f"`{key}` must be a string")
     return table.get(key)
@@ -91,7 +105,55 @@ def _mesh(table: dict[str, Any]) -> Mesh:
     )
 
 
-def _sharding(table: dict[str, Any], mesh: Mesh) -> Sharding:
+def _stages(whole: Mesh, axis: int | str) -> dict[str, Mesh]:
+    """A sub-mesh for each index along `axis`, without that axis."""
+    number, stages = whole.axis_number(axis), {}
+    prefix = whole.axis_names[number] if whole.axis_names else "stage"
+
+    def others(entries: Any) -> Any:
+        return (entries and [*entries[:number], *entries[number + 1 :]]) or None
+
+    for index in range(whole.static_shape[number]):
+        offsets, shape = [0] * whole.rank, list(whole.static_shape)
+        offsets[number], shape[number] = index, 1
+        stages[f"{prefix}{index}"] = Mesh(
+            others(shape) or [1],
+            whole.sub_mesh(offsets, shape).devices,
+            others(whole.axis_names),
+            bandwidths=others(whole.bandwidths),
+            latencies=others(whole.latencies),
+        )
+    return stages
+
+
+def _sub_mesh(table: Any, whole: Mesh | None) -> tuple[str, Mesh]:
+    table = _known_keys(table, "[[sub_mesh]]", *_MESH_KEYS, "offsets")
+    name, offsets = _text(table, "name"), _listed(table, "offsets", int)
+    if not name or "shape" not in table or ("device_ids" in table) == (offsets is not None):
+        raise ValueError("a [[sub_mesh]] needs a `name`, a `shape`, and `device_ids` or `offsets`")
+    if offsets is None:
+        return name, _mesh(table)
+    if whole is None:
+        raise ValueError("`offsets` count within the [mesh], but the plan has none")
+    block = whole.sub_mesh(offsets, _mesh(table).static_shape)
+    inherited = {key: list(own) for key in _MESH_KEYS[2:] if (own := getattr(block, key))}
+    return name, _mesh(inherited | table)
+
+
+def _meshes_named(
+    table: Mapping[str, Any], sub_meshes: Sequence[str], whole: str | None
+) -> tuple[str, ...]:
+    """A pattern stands for sub-meshes only, in their order."""
+    names = []
+    for pattern in _listed(table, "mesh", str) or ():
+        found = [pattern] if pattern == whole else [n for n in sub_meshes if matches(pattern, [n])]
+        if not found:
+            raise ValueError(f"{pattern!r} matches none of the sub-meshes {', '.join(sub_meshes)}")
+        names += found
+    return tuple(names)
+
+
+def _sharding(table: Mapping[str, Any], mesh: Mesh) -> Sharding:
     def axes(key: str, entry: Any) -> list[int]:
         return [mesh.axis_number(axis) for axis in _listed({key: entry}, key, int, str) or ()]
 
@@ -108,14 +170,39 @@ def _sharding(table: dict[str, Any], mesh: Mesh) -> Sharding:
     return Sharding(split, axes("partial", table.get("partial", [])), kind)
 
 
-def read_entry(table: Any, side: str, mesh: Mesh, place: Position) -> Entry:
-    table = _known_keys(table, f"[[{side}]]", "position", "name", "sharding", "partial", "kind")
+def read_entry(
+    table: Any,
+    side: str,
+    mesh: Mesh,
+    place: Position,
+    sub_meshes: Sequence[str] = (),
+    whole: str | None = None,
+) -> Entry:
+    """`whole` is the name of `mesh`, for an entry that may choose between it and `sub_meshes`."""
+    keys = "position", "name", *_SHARDING_KEYS, "mesh", "layers"
+    table = _known_keys(table, f"[[{side}]]", *keys)
     positions, patterns = _listed(table, "position", int), _listed(table, "name", str)
     if not positions and not patterns:
         raise ValueError(f"an [[{side}]] needs a `position` or a `name`")
-    sharding = _sharding(table, mesh)
-    check_plannable(mesh, sharding)
-    return Entry(place, positions or [], patterns or [], sharding)
+    if "mesh" in table and not sub_meshes:
+        raise ValueError(
+            "`mesh` needs sub-meshes: a `stage_axis` in [mesh], or [[sub_mesh]] tables"
+        )
+    meshes, layers = (
+        _meshes_named(table, sub_meshes, whole),
+        tuple(_listed(table, "layers", int) or ()),
+    )
+    if len(meshes) > 1 and (positions or any(NUMBER not in each for each in patterns or ())):
+        raise ValueError(
+            f"to deal layers to several meshes, put `{NUMBER}` for their number in `name`"
+        )
+    if layers and (len(layers) != len(meshes) or min(layers) < 0):
+        raise ValueError(f"`layers` must have a count for each of the entry's {len(meshes)} meshes")
+    written = {key: table[key] for key in _SHARDING_KEYS if key in table}
+    entry = Entry(place, positions or [], patterns or [], written, meshes, layers)
+    if not sub_meshes or not (written or meshes):
+        entry.sharding_on(mesh)
+    return entry
 
 
 def _tie(table: Any, place: Position) -> Tie:
@@ -193,28 +280,43 @@ def read_plan(file: str) -> Plan:
             if re.match(rf"\s*\[+\s*{name}\s*\]", line):
                 yield Position(file, number, 1)
 
-    with errors_at(start):
-        _known_keys(
-            document, "the plan", "function", "mesh", "tie", *SIDES, *(f"{s}_names" for s in SIDES)
+    def tables(name: str) -> Iterator[tuple[Any, Position]]:
+        places, found = headers(name), document.get(name, [])
+        return (
+            (table, next(places, start))
+            for table in (found if isinstance(found, list) else [found])
         )
+
+    with errors_at(start):
+        keys = "function", "mesh", "sub_mesh", "tie", *SIDES, *(f"{s}_names" for s in SIDES)
+        _known_keys(document, "the plan", *keys)
         names = {side: _names(document, f"{side}_names", Path(file).parent) for side in SIDES}
         function = _text(document, "function")
-    ties, places, tables = [], headers("tie"), document.get("tie", [])
-    for table in tables if isinstance(tables, list) else [tables]:
-        with errors_at(place := next(places, start)):
+    ties = []
+    for table, place in tables("tie"):
+        with errors_at(place):
             ties.append(_tie(table, place))
-    if ties and not document.keys() & {"mesh", *SIDES}:
+    has_mesh = "mesh" in document
+    if not has_mesh and ("sub_mesh" in document or (ties and not document.keys() & {*SIDES})):
         document["mesh"] = {"shape": 1}  # Nothing will name it.
     with errors_at(next(headers("mesh"), start)):
-        keys = ("name", "shape", "axis_names", "device_ids", "bandwidths", "latencies")
-        table = _known_keys(document.get("mesh", {}), "[mesh]", *keys)
+        table = _known_keys(document.get("mesh", {}), "[mesh]", *_MESH_KEYS, "stage_axis")
         mesh_name, mesh = _text(table, "name") or "mesh", _mesh(table)
+        if len(axes := _listed(table, "stage_axis", int, str) or []) > 1:
+            raise ValueError("`stage_axis` must be one axis")
+        sub_meshes = _stages(mesh, axes[0]) if axes else {}
+    for table, place in tables("sub_mesh"):
+        with errors_at(place):
+            name, own = _sub_mesh(table, mesh if has_mesh else None)
+            if name in (mesh_name, *sub_meshes):
+                raise ValueError(f"two meshes have the name {name!r}")
+            sub_meshes[name] = own
+    known = list(sub_meshes), mesh_name if has_mesh else None
     entries: dict[str, list[Entry]] = {side: [] for side in SIDES}
     for side in SIDES:
-        places, tables = headers(side), document.get(side, [])
-        for table in tables if isinstance(tables, list) else [tables]:
-            with errors_at(place := next(places, start)):
-                entries[side].append(read_entry(table, side, mesh, place))
+        for table, place in tables(side):
+            with errors_at(place):
+                entries[side].append(read_entry(table, side, mesh, place, *known))
     if not any(entries.values()) and not ties:
         raise MeshError("the plan has no [[argument]] and no [[result]]", start)
-    return Plan(start, function, mesh_name, mesh, names, entries, tuple(ties))
+    return Plan(start, function, mesh_name, mesh, names, entries, tuple(ties), sub_meshes)
