@@ -4,6 +4,8 @@ The solver does not see the temporaries of masks and halos. Where they break a s
 given a lower one.
 """
 
+import warnings
+
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
 from xdsl.dialects.func import FuncOp
 
@@ -19,8 +21,9 @@ from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
 def _trial(module: ModuleOp, options: StagePass) -> dict[str, tuple[int, int]]:
     """The estimated and the measured peak of each partitioned function."""
     trial = module.clone()
-    estimates = insert_reshards(trial, options).estimated_peaks
-    entries = filter(is_partitioned, localize(trial, options))
+    with warnings.catch_warnings(action="ignore"):  # The real run gives them.
+        estimates = insert_reshards(trial, options).estimated_peaks
+        entries = filter(is_partitioned, localize(trial, options))
     return {(name := f.sym_name.data): (estimates.get(name, 0), peak_bytes(f)) for f in entries}
 
 

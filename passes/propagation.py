@@ -9,8 +9,8 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
-from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.passes.fitting import tighten_limits
+from mesh_dialect.passes.pipeline.solving import solved_parts
 from mesh_dialect.passes.solver.editing import FunctionEditor, edit_functions
 from mesh_dialect.passes.solver.graph import Frame, Node, Role
 from mesh_dialect.passes.solver.instances import Instance
@@ -101,8 +101,7 @@ class PropagationPass(StagePass):
         import_annotations(ctx, module)
         tighten_limits(module, self)
         fallbacks = []
-        for inner in modules_in(module):
-            solutions = self.solve(inner)
+        for inner, solutions in solved_parts(module, self):
             fallbacks += (warning for each in solutions for warning in waste_in(each))
             edit_functions(inner, solutions, _Annotator)
             for each in solutions:

@@ -17,6 +17,7 @@ from mesh_dialect.passes.support.inlining import inline_movements
 from mesh_dialect.passes.support.unused_work import remove_unused_work
 from mesh_dialect.units import parse_bytes
 
+SCHEDULES = "1f1b", "gpipe"
 MEMORY_LIMIT = "mesh.memory_limit"
 """On a function: the limit that the solver works to, where it is not the option's."""
 
@@ -37,10 +38,14 @@ class StagePass(AtomicPass):
     """A preset or a `.toml` file. Minimize the step time on it, within its memory."""
     exchange: bool = False
     """Let a resharding send boxes straight to the devices that lack them, by permutes."""
+    schedule: str = "1f1b"
+    """How a loop over microbatches is pipelined across sub-meshes: `1f1b` or `gpipe`."""
 
     def __post_init__(self) -> None:
         if (limit := self._stated_limit()) is not None and (limit < 1 or limit is True):
             raise ValueError("memory-limit must be a positive number of bytes")
+        if self.schedule not in SCHEDULES:
+            raise ValueError(f"schedule must be {' or '.join(SCHEDULES)}, got {self.schedule!r}")
 
     def _stated_limit(self) -> int | None:
         stated = self.memory_limit

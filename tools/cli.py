@@ -71,12 +71,19 @@ def add_partition_flags(parser: argparse.ArgumentParser) -> None:
     add("--bound-memory", action="store_true", help="keep each resharding within its larger tile")
     add("--fast-math", action="store_true", help="let partial float sums pass any linear op")
     add("--exchange", action="store_true", help="reshard by permutes of boxes where that is less")
+    add(
+        "--schedule",
+        choices=("1f1b", "gpipe"),
+        default="1f1b",
+        help="how to pipeline a loop over microbatches across sub-meshes (default: 1f1b)",
+    )
 
 
 def partition_pass(flags: argparse.Namespace) -> "PartitionPass":
     from mesh_dialect.passes.partition import PartitionPass
 
     names = "machine", "memory_limit", "portable", "bound_memory", "fast_math", "exchange"
+    names += ("schedule",)
     return PartitionPass(**{name: getattr(flags, name) for name in names})
 
 

@@ -105,7 +105,7 @@ def _is_integer(value: SSAValue) -> bool:
 
 def _step(loop: Operation, index: int) -> int | None:
     """What each trip adds to the carried value `index`."""
-    following = _source(terminator_of(loop.regions[1]).operands[index])
+    following = _source(terminator_of(loop.regions[-1]).operands[index])
     if not (operands := operands_of(following, "add", "subtract")):
         return None
     (left, right), adds = operands, applies(following.owner, "add")
@@ -115,6 +115,13 @@ def _step(loop: Operation, index: int) -> int | None:
     if amount is None or _carry(loop, left) != index:
         return None
     return amount if adds else -amount
+
+
+def progression(loop: Operation, index: int) -> tuple[int, int] | None:
+    """The start and the step of the carried value `index`, if it is a counter."""
+    carried = len(terminator_of(loop.regions[-1]).operands)
+    start, step = _number(loop.operands[index - carried]), _step(loop, index)
+    return None if start is None or step is None else (start, step)
 
 
 def _count(start: int, direction: str, bound: int, step: int) -> int | None:

@@ -11,10 +11,10 @@ from mesh_dialect.diagnostics import MeshError, MeshWarning
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import Entry, write_entry
-from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.passes.insert_reshards.placing import Placements, ReshardPlacer
 from mesh_dialect.passes.insert_reshards.reasons import Reasons
 from mesh_dialect.passes.insert_reshards.regathering import regather
+from mesh_dialect.passes.pipeline.solving import solved_parts
 from mesh_dialect.passes.solver.editing import edit_functions
 from mesh_dialect.passes.solver.waste import waste_in
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
@@ -31,8 +31,7 @@ class Outcome:
 def insert_reshards(module: ModuleOp, options: StagePass) -> Outcome:
     """In `module` and those nested in it. The annotations must be ours."""
     outcome, reasons = Outcome(), cache(Reasons)
-    for inner in modules_in(module):
-        solutions = options.solve(inner)
+    for inner, solutions in solved_parts(module, options):
         edit_functions(
             inner, solutions, lambda s, f: ReshardPlacer(s, f, reasons(s), outcome.placements)
         )

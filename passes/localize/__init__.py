@@ -17,6 +17,7 @@ from mesh_dialect.ir.shardings import SHARDINGS, read_entry
 from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.passes.localize.blocks import adapt_to_blocks
 from mesh_dialect.passes.localize.writer import DeviceWriter
+from mesh_dialect.passes.pipeline.driver import Driver, driver_for
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.passes.support.dead_code import erase_dead_ops
 from mesh_dialect.passes.support.importing import has_annotations
@@ -27,9 +28,13 @@ def localize(module: ModuleOp, options: StagePass) -> list[FuncOp]:
     """In `module` and those nested in it. Returns the new functions."""
     written: dict[FuncOp, FuncOp] = {}
     interfaces: dict[FuncOp, Interface | None] = {}
+    drivers: list[Driver] = []
     for inner in modules_in(module):
-        for root in defined_functions(inner).values():
-            if (entry := read_entry(root)) is not None:
+        roots = {f: entry for f in defined_functions(inner).values() if (entry := read_entry(f))}
+        for whole, own in roots.items():
+            if driver := driver_for(whole, own, options):
+                drivers.append(driver)
+            for root, entry in (driver.tasks if driver else {whole: own}).items():
                 writer = DeviceWriter(root, entry, options)
                 functions = (f for f in callees_first(root, written) if SHARDINGS in f.attributes)
                 written.update((function, writer.write(function)) for function in functions)
@@ -42,7 +47,7 @@ def localize(module: ModuleOp, options: StagePass) -> list[FuncOp]:
         erase_dead_ops(new)
         if options.portable:
             lower_permutes(new)
-    return list(written.values())
+    return [*written.values(), *(driver.finish() for driver in drivers)]
 
 
 def warn_above_limit(functions: list[FuncOp], options: StagePass) -> None:

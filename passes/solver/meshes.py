@@ -29,7 +29,7 @@ def check_same_devices(op: Operation, first: str, second: str) -> None:
     if first != second and not same_devices(here, there):
         raise MeshError(
             f"cannot move data between {_describe(first, here)} and {_describe(second, there)}: "
-            "the meshes of one function must have the same devices",
+            "a function on several meshes needs to know the devices of each",
             op,
         )
 

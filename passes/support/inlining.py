@@ -46,7 +46,9 @@ def inline_movements(functions: Collection[FuncOp]) -> bool:
 
     def is_wrapper(op: Operation | Block) -> bool:
         callee = callee_of(op) if isinstance(op, Operation) else None
-        return callee is not None and size_of(callee) is not None
+        if callee is None or "no_inline" in op.attributes:  # pyright: ignore[reportAttributeAccessIssue]
+            return False
+        return size_of(callee) is not None
 
     def moves(op: Operation | Block, *kinds: type) -> bool:
         return is_wrapper(op) or (isinstance(op, Operation) and isinstance(describe(op), kinds))

@@ -31,10 +31,10 @@ def after(text, *passes, tolerated=None):
     return read_module(print_module(module))
 
 
-def staged(text, **options):
+def staged(text, tolerated="memory limit", **options):
     """The module after the four stages of `mesh-partition`, each of which reads the last's text."""
     for stage in ("sharding-propagation", "mesh-insert-reshards", "mesh-localize"):
-        text = print_module(after(text, PASSES[stage]()(**options), tolerated="memory limit"))
+        text = print_module(after(text, PASSES[stage]()(**options), tolerated=tolerated))
     return after(text, OptimizeCollectivesPass())
 
 

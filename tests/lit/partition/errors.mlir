@@ -47,11 +47,11 @@ func.func @f(%x: tensor<6x12xf32>, %n: tensor<6xi32>) {
 
 // -----
 
-mesh.mesh @low(shape = 2)
+mesh.mesh @low(shape = ?)
 mesh.mesh @high(shape = 2) {device_ids = array<i64: 2, 3>}
 func.func @f(%x: tensor<6xf32>) {
   %0 = mesh.shard %x to <@low, [[0]]> : tensor<6xf32>
-  // expected-error @below {{between @low (devices 0, 1) and @high (devices 2, 3)}}
+  // expected-error @below {{between @low (whose devices are not known) and @high (devices 2, 3)}}
   %1 = mesh.shard %0 to <@high, [[0]]> annotate_for_users : tensor<6xf32>
   return
 }

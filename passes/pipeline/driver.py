@@ -1,0 +1,200 @@
+"""From a staged function with global types and reshards to a driver, with tiles and transfers."""
+
+from collections.abc import Iterable
+
+from xdsl.dialects import arith, scf
+from xdsl.dialects.builtin import FunctionType, SymbolRefAttr
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.rewriter import Rewriter
+
+from mesh_dialect.analysis.calls import callee_of
+from mesh_dialect.diagnostics import MeshError, errors_at
+from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.properties import name_of
+from mesh_dialect.ir.attributes import Placement
+from mesh_dialect.ir.interface import GlobalTensor, Interface, blocks_in, write_interface
+from mesh_dialect.ir.shard_op import ReshardOp
+from mesh_dialect.ir.shardings import ENTRY, SHARDINGS, Entry, placements_in, write_shardings
+from mesh_dialect.ir.symbols import find_mesh
+from mesh_dialect.ir.tasks import TASK, mark_task
+from mesh_dialect.ir.transfer import TransferOp
+from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
+from mesh_dialect.passes.pipeline.loops import end_of
+from mesh_dialect.passes.pipeline.merging import STAGE
+from mesh_dialect.passes.pipeline.outlining import absorb, call_new_task, task_of
+from mesh_dialect.passes.pipeline.schedules import schedule_driver
+from mesh_dialect.passes.pipeline.stages import Stages
+from mesh_dialect.passes.solver.annotations import check_interface
+from mesh_dialect.passes.stage import StagePass
+from mesh_dialect.resharding.transfer import TransferPlan, plan_transfer
+from mesh_dialect.sharding.tiles import local_shape
+
+
+class Driver:
+    """`tasks` are to be localized as usual, and then `finish` rewrites the function itself."""
+
+    def __init__(self, root: FuncOp, entry: Entry, options: StagePass) -> None:
+        self.root, self.entry, self.options = root, entry, options
+        self.placements = placements_in(root)
+        named = (placement.mesh for placement in self.placements.values())
+        self.stages = Stages(root, dict.fromkeys((*entry.meshes, *named)))
+        self.tasks: dict[FuncOp, Entry] = {}
+        for op in list(root.walk())[1:]:
+            self._check(op)
+        for op in [op for op in root.walk() if self._crosses(op)]:
+            assert isinstance(op, ReshardOp)
+            self._make_ends_whole(op)
+        for op in [op for op in root.walk() if op.regions]:
+            self._absorb_reshards(op.regions[0].block)
+
+    def _check(self, op: Operation) -> None:
+        if isinstance(op, CallOp):
+            task, mesh = callee_of(op), op.attributes.pop(STAGE, None)
+            if not isinstance(mesh, SymbolRefAttr) or task is None or TASK in task.attributes:
+                cause = f"each call needs a callee of its own, and `{STAGE} = @mesh`"
+                raise MeshError(f"in a function on several meshes, {cause}", op)
+            placements_in(task)
+            mark_task(task, name := mesh.root_reference.data)
+            self.tasks[task] = Entry((name,), ())
+        elif not isinstance(op, ReshardOp | scf.ForOp | scf.YieldOp | ReturnOp) and (
+            not isinstance(op, arith.ConstantOp) or is_tensor(op.result)
+        ):
+            cause = "move it into a function that one mesh runs"
+            raise MeshError(f"{name_of(op)} cannot stand between the stages; {cause}", op)
+        for value in (*op.operands, *op.results):
+            if is_tensor(value) and value not in self.placements:
+                raise MeshError(f"a tensor of this {name_of(op)} is not in `{SHARDINGS}`", op)
+
+    def _crosses(self, op: object) -> bool:
+        if not isinstance(op, ReshardOp):
+            return False
+        return self.stages[self.placements[op.src].mesh] != self.stages[op.placement.mesh]
+
+    def _plan(self, op: ReshardOp) -> TransferPlan:
+        (here, source), (there, target) = self.placements[op.src], op.placement
+        ends = find_mesh(op, here), source, find_mesh(op, there), target
+        with errors_at(op):
+            size = byte_size(element_of(op.src))
+            return plan_transfer(*ends, shape_of(op.src), size, machine=self.options.target)
+
+    def _make_ends_whole(self, op: ReshardOp) -> None:
+        """A partial value is reduced before it leaves, and made partial after it has arrived."""
+        source, target = self.placements[op.src], op.placement
+        if not source.sharding.partial and not target.sharding.partial:
+            return
+        plan, value, ops = self._plan(op), op.src, []
+        route = Placement(source.mesh, plan.departure), Placement(target.mesh, plan.arrival), target
+        for placement in route:
+            if placement != self.placements[value]:
+                ops.append(new := ReshardOp(value, placement))
+                value, new.location = new.result, op.location
+                self.placements[value] = placement
+        Rewriter.replace_op(op, ops)
+
+    def _absorb_reshards(self, block: Block) -> None:
+        """A reshard joins the task that first reads it, or else the one that made its operand.
+
+        A reduction joins the latter in any case, which frees the partial sums.
+        """
+        order = {op: number for number, op in enumerate(block.ops)}
+        reshards = [op for op in order if isinstance(op, ReshardOp) and not self._crosses(op)]
+        readers: dict[object, CallOp | None] = {}
+        for op in reversed(reshards):
+            users = (block.find_ancestor_op_in_block(use.operation) for use in op.result.uses)
+            reached = [readers.get(user) or user for user in users if user is not None]
+            first = min(reached, key=order.__getitem__, default=None)
+            readers[op] = first if isinstance(first, CallOp) else None
+        before: dict[CallOp, list[Operation]] = {}
+        after: dict[CallOp, list[Operation]] = {}
+        makers: dict[object, CallOp] = {op: op for op in order if isinstance(op, CallOp)}
+        alone: set[CallOp] = set()
+        for op in reshards:
+            maker, reader = makers.get(op.src.owner), readers[op]
+            if reader and not (maker and self.placements[op.src].sharding.partial):
+                before.setdefault(reader, []).append(op)
+                continue
+            if maker is None and makers.get(previous := op.prev_op) in alone:
+                assert isinstance(previous, ReshardOp)
+                is_beside = self.stages[previous.placement.mesh] == self.stages[op.placement.mesh]
+                maker = makers[previous] if is_beside else None
+            if maker is None:
+                mesh = self.stages.names[self.stages[op.placement.mesh]]
+                maker = call_new_task(self.root, mesh, "reshard", op)
+                self.tasks[task_of(maker)] = Entry((mesh,), ())
+                alone.add(maker)
+            makers[op] = maker
+            after.setdefault(maker, []).append(op)
+        for call in [op for op in block.ops if op in before or op in after]:
+            assert isinstance(call, CallOp)
+            new, outputs = absorb(call, before.get(call, ()), after.get(call, ()))
+            for old, result in zip(outputs, new.results, strict=True):
+                if old in self.placements:
+                    self.placements[result] = self.placements[old]
+            write_shardings(task_of(new), [*map(self.placements.get, new.operands)])
+
+    def _type(self, value: SSAValue) -> Attribute:
+        if not is_tensor(value):
+            return value.type
+        name, sharding = self.placements[value]
+        return with_shape(
+            value.type, local_shape(self.stages.meshes[name], sharding, shape_of(value))
+        )
+
+    def _local_block(self, old: Block, values: dict[SSAValue, SSAValue]) -> Block:
+        block = Block(arg_types=map(self._type, old.args))
+        for argument, new in zip(old.args, block.args, strict=True):
+            new.name_hint, new.location, values[argument] = (
+                argument.name_hint,
+                argument.location,
+                new,
+            )
+        for op in old.ops:
+            block.add_op(local := self._local_op(op, values))
+            local.location = op.location
+            for result, new in zip(op.results, local.results, strict=True):
+                new.name_hint, values[result] = result.name_hint, new
+        return block
+
+    def _local_op(self, op: Operation, values: dict[SSAValue, SSAValue]) -> Operation:
+        if isinstance(op, ReshardOp):
+            shape = tuple(size or 0 for size in shape_of(op.src))
+            ends = self.placements[op.src], op.placement, self.stages.meshes[op.placement.mesh]
+            return TransferOp(values[op.src], shape, *ends, self._plan(op).is_direct)
+        return type(op).create(
+            operands=[values[value] for value in op.operands],
+            result_types=[*map(self._type, op.results)],
+            properties=op.properties,
+            regions=[Region(self._local_block(region.block, values)) for region in op.regions],
+        )
+
+    def _global_tensors(self, values: Iterable[SSAValue]) -> tuple[GlobalTensor | None, ...]:
+        return tuple(
+            GlobalTensor(shape_of(value), self.placements[value]) if is_tensor(value) else None
+            for value in values
+        )
+
+    def finish(self) -> FuncOp:
+        root, old = self.root, self.root.body.block
+        ends = [self._global_tensors(own) for own in (old.args, end_of(old).operands)]
+        for tensor in filter(None, (*ends[0], *ends[1])):
+            check_interface(tensor.placement, root)
+        with errors_at(root):
+            if blocks_in(root, (*ends[0], *ends[1])):
+                raise ValueError("a function on several meshes cannot have halos in its signature")
+        block = self._local_block(old, {})
+        root.body.detach_block(old)
+        root.body.add_block(block)
+        root.function_type = FunctionType.from_lists(block.arg_types, end_of(block).operand_types)
+        del root.attributes[SHARDINGS], root.attributes[ENTRY]
+        notes = schedule_driver(root, self.stages, self.options.schedule)
+        interface = Interface(self.entry.meshes, ends[0], ends[1], (*self.entry.fallbacks, *notes))
+        write_interface(root, interface)
+        return root
+
+
+def driver_for(root: FuncOp, entry: Entry, options: StagePass) -> Driver | None:
+    """None for a function on one mesh."""
+    has_tasks = any(STAGE in op.attributes for op in root.walk())
+    is_staged = has_tasks or Stages(root, entry.meshes).are_several
+    return Driver(root, entry, options) if is_staged else None

@@ -1,0 +1,147 @@
+"""Opening up the calls and loops of a function, so that each op in them can have its own stage."""
+
+from xdsl.dialects import scf
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mesh_dialect.analysis.calls import callee_of
+from mesh_dialect.analysis.trips import trip_count
+from mesh_dialect.descriptions.control import is_control_flow, is_loop
+from mesh_dialect.diagnostics import MeshError, warn
+from mesh_dialect.dialects.properties import name_of
+from mesh_dialect.ir.cause import place_of
+from mesh_dialect.ir.manual import MANUAL
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.passes.pipeline.anchors import BARRIER, Anchors, inputs_of
+from mesh_dialect.passes.pipeline.loops import carries_of, count_from_zero, end_of, keeps_types
+from mesh_dialect.passes.solver.functions import CallGraph
+
+
+def inline_call(call: Operation, body: Block) -> None:
+    """Uses `body` up."""
+    end = end_of(body)
+    Rewriter.inline_block(body, InsertPoint.before(call), call.operands)
+    Rewriter.replace_op(call, [], end.operands)
+    Rewriter.erase_op(end)
+
+
+def _route_through_annotation(value: SSAValue, block: Block) -> None:
+    """All users of `value` take it from the annotation that says how it is produced."""
+    users = [use.operation for use in value.uses][::-1]
+    plain = [op for op in users if isinstance(op, ShardOp) and not op.for_users]
+    if not plain or isinstance(value.owner, ShardOp):
+        return
+    claim = plain[0]
+    claim.detach()
+    is_argument = isinstance(value, BlockArgument)
+    place = InsertPoint.at_start(block) if is_argument else InsertPoint.after(value.owner)  # pyright: ignore[reportArgumentType]
+    Rewriter.insert_op(claim, place)
+    value.replace_uses_with_if(claim.result, lambda use: use.operation is not claim)
+
+
+class Flattener:
+    def __init__(self, calls: CallGraph, anchors: Anchors) -> None:
+        self.calls, self.anchors = calls, anchors
+        self.trips: dict[Block, int] = {}
+        """By their bodies, the loops that may span stages."""
+
+    def flatten(self, function: FuncOp) -> None:
+        self._visit_block(function.body.block)
+
+    def _inline_calls(self, block: Block) -> None:
+        op = block.first_op
+        while op is not None:
+            callee, previous = callee_of(op), op.prev_op
+            if (
+                callee is None
+                or len(callee.body.blocks) > 1
+                or MANUAL in op.attributes
+                or self.calls.is_recursive(callee)
+            ):
+                op = op.next_op
+            else:
+                inline_call(op, callee.body.clone().block)
+                op = previous.next_op if previous else block.first_op
+
+    def _visit_block(self, block: Block) -> None:
+        self._inline_calls(block)
+        for value in (*block.args, *(result for op in block.ops for result in op.results)):
+            _route_through_annotation(value, block)
+        op = block.first_op
+        while op is not None and op is not block.last_op:
+            previous = op.prev_op
+            if self._open(op):
+                op = previous.next_op if previous else block.first_op
+                continue
+            if isinstance(op, scf.ForOp) and op.body.block in self.trips:
+                self._visit_loop(op)
+            else:
+                self.anchors.visit(op)
+            op = op.next_op
+
+    def _visit_loop(self, loop: scf.ForOp) -> None:
+        anchors, body = self.anchors, loop.body.block
+        anchors.given.add(body.args[0])
+        anchors.varying.update(body.args)
+        for carry in carries_of(loop):
+            if carry.initial in anchors.weights or carry.initial not in anchors.given:
+                anchors.forward(carry.initial, carry.argument)
+        self._visit_block(body)
+        for carry in carries_of(loop):
+            anchors.forward(carry.yielded, carry.result)
+            anchors.varying.discard(carry.result)
+
+    def _open(self, op: Operation) -> bool:
+        """Returns whether it has replaced `op`."""
+        anchors = self.anchors
+        if op.name == BARRIER:
+            return self._let_weights_pass(op)
+        if not (op.regions or callee_of(op)) or (
+            op.regions and op.regions[0].first_block in self.trips
+        ):
+            return False
+        contents = anchors.contents(op)
+        named = {anchors.stages[name]: at for name, at in contents.annotations.items()}
+        weighted = anchors.stages_of_weights(inputs_of(op))
+        if len(weighted.union(named)) < 2:
+            return False
+        if is_loop(op) and MANUAL not in op.attributes and keeps_types(op):
+            for region in op.regions:
+                self._inline_calls(region.block)
+            if (trips := trip_count(op)) is not None:
+                self._count(op, trips)
+                return True
+        why = "its trip count is not a constant" if is_loop(op) else "only a loop can span stages"
+        if len(named) > 1:
+            first, second = sorted(named)[:2]
+            raise MeshError(
+                f"this {name_of(op)} must run on one mesh, since {why}, but it has annotations on "
+                f"@{anchors.stages.names[first]} at {place_of(named[first])} and on "
+                f"@{anchors.stages.names[second]} at {place_of(named[second])}",
+                op,
+            )
+        if contents.is_heavy and is_control_flow(op):
+            names = " and ".join(
+                f"@{anchors.stages.names[s]}" for s in sorted(weighted.union(named))
+            )
+            warn(f"this {name_of(op)} uses tensors of {names}, but runs on one, since {why}", op)
+        return False
+
+    def _count(self, op: Operation, trips: int) -> None:
+        loop = count_from_zero(op, trips)
+        if trips:
+            self.trips[loop.body.block] = trips
+        else:
+            Rewriter.replace_op(loop, [], list(loop.iter_args))
+
+    def _let_weights_pass(self, barrier: Operation) -> bool:
+        """A barrier runs on one stage, to which it would draw the weights of the others."""
+        if len(self.anchors.stages_of_weights(barrier.operands)) < 2:
+            return False
+        held = [value for value in barrier.operands if value not in self.anchors.given]
+        new = type(barrier).create(operands=held, result_types=[value.type for value in held])
+        new.location, results = barrier.location, dict(zip(held, new.results, strict=True))
+        replacements = [results.get(value, value) for value in barrier.operands]
+        Rewriter.replace_op(barrier, [new] if held else [], replacements)
+        return True

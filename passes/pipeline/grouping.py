@@ -1,0 +1,195 @@
+"""Grouping the ops of each stage into tasks, which wait for other stages only as they start."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.passes.pipeline.anchors import BARRIER
+from mesh_dialect.passes.pipeline.layout import Layout
+
+
+@dataclass(eq=False)
+class Task:
+    stage: int
+    ops: list[Operation] = field(default_factory=list)
+    ancestors: set["Task"] = field(default_factory=set)
+    """The tasks of its block that have ended before it starts."""
+    is_heavy: bool = False
+    is_read: bool = False
+    """Another stage reads one of its results, so it must not come to wait for anything more."""
+    role: str = ""
+
+    def follow(self, others: set["Task"]) -> None:
+        self.ancestors.update(others, *(other.ancestors for other in others))
+
+
+Step = Task | scf.ForOp
+
+
+class Grouping:
+    """Most annotations are in no task: they are written where their results are read."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.task_of: dict[Operation, Task] = {}
+        self.steps: dict[Block, list[Step]] = {}
+        self._read_outside = {
+            value
+            for node, value in layout.reads()
+            if not isinstance(node, Operation) or layout.stage[node] != layout.stage_of(value)
+        }
+        self._group(layout.function.body.block)
+
+    def is_loose(self, op: object) -> bool:
+        return isinstance(op, ShardOp) and op not in self.task_of and op not in self.layout.cheap
+
+    def _is_recomputed(self, value: SSAValue, stage: int) -> bool:
+        while isinstance(op := value.owner, ShardOp) and self.is_loose(op):
+            if self.layout.stage[op] != stage:
+                return False
+            value = op.src
+        return value.owner in self.layout.cheap
+
+    def sources(self, op: Operation, stage: int) -> Iterator[tuple[Operation, bool]]:
+        """The ops in tasks whose results `op` needs, and whether each crosses to reach `stage`."""
+        for value in self.layout.needs(op):
+            crosses = self.layout.stage_of(value) != stage
+            if not isinstance(producer := value.owner, Operation):
+                continue
+            if self.is_loose(producer):
+                behind = self.sources(producer, stage)
+                yield from ((source, crosses or further) for source, further in behind)
+            elif producer in self.task_of:
+                yield producer, crosses
+
+    def _group(self, block: Block) -> None:
+        layout, steps = self.layout, self.steps.setdefault(block, [])
+        latest: dict[int, Task] = {}
+        current: set[Task] = set()
+        for op in list(block.ops)[:-1]:
+            if isinstance(op, scf.ForOp) and op.body.block in layout.trips:
+                self._group(op.body.block)
+                steps.append(op)
+                latest, current = {}, set()
+            elif op not in layout.cheap and not self._settle_annotation(op):
+                stage = layout.stage[op]
+                awaited = {self.task_of[s] for s, crosses in self.sources(op, stage) if crosses}
+                task = latest[stage] = self._task_for(
+                    op, latest.get(stage), awaited & current, steps
+                )
+                current.add(task)
+                self._add(op, task)
+        if block in layout.trips:
+            self._update_where_read(block)
+            self._tell_forward_from_backward(steps)
+
+    def _add(self, op: Operation, task: Task) -> None:
+        task.ops.append(op)
+        task.is_heavy |= self.layout.anchors.contents(op).is_heavy
+        self.task_of[op] = task
+
+    def _settle_annotation(self, op: Operation) -> bool:
+        """False for what needs a task like any op."""
+        if not isinstance(op, ShardOp):
+            return False
+        stage, producer = self.layout.stage[op], op.src.owner
+        task = self.task_of.get(producer) if isinstance(producer, Operation) else None
+        if task and task.stage == stage and not op.for_users and producer.parent is op.parent:
+            self._add(op, task)
+            return True
+        return not (op.result in self._read_outside and self._is_recomputed(op.src, stage))
+
+    def _task_for(
+        self, op: Operation, last: Task | None, awaited: set[Task], steps: list[Step]
+    ) -> Task:
+        for source in awaited:
+            source.is_read = True
+        if last is not None and awaited <= last.ancestors:
+            # Outside of a loop, more work would only hold up the stage that reads it.
+            delays = last.is_read and self.layout.anchors.contents(op).is_heavy
+            if not delays or op.parent in self.layout.trips:
+                return last
+        if last is None or last.is_read or last.is_heavy:
+            task = Task(self.layout.stage[op])
+            task.follow({last} if last else set())
+        else:
+            steps.remove(task := last)
+        task.follow(awaited)
+        steps.append(task)
+        return task
+
+    def _update_where_read(self, body: Block) -> None:
+        """A carried value, such as a random key, is updated by the task that first reads it.
+
+        Otherwise the next trip of that task would have to wait for a later one.
+        """
+        layout, loop, steps = self.layout, body.parent_op(), self.steps[body]
+        assert isinstance(loop, scf.ForOp)
+        readers: dict[SSAValue, Task] = {}
+        for task in (step for step in reversed(steps) if isinstance(step, Task)):
+            readers.update((value, task) for op in task.ops for value in layout.needs(op))
+        order = {op: number for number, op in enumerate(body.ops)}
+        for carry in layout.carries(loop):
+            reader, writer = readers.get(carry.argument), carry.yielded.owner
+            if reader and isinstance(writer, Operation) and writer in self.task_of:
+                moved = self._movable(writer, reader)
+                for op in moved:
+                    self.task_of[op].ops.remove(op)
+                    self._add(op, reader)
+                if moved:
+                    reader.ops.sort(key=order.__getitem__)
+        steps[:] = [step for step in steps if not isinstance(step, Task) or step.ops]
+
+    def _movable(self, op: Operation, target: Task) -> list[Operation]:
+        """The ops that must join `target` for `op` to be in it. Nothing if they cannot."""
+        if target not in self.task_of[op].ancestors:
+            return []
+        moved, seen = [op], {op}
+        for each in moved:
+            if self.task_of[each].stage != target.stage:
+                return []
+            if self.layout.anchors.contents(each).is_heavy:
+                return []
+            for source, crosses in self.sources(each, target.stage):
+                task = self.task_of[source]
+                if source.parent is not op.parent or task in target.ancestors:
+                    continue
+                if crosses:
+                    return []
+                if task is not target and source not in seen:
+                    seen.add(source)
+                    moved.append(source)
+        return moved
+
+    def _tell_forward_from_backward(self, steps: list[Step]) -> None:
+        """The last stage goes from one pass to the other without waiting, so its task is cut."""
+        tasks = [step for step in steps if isinstance(step, Task)]
+        counts = Counter(task.stage for task in tasks)
+        if max(counts.values(), default=0) < 2:
+            return
+        started: set[int] = set()
+        for task in tasks:
+            if counts[task.stage] > 1:
+                task.role = "backward" if task.stage in started else "forward"
+                started.add(task.stage)
+            elif (turn := self._turn(task)) is not None:
+                second = Task(task.stage, role="backward")
+                second.follow({task})
+                for op in task.ops[turn:]:
+                    self._add(op, second)
+                task.ops[turn:], task.role = [], "forward"
+                steps.insert(steps.index(task) + 1, second)
+
+    def _turn(self, task: Task) -> int | None:
+        """The backward pass starts with the first heavy op after all weights have been applied."""
+        anchors = self.layout.anchors
+        applying = [i for i, op in enumerate(task.ops) if op in anchors.first_uses]
+        rest = range(applying[-1] + 1, len(task.ops)) if applying else ()
+        ops = task.ops
+        return next(
+            (i for i in rest if ops[i].name == BARRIER or anchors.contents(ops[i]).is_heavy), None
+        )

@@ -1,0 +1,69 @@
+"""Moving ops from a driver into its tasks."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mesh_dialect.analysis.calls import callee_of
+from mesh_dialect.ir.symbols import symbol_names, unused_name
+from mesh_dialect.ir.tasks import mark_task
+from mesh_dialect.passes.pipeline.flattening import inline_call
+from mesh_dialect.passes.pipeline.loops import builder_at
+from mesh_dialect.passes.pipeline.projection import private_function
+
+
+def task_of(call: Operation) -> FuncOp:
+    task = callee_of(call)
+    assert task is not None
+    return task
+
+
+def call_new_task(driver: FuncOp, mesh: str, purpose: str, following: Operation) -> CallOp:
+    """Inserts the call of a task that does nothing yet."""
+    module = driver.parent_op()
+    assert module is not None
+    name = unused_name(f"{driver.sym_name.data}_{mesh}_{purpose}", symbol_names(module))
+    task = private_function(name, Block([ReturnOp()]), driver)
+    mark_task(task, mesh)
+    Rewriter.insert_op(task, InsertPoint.before(driver))
+    Rewriter.insert_op(call := CallOp(name, [], []), InsertPoint.before(following))
+    call.location = driver.location
+    return call
+
+
+def absorb(
+    call: CallOp, before: Sequence[Operation], after: Sequence[Operation]
+) -> tuple[CallOp, list[SSAValue]]:
+    """The task, which nothing else may call, takes over these ops.
+
+    Returns the new call, and the values that its results replace.
+    """
+    task, ops = task_of(call), [*before, call, *after]
+    inside = set(ops)
+    inputs = [*dict.fromkeys(v for op in ops for v in op.operands if v.owner not in inside)]
+    outputs: list[SSAValue] = [
+        value
+        for op in ops
+        for value in op.results
+        if any(use.operation not in inside for use in value.uses)
+    ]
+    new = CallOp(call.callee, inputs, [value.type for value in outputs])
+    new.location = call.location
+    Rewriter.insert_op(new, InsertPoint.before(call))
+    body = Block(arg_types=[value.type for value in inputs])
+    arguments = dict(zip(inputs, body.args, strict=True))
+    for old, own in (*arguments.items(), *zip(outputs, new.results, strict=True)):
+        own.name_hint = old.name_hint
+    for old, own in zip(outputs, new.results, strict=True):
+        old.replace_uses_with_if(own, lambda use: use.operation not in inside)
+    for op in ops:
+        op.detach()
+        op.operands = [arguments.get(value, value) for value in op.operands]
+        body.add_op(op)
+    builder_at(call.location, body).add(ReturnOp(*outputs))
+    inline_call(call, task.body.detach_block(task.body.block))
+    task.body.add_block(body)
+    task.update_function_type()
+    return new, outputs

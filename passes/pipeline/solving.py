@@ -1,0 +1,246 @@
+"""Running the solver on each function of a module, and on a staged one stage by stage."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+
+from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, StringAttr, SymbolRefAttr, i64
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.ir import Block, Operation
+
+from mesh_dialect.analysis.calls import callee_of, callees_first, is_private, reachable_ops
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.attributes import Placement
+from mesh_dialect.ir.mesh_op import MeshOp
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.symbols import modules_in, symbol_names, unused_name
+from mesh_dialect.ir.types import shape_of
+from mesh_dialect.passes.functions import erase_unreached
+from mesh_dialect.passes.pipeline.anchors import mesh_named_by
+from mesh_dialect.passes.pipeline.loops import builder_at
+from mesh_dialect.passes.pipeline.merging import merge_parts
+from mesh_dialect.passes.pipeline.placement import place_ops
+from mesh_dialect.passes.pipeline.projection import (
+    Crossing,
+    Part,
+    Projection,
+    annotated_like,
+    private_function,
+    step_of,
+)
+from mesh_dialect.passes.pipeline.stages import Stages
+from mesh_dialect.passes.solver.annotations import check_placement, check_producer_claims
+from mesh_dialect.passes.solver.functions import CallGraph
+from mesh_dialect.passes.solver.problem import Problem
+from mesh_dialect.passes.solver.search import Solution, solve
+from mesh_dialect.passes.stage import StagePass
+from mesh_dialect.sharding.mesh import Axis, Mesh
+from mesh_dialect.sharding.sharding import REPLICATED, Sharding
+
+Solved = tuple[ModuleOp, list[Solution]]
+
+
+def _translated(sharding: Sharding, source: Mesh, target: Mesh) -> Sharding:
+    """The split on another mesh, whose axes correspond by name, or else by number."""
+    if source.shape == target.shape and source.axis_names == target.axis_names:
+        return Sharding(sharding.split)
+    names = source.axis_names, target.axis_names
+    if names[0] and names[1] and set(names[0]) & set(names[1]):
+        numbers = {i: names[1].index(name) for i, name in enumerate(names[0]) if name in names[1]}
+    else:
+        numbers = {i: i for i in range(target.rank)}
+
+    def is_whole(axis: Axis) -> bool:
+        return axis == Axis(axis.number) and axis.number in numbers
+
+    return Sharding([numbers[a.number] for a in axes if is_whole(a)] for axes in sharding.split)
+
+
+def _likeness(problem: Problem, options: StagePass) -> Hashable:
+    """Equal for two stages that differ only in their devices."""
+    mesh, graph, machine = problem.costs.mesh, problem.graph, options.target
+    links = tuple(machine.link(mesh, [axis]) for axis in range(mesh.rank)) if machine else ()
+    numbers = {value: number for number, value in enumerate(graph.values)}
+    nodes = tuple(
+        (
+            node.role,
+            node.op.name,
+            node.trips,
+            node.fixed is None,
+            node.signature.factors,
+            tuple(node.signature.dimensions),
+            tuple((port.shape, port.element_bytes) for port in node.signature.ports),
+            tuple((port, numbers[value]) for port, value in node.links),
+            tuple(problem.propagated[node].shardings),
+        )
+        for node in graph.nodes
+    )
+    return mesh.shape, mesh.bandwidths, mesh.latencies, links, problem.memory_limit, nodes
+
+
+def _carried_over(known: Solution, problem: Problem) -> Solution | None:
+    assignment = {}
+    for old, node in zip(known.problem.graph.nodes, problem.graph.nodes, strict=True):
+        model = known.assignment[old]
+        is_alike = len(model.shares) == len(problem.propagated[node].shares)
+        choice = node.signature.choice(model.shares, model.kind) if is_alike else None
+        if choice is None or not (choice is problem.propagated[node] or node.allows(choice)):
+            return None
+        assignment[node] = choice
+    return replace(known, problem=problem, assignment=assignment)
+
+
+class _StagedFunction:
+    def __init__(self, projection: Projection, module: ModuleOp, options: StagePass) -> None:
+        self.projection, self.module, self.options = projection, module, options
+        self.stages = projection.layout.stages
+        self.parts = [part for part in projection.parts if self._is_used(part)]
+        self.modules = {part: self._module_of(part) for part in self.parts}
+        self._ends: dict[int, Placement] = {}
+        """By step, how the stages that are solved already send and receive."""
+        self._known: dict[Hashable, Solution] = {}
+
+    def _is_used(self, part: Part) -> bool:
+        ends = (s for c in self.projection.crossings for s in (c.sender, c.receiver))
+        has_tensor = any(isinstance(op, ShardOp) for op in part.function.walk())
+        return bool(part.tasks or part.results or has_tensor or part.stage in ends) or any(
+            not self.projection.layout.is_everywhere(self.projection.layout.function.args[i])
+            for i in part.arguments
+        )
+
+    def _module_of(self, part: Part) -> ModuleOp:
+        callees: dict[FuncOp, None] = {}
+        for task in part.tasks:
+            self.module.body.block.add_op(task)
+            callees.update(dict.fromkeys(callees_first(task, callees)[:-1]))
+            task.detach()
+        copies = [callee.clone() for callee in callees]
+        for copy in copies:
+            copy.sym_visibility = StringAttr("private")
+        meshes = [op.clone() for op in self.module.ops if isinstance(op, MeshOp)]
+        return ModuleOp([*meshes, *copies, *part.tasks, part.function])
+
+    def _hint(self, crossing: Crossing, is_sender: bool, body: Block) -> ShardOp:
+        """How a value should leave or arrive, so that the two ends agree where they can."""
+        reader, value = crossing.reader, body.args[0]
+        wanted = reader if isinstance(reader, ShardOp) and reader.src is crossing.value else None
+        if wanted and not is_sender:
+            return annotated_like(wanted, value, False)
+        name = self.stages.names[crossing.sender if is_sender else crossing.receiver]
+        other = self._ends.get(crossing.step + is_sender, wanted.placement if wanted else None)
+        mesh, sharding, is_closed = self.stages.meshes[name], REPLICATED, False
+        if other is not None:
+            sharding = _translated(other.sharding, self.stages.meshes[other.mesh], mesh)
+            is_closed = is_sender and self.stages.meshes[other.mesh].shape == mesh.shape
+        op = ShardOp(value, Placement(name, sharding))
+        # A receiver can take any finer tiles at no cost.
+        if not is_closed and (rank := len(shape_of(value))):
+            op.attributes["open_dims"] = DenseArrayBase.from_list(i64, list(range(rank)))
+        return op
+
+    def _add_stubs(self, part: Part) -> None:
+        block = self.modules[part].body.block
+        for crossing in self.projection.crossings:
+            if part.stage in (crossing.sender, crossing.receiver):
+                is_sender = part.stage == crossing.sender
+                body = Block(arg_types=[crossing.value.type])
+                build = builder_at(crossing.reader.location, body)
+                value = build.value(self._hint(crossing, is_sender, body))
+                build.add(ReturnOp() if is_sender else ReturnOp(value))
+                name = crossing.stubs[not is_sender]
+                block.add_op(private_function(name, body, crossing.reader))
+
+    def _solve(self, problem: Problem) -> Solution:
+        known = self._known.get(key := _likeness(problem, self.options))
+        solution = self._known[key] = (known and _carried_over(known, problem)) or solve(problem)
+        return solution
+
+    def _note_ends(self, part: Part, solution: Solution) -> None:
+        sending = {crossing.step for crossing in self.projection.crossings}
+        frame = solution.problem.graph.root
+        for op in part.function.walk():
+            step = step_of(op)
+            if step is not None and not sending.isdisjoint((step, step - 1)):
+                value = frame.values[op.operands[0] if step in sending else op.results[0]]
+                assert value.producer is not None
+                self._ends[step] = solution.placement(value.producer, value.port)
+
+    def _first_step(self, part: Part) -> tuple[bool, int]:
+        """Splits spread along the forward pass, so the stages are solved in its order."""
+        calls = (op for op in part.function.walk() if isinstance(op, CallOp))
+        steps = ((op.parent_op() is part.function, step_of(op) or 0) for op in calls)
+        return min(steps, default=(True, 0))
+
+    def solved_parts(self) -> Iterator[Solved]:
+        for part in sorted(self.parts, key=self._first_step):
+            self._add_stubs(part)
+            module = self.modules[part]
+            (problem,) = self.options.problems(module)
+            self._note_ends(part, solution := self._solve(problem))
+            yield module, [solution]
+
+    def finish(self, following: Operation) -> None:
+        root, block = self.projection.layout.function, self.module.body.block
+        stubs = {name for crossing in self.projection.crossings for name in crossing.stubs}
+        taken = symbol_names(self.module) | {root.sym_name.data}
+        for part, module in self.modules.items():
+            functions = [
+                f for f in callees_first(part.function)[:-1] if f.sym_name.data not in stubs
+            ]
+            calls = [(op, callee_of(op)) for f in (*functions, part.function) for op in f.walk()]
+            for function in functions:
+                taken.add(name := unused_name(function.sym_name.data, taken))
+                module.body.block.detach_op(function)
+                function.sym_name = StringAttr(name)
+                block.insert_op_before(function, following)
+            for call, callee in calls:
+                if isinstance(call, CallOp) and callee is not None:
+                    call.callee = SymbolRefAttr(callee.sym_name)
+        merge_parts(self.projection, self.parts)
+
+
+def _stages_of(root: FuncOp, calls: CallGraph) -> Stages:
+    annotations = calls.annotations(root)
+    stages = Stages(root, dict.fromkeys(op.placement.mesh for op in annotations))
+    if not stages.are_several:
+        return stages
+    # In the order of their declarations.
+    named = set(filter(None, map(mesh_named_by, reachable_ops(root))))
+    declared = (op.sym_name.data for op in root.parent.ops if isinstance(op, MeshOp))  # pyright: ignore[reportOptionalMemberAccess]
+    return Stages(root, (name for name in declared if name in named))
+
+
+def _check(root: FuncOp, calls: CallGraph, options: StagePass) -> None:
+    subject = f"@{root.sym_name.data} is on meshes with different devices"
+    if options.portable:
+        raise MeshError(f"{subject}, which takes mesh.transfer; that is not portable", root)
+    if len(root.body.blocks) != 1 or calls.is_recursive(root):
+        raise MeshError(f"{subject}, so it must have one block and not call itself", root)
+    for op in calls.annotations(root):
+        check_placement(op.src, op.placement, op)
+        check_producer_claims(op)
+
+
+def solved_parts(module: ModuleOp, options: StagePass) -> Iterator[Solved]:
+    """Each module in `module` with its solutions, which the caller writes before it asks for more.
+
+    Each stage of a function comes as a module of its own, and is put back afterwards.
+    """
+    for inner in modules_in(module):
+        calls = CallGraph(inner)
+        roots = {r: stages for r in calls.roots() if (stages := _stages_of(r, calls)).are_several}
+        if not roots:
+            yield inner, options.solve(inner)
+            continue
+        for root in roots:
+            _check(root, calls, options)
+        callees, names = set(calls.reached_from(*roots)) - set(roots), symbol_names(inner)
+        layouts = [place_ops(root, stages, calls) for root, stages in roots.items()]
+        staged = [_StagedFunction(Projection(each, names), inner, options) for each in layouts]
+        # Until its stages are solved, a function is only a declaration.
+        bodies = {root: root.body.detach_block(root.body.block) for root in roots}
+        erase_unreached(inner, lambda op, gone=callees: op in gone and is_private(op))  # pyright: ignore[reportArgumentType]
+        yield inner, options.solve(inner)
+        for root, function in zip(roots, staged, strict=True):
+            yield from function.solved_parts()
+            root.body.add_block(bodies[root])
+            function.finish(root)
