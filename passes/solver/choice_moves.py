@@ -38,7 +38,7 @@ def _spread(assignment: Assignment, first: Node, choice: Choice) -> Assignment:
 
 def is_small(problem: Problem) -> bool:
     """Whether a thorough search is affordable."""
-    return len(problem.graph.nodes) <= tuning.MOST_OPS_TO_LIST and not problem.costs.is_rough
+    return len(problem.graph.nodes) <= tuning.MOST_OPS_TO_LIST and problem.has_wide_moves
 
 
 def offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:

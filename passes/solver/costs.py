@@ -51,7 +51,7 @@ class CostModel:
         is_rough: bool = False,
     ) -> None:
         self.mesh, self.portable, self.machine, self.exchange = mesh, portable, machine, exchange
-        self.is_rough, self.budget = is_rough, 0 if is_rough else ESTIMATE_BUDGET
+        self.budget = 0 if is_rough else ESTIMATE_BUDGET
         self.shardings: list[Sharding] = []
         self._ids: dict[Sharding, ShardingId] = {}
         self._tensors: dict[tuple[Shape, int, tuple[int, ...]], Tensor] = {}

@@ -56,6 +56,8 @@ class Problem:
     work_limit: float
     memory_limit: float | None
     """None leaves it to the search, which knows the leanest plan."""
+    has_wide_moves: bool = True
+    """Whether the search may offer an op each of its choices, which takes most of its time."""
 
     def choices(self, node: Node) -> Iterator[Choice]:
         """Those made of whole mesh axes, and the one of plain propagation."""
@@ -107,7 +109,7 @@ class Options(NamedTuple):
     mesh: MeshOp | None = None
     """To solve on, in place of the mesh that most annotations name."""
     is_rough: bool = False
-    """To compare many meshes: reshards take their direct way, and the wider moves are left out."""
+    """To compare many meshes: reshards take their direct way, without a search."""
 
 
 def build_problem(calls: CallGraph, root: FuncOp, options: Options) -> Problem:
