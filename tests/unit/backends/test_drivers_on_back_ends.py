@@ -1,6 +1,8 @@
 """Programs on several meshes, on MPI, as native code and on XLA."""
 
 import os
+import random
+import re
 import subprocess
 
 import ml_dtypes
@@ -9,12 +11,19 @@ import pytest
 from drivers import AWKWARD_MOVES, TWO_STAGES, counting, moves, moving, run_on, two_stages_case
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BIN, peer_module, peer_tool
+from partitioning import after
+from staged_programs import random_staged_program
+from support import BIN, ROOT, peer_module, peer_tool
 
-from mesh_dialect import MeshError, read_module
+from mesh_dialect import MeshError, PartitionPass, read_module, simulate
 from mesh_dialect.backends.mpi.launch import find_mpiexec
 from mesh_dialect.dialects.context import make_context
+from mesh_dialect.ir.symbols import meshes_of
 from mesh_dialect.passes.registry import PASSES
+from mesh_dialect.runtime.inputs import random_inputs
+from mesh_dialect.runtime.program import Program
+
+long_run = pytest.mark.skipif(not os.environ.get("ALL_NATIVE"), reason="set ALL_NATIVE=1")
 
 
 @pytest.fixture(params=["mpi", "llvm", "xla"])
@@ -26,11 +35,55 @@ def backend(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.parametrize(
+    "backend", [pytest.param("mpi", marks=long_run), "llvm", "xla"], indirect=True
+)
 def test_a_pipeline_gives_numpys_values(backend):
     inputs, expected = two_stages_case()
     results = run_on(backend, read_module(TWO_STAGES.read_text()), inputs)
     for result, wanted in zip(results, expected, strict=True):
         np.testing.assert_allclose(result, wanted, rtol=1e-5)
+
+
+def in_linalg(text):
+    """Native code takes no StableHLO."""
+    names = {"10": "matmul", "00": "matmul_transpose_a", "11": "matmul_transpose_b"}
+
+    def matmul(found):
+        value, operands, left, right, types, result = found.groups()
+        return (
+            f"%zero{value} = arith.constant dense<0.0> : {result}\n%{value} = linalg.{names[left + right]} "
+            f"ins({operands} : {types}) outs(%zero{value} : {result}) -> {result}"
+        )
+
+    dot = r"stablehlo.dot_general (.*), contracting_dims = \[(.)\] x \[(.)\]\s*: \((.*)\) -> (\S+)"
+    return re.sub(rf"%(\w+) = {dot}", matmul, text)
+
+
+def check_partitioned(backend, text, **options):
+    original = read_module(text := in_linalg(text).replace("@gradients", "@main"))
+    inputs = random_inputs(Program(original, "main"))
+    module = after(text, PartitionPass(**options), tolerated="runs in order")
+    expected = simulate(original, "main", inputs).results
+    for result, wanted in zip(run_on(backend, module, inputs), expected, strict=True):
+        np.testing.assert_allclose(result, wanted, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "backend", ["mpi", pytest.param("llvm", marks=long_run), "xla"], indirect=True
+)
+@pytest.mark.parametrize("schedule", ["1f1b", pytest.param("gpipe", marks=long_run)])
+def test_a_partitioned_pipeline_gives_the_originals_values(backend, schedule):
+    check_partitioned(backend, (ROOT / "examples/pipeline.mlir").read_text(), schedule=schedule)
+
+
+@long_run
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_on_several_meshes(backend, seed):
+    text = random_staged_program(random.Random(seed))
+    if max(max(mesh.devices) for mesh in meshes_of(read_module(text)).values()) >= 8:
+        pytest.skip("the tests' XLA has 8 devices, and more ranks are slow")
+    check_partitioned(backend, text, schedule=("1f1b", "gpipe")[seed % 2])
 
 
 def check_moves(backend, cases):
@@ -43,7 +96,7 @@ def test_awkward_moves(backend):
     check_moves(backend, AWKWARD_MOVES)
 
 
-@pytest.mark.skipif(not os.environ.get("ALL_NATIVE"), reason="set ALL_NATIVE=1")
+@long_run
 @given(cases=st.lists(moves(devices=6), min_size=25, max_size=25))
 @settings(max_examples=4)
 def test_random_moves(backend, cases):

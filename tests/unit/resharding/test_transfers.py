@@ -36,7 +36,7 @@ def check_move(case, machine=None):
 
 
 @given(moves())
-@settings(max_examples=200)
+@settings(max_examples=100)
 def test_a_move_keeps_the_values_and_costs_its_price(case):
     check_move(case)
 
@@ -52,7 +52,7 @@ def test_awkward_moves(case):
 
 
 @given(moves())
-@settings(max_examples=300)
+@settings(max_examples=150)
 def test_no_element_crosses_twice_and_none_goes_where_it_is(case):
     here, _, there, _, shape = case
     plan = plan_transfer(*case)

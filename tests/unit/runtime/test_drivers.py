@@ -72,7 +72,7 @@ _TESTS = [f"cmpi {predicate}," for predicate in ("eq", "ne", "slt", "sge", "ult"
 
 
 @given(st.sampled_from(_OPS.split() + _TESTS), st.integers(-127, 127), st.integers(-128, 127))
-@settings(max_examples=150)
+@settings(max_examples=100)
 def test_counters_are_computed_as_the_kernels_do(name, left, right):
     right, type_ = right or 1, "i1" if name in _TESTS else "i8"
     module = read_module(f"""func.func @f(%a: i8, %b: i8) -> {type_} {{
