@@ -101,7 +101,7 @@ class PropagationPass(StagePass):
         import_annotations(ctx, module)
         tighten_limits(module, self)
         fallbacks = []
-        for inner, solutions in solved_parts(module, self):
+        for inner, solutions, _ in solved_parts(module, self):
             fallbacks += (warning for each in solutions for warning in waste_in(each))
             edit_functions(inner, solutions, _Annotator)
             for each in solutions:

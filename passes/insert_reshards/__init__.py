@@ -31,7 +31,7 @@ class Outcome:
 def insert_reshards(module: ModuleOp, options: StagePass) -> Outcome:
     """In `module` and those nested in it. The annotations must be ours."""
     outcome, reasons = Outcome(), cache(Reasons)
-    for inner, solutions in solved_parts(module, options):
+    for inner, solutions, own in solved_parts(module, options):
         edit_functions(
             inner, solutions, lambda s, f: ReshardPlacer(s, f, reasons(s), outcome.placements)
         )
@@ -41,7 +41,7 @@ def insert_reshards(module: ModuleOp, options: StagePass) -> Outcome:
             write_entry(root, Entry(solution.problem.meshes, notes))
             outcome.fallbacks += fallbacks
             outcome.estimated_peaks[root.sym_name.data] = solution.peak_bytes or 0
-            if limit := options.limit or options.limit_for(root) or solution.memory_limit:
+            if limit := own.limit or own.limit_for(root) or solution.memory_limit:
                 regather(root, limit, solution.problem.costs)
             root.attributes.pop(MEMORY_LIMIT, None)
     if stray := next((op for op in module.walk() if isinstance(op, ShardOp)), None):

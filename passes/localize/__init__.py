@@ -1,6 +1,7 @@
 """`mesh-localize`: from global types and reshards to the program of one device."""
 
 from dataclasses import dataclass
+from functools import cache, partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -34,8 +35,9 @@ def localize(module: ModuleOp, options: StagePass) -> list[FuncOp]:
         for whole, own in roots.items():
             if driver := driver_for(whole, own, options):
                 drivers.append(driver)
+            writer_for = cache(partial(DeviceWriter, whole, options=options))
             for root, entry in (driver.tasks if driver else {whole: own}).items():
-                writer = DeviceWriter(root, entry, options)
+                writer = writer_for(entry)  # The tasks of one stage share callees.
                 functions = (f for f in callees_first(root, written) if SHARDINGS in f.attributes)
                 written.update((function, writer.write(function)) for function in functions)
                 interfaces[root] = writer.interface

@@ -130,10 +130,8 @@ class Projection:
         self._numbers = count()
         self._values: dict[tuple[SSAValue, int], SSAValue] = {}
         function = layout.function
-        self.parts = [
-            Part(stage, FuncOp(self._name(f"on_{name}"), ((), ())))
-            for stage, name in enumerate(layout.stages.names)
-        ]
+        name = function.sym_name.data
+        self.parts = [Part(stage, FuncOp(name, ((), ()))) for stage in range(len(layout.stages))]
         top = function.body.block
         self._blocks = {top: [part.function.body.block for part in self.parts]}
         steps = (step for own in self.grouping.steps.values() for step in own)
@@ -242,7 +240,7 @@ class Projection:
         name = self._name("_".join(filter(None, (self.layout.stages.names[task.stage], task.role))))
         self.parts[task.stage].tasks.append(private_function(name, body.block, first))
         call = CallOp(name, operands, [value.type for value in results])
-        self._call(self._blocks[block][task.stage], call, first)
+        task.step = self._call(self._blocks[block][task.stage], call, first)
         for value, own in zip(results, call.results, strict=True):
             own.name_hint, self._values[value, task.stage] = value.name_hint, own
 

@@ -12,10 +12,12 @@ from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.shardings import ENTRY
 from mesh_dialect.ir.symbols import modules_in, symbol_names, unused_name
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.functions import erase_unreached
 from mesh_dialect.passes.pipeline.anchors import mesh_named_by
+from mesh_dialect.passes.pipeline.in_flight import InFlight
 from mesh_dialect.passes.pipeline.loops import builder_at
 from mesh_dialect.passes.pipeline.merging import merge_parts
 from mesh_dialect.passes.pipeline.placement import place_ops
@@ -32,11 +34,13 @@ from mesh_dialect.passes.solver.annotations import check_placement, check_produc
 from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.problem import Problem
 from mesh_dialect.passes.solver.search import Solution, solve
-from mesh_dialect.passes.stage import StagePass
+from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
 from mesh_dialect.sharding.mesh import Axis, Mesh
 from mesh_dialect.sharding.sharding import REPLICATED, Sharding
 
-Solved = tuple[ModuleOp, list[Solution]]
+Solved = tuple[ModuleOp, list[Solution], StagePass]
+"""The options are those that the solutions keep to."""
+_FITTING_ROUNDS = 3
 
 
 def _translated(sharding: Sharding, source: Mesh, target: Mesh) -> Sharding:
@@ -98,6 +102,7 @@ class _StagedFunction:
         self._ends: dict[int, Placement] = {}
         """By step, how the stages that are solved already send and receive."""
         self._known: dict[Hashable, Solution] = {}
+        self._in_flight = InFlight(projection, options.schedule)
 
     def _is_used(self, part: Part) -> bool:
         ends = (s for c in self.projection.crossings for s in (c.sender, c.receiver))
@@ -171,12 +176,28 @@ class _StagedFunction:
         return min(steps, default=(True, 0))
 
     def solved_parts(self) -> Iterator[Solved]:
+        highest = 0
         for part in sorted(self.parts, key=self._first_step):
             self._add_stubs(part)
-            module = self.modules[part]
-            (problem,) = self.options.problems(module)
-            self._note_ends(part, solution := self._solve(problem))
-            yield module, [solution]
+            solution, options, peak = self._fitted(self.modules[part])
+            self._note_ends(part, solution)
+            highest = max(highest, peak)  # The last part speaks for the function.
+            yield self.modules[part], [replace(solution, peak_bytes=highest)], options
+
+    def _fitted(self, module: ModuleOp) -> tuple[Solution, StagePass, int]:
+        """The solver gets a lower limit where the other microbatches in flight do not fit."""
+        asked = limit = self.options.limit_for(self.projection.layout.function)
+        tried = []
+        for _ in range(_FITTING_ROUNDS):
+            options = replace(self.options, memory_limit=asked, machine=self.options.target)
+            (problem,) = options.problems(module)
+            solution = self._solve(problem)
+            own = solution.peak_bytes or 0
+            tried.append((solution, options, peak := own + self._in_flight.extra_bytes(solution)))
+            if not limit or not asked or peak <= limit or own > asked:
+                break
+            asked = max(own * limit // peak, 1)
+        return min(tried, key=lambda each: each[2])
 
     def finish(self, following: Operation) -> None:
         root, block = self.projection.layout.function, self.module.body.block
@@ -196,6 +217,8 @@ class _StagedFunction:
                 if isinstance(call, CallOp) and callee is not None:
                     call.callee = SymbolRefAttr(callee.sym_name)
         merge_parts(self.projection, self.parts)
+        if ENTRY in root.attributes:
+            root.attributes.pop(MEMORY_LIMIT, None)
 
 
 def _stages_of(root: FuncOp, calls: CallGraph) -> Stages:
@@ -229,7 +252,7 @@ def solved_parts(module: ModuleOp, options: StagePass) -> Iterator[Solved]:
         calls = CallGraph(inner)
         roots = {r: stages for r in calls.roots() if (stages := _stages_of(r, calls)).are_several}
         if not roots:
-            yield inner, options.solve(inner)
+            yield inner, options.solve(inner), options
             continue
         for root in roots:
             _check(root, calls, options)
@@ -239,7 +262,7 @@ def solved_parts(module: ModuleOp, options: StagePass) -> Iterator[Solved]:
         # Until its stages are solved, a function is only a declaration.
         bodies = {root: root.body.detach_block(root.body.block) for root in roots}
         erase_unreached(inner, lambda op, gone=callees: op in gone and is_private(op))  # pyright: ignore[reportArgumentType]
-        yield inner, options.solve(inner)
+        yield inner, options.solve(inner), options
         for root, function in zip(roots, staged, strict=True):
             yield from function.solved_parts()
             root.body.add_block(bodies[root])

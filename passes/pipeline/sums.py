@@ -4,17 +4,20 @@ The gradient of a shared weight is such a sum. This reorders additions, as parti
 """
 
 from collections.abc import Iterator
+from math import inf
 from typing import NamedTuple
 
 from xdsl.dialects import arith, scf
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.descriptions.movement import Reshape, Transpose
+from mesh_dialect.descriptions.movement import Broadcast, Reshape, Transpose
 from mesh_dialect.descriptions.registry import applies, describe
 from mesh_dialect.dialects.dense import splat
 from mesh_dialect.dialects.elements import is_float
+from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.ir.manual import MANUAL
+from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor
 from mesh_dialect.passes.pipeline.layout import Layout
 from mesh_dialect.passes.pipeline.loops import Carry, builder_at, carries_of, end_of, with_carries
@@ -45,6 +48,18 @@ def _is_addition(op: Operation) -> bool:
     return applies(op, "add") and len(op.operands) == 2 and len(types) == 1
 
 
+def _single_number(value: SSAValue, constants: Evaluator) -> float | None:
+    """The constant that fills `value`, which may be too large to evaluate."""
+    while isinstance(value := unannotated(value), OpResult):
+        if not isinstance(describe(value.op), Broadcast):
+            break
+        value = value.op.operands[0]
+    if (number := constant_number(value)) is not None:
+        return float(number)
+    array = constants.of(value)
+    return float(array.item()) if array is not None and array.size == 1 else None
+
+
 def _linear_operand(op: Operation, constants: Evaluator) -> int | None:
     """A term may be moved, or scaled by a constant that cannot enlarge it."""
     if isinstance(describe(op), Transpose | Reshape):
@@ -53,11 +68,10 @@ def _linear_operand(op: Operation, constants: Evaluator) -> int | None:
         return None
     divides = applies(op, "divide")
     for port in (0,) if divides else (0, 1):
-        factor = constants.of(op.operands[1 - port])
-        if factor is not None and factor.size and op.operands[port].type == op.results[0].type:
-            low, high = float(factor.min()), float(factor.max())
-            if (low >= 1 and high < float("inf")) if divides else (low > 0 and high <= 1):
-                return port
+        factor = _single_number(op.operands[1 - port], constants)
+        shrinks = factor is not None and (1 <= factor < inf if divides else 0 < factor <= 1)
+        if shrinks and op.operands[port].type == op.results[0].type:
+            return port
     return None
 
 

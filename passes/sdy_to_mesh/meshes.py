@@ -95,6 +95,9 @@ class Meshes:
             if value := mesh_of(mesh):
                 self._name_of.setdefault(value, name)
         self._main = main
+        ids = [mesh.device_ids for mesh in self._name_of if mesh.device_ids]
+        self._has_stages = len(self._name_of) > 1 and any(max(own) >= len(own) for own in ids)
+        """Then a mesh says where a tensor is, also one that it does not split."""
         self.used: dict[str, Mesh] = {}
         """What the module must declare, the main mesh first."""
         if main is not None:
@@ -139,7 +142,8 @@ class Meshes:
         opened = [d for d, entry in enumerate(written.dimensions) if entry.is_open]
         open_dimensions = () if written.replicated else tuple(opened)
         split = [entry.axes for entry in written.dimensions]
-        if not (any(split) or written.unreduced or written.replicated):
+        names_stage = mesh is not None and self._has_stages
+        if not (any(split) or written.unreduced or written.replicated or names_stage):
             mesh = self._main or mesh
             if mesh is None or 0 < rank == len(opened):
                 return None
