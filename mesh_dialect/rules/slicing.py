@@ -27,6 +27,10 @@ from mesh_dialect.rules.rows import Frame, Run, spaced
 from mesh_dialect.rules.rule import ALL_KINDS, MOVES_DATA, Linear, Rule, Send, Split
 from mesh_dialect.sharding.mesh import Axes
 
+_FEW_ROWS = 32
+"""One of so few rows, like a pipeline's stage, can cost as much to send as all tiles to reshard.
+It is broadcast. One of more stays a selection, which may join other partial values for free."""
+
 
 def _known(number: Number) -> int | None:
     return number if isinstance(number, int) else None
@@ -161,7 +165,7 @@ class _FromHolder(NamedTuple):
 
 @rule_of(Slice)
 def slice_(op: Operation, movement: Slice) -> Rule:
-    """Along a split dimension, a known row is broadcast, a few are a selection, and many shift."""
+    """Along a split dimension, a large slice shifts. A small one is a selection or a broadcast."""
     shape, kept = shape_of(op.operands[0]), movement.kept
     rank, lengths = len(shape), dict(zip(kept, shape_of(op.results[0]), strict=True))
     ranges = [
@@ -200,7 +204,8 @@ def slice_(op: Operation, movement: Slice) -> Rule:
             shifted[d] = Run(range(size), spaced(start, size))
     halo = _halo(op, 0, shifted, kept)
     has_holder = bool(looked_up) and all(
-        ranges[d][0] is not None and ranges[d][1] == 1 for d in looked_up
+        ranges[d][0] is not None and ranges[d][1] == 1 and (shape[d] or 0) <= _FEW_ROWS
+        for d in looked_up
     )
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:

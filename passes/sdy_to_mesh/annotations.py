@@ -16,7 +16,9 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mesh_dialect.descriptions.arithmetic import Contraction
 from mesh_dialect.descriptions.control import is_control_flow
+from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.diagnostics import errors_at, warn
 from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.dialects.stablehlo.ops import make_op
@@ -248,6 +250,13 @@ def _apply(annotation: _Annotation, layout: Layout | None, anchors: dict[Any, In
             shard = _shard(value, layout, not _can_claim(at), at)
             Rewriter.insert_op(shard, InsertPoint.before(at))
             value = shard.result
+            # A constraint says where a value is, so a product may still take it elsewhere. With
+            # several users it stays a copy for them, which can be gathered again to save memory.
+            user = at.results[0].get_user_of_unique_use()
+            if shard.for_users and user and isinstance(describe(user), Contraction):
+                shard = _shard(value, layout, False, at)
+                Rewriter.insert_op(shard, InsertPoint.before(at))
+                value = shard.result
         _replace(at, [value])
     elif layout is not None and isinstance(at, ReturnOp):
         shard = _shard(value, layout, True, at)

@@ -172,9 +172,9 @@ def test_a_piece_that_every_device_has_is_not_sent(function, size):
     assert set(collectives) <= {"all_gather"}  # jit wants an uneven result whole.
 
 
-@pytest.mark.parametrize("row", [0, 13, 36])
+@pytest.mark.parametrize("row", [0, 13, 26])
 def test_a_known_row_comes_from_its_holder(row):
-    run, collectives = split_along(lambda u: u[row], [normal(37, 5)], 0)
+    run, collectives = split_along(lambda u: u[row], [normal(27, 5)], 0)
     assert (collectives, run.bytes_sent) == ({"broadcast": 1}, 5 * 4)
 
 
@@ -187,7 +187,6 @@ def test_integers_less_their_only_maximum_need_no_sum(shape, sent):
     assert bool(split_along(centred, [9 * normal(40, 3)], 0)[0].bytes_sent) == sent
 
 
-MISSED = {"uneven-einsums": 1176}  # The constraint binds the product that uses it.
 UNRUNNABLE = ("conv-kernel-grad-large", "shifted-stage-buffer")
 
 
@@ -198,7 +197,6 @@ def test_a_shared_case_meets_its_target(name):
         k: v["target"] for k, v in json.loads(shared("movement/bytes.json").read_text()).items()
     }
     targets |= {"shard-halo-sizes": 0, "shard-offsets": 0, "shard-update-halo": 64}
-    targets |= MISSED
     # In each of 39 trips, a shift forwards, one backwards, and the last stage's output.
     targets["shifted-stage-buffer"] = 39 * 3 * 4096 * 4096 * 4
     if name.startswith("cnn"):

@@ -114,3 +114,17 @@ func.func @strings_share_one_mesh(
   %1 = stablehlo.custom_call @Sharding(%0) {backend_config = "unspecified_dims=[1]", mhlo.sharding = "{devices=[8,1]<=[8]}"} : (tensor<8x4xf32>) -> tensor<8x4xf32>
   return %1 : tensor<8x4xf32>
 }
+
+// -----
+
+sdy.mesh @mesh = <["x"=2]>
+
+// CHECK-LABEL: @a_constraint_does_not_bind_a_product
+// CHECK-NEXT:  %[[MOVED:.*]] = mesh.shard %a to <@mesh, {{\[\[}}0]]> annotate_for_users :
+// CHECK-NEXT:  %[[FREE:.*]] = mesh.shard %[[MOVED]] to <@mesh, {{\[\[}}0]]> :
+// CHECK-NEXT:  stablehlo.dot_general %[[FREE]], %b
+func.func @a_constraint_does_not_bind_a_product(%a: tensor<8xf32>, %b: tensor<8xf32>) -> tensor<f32> {
+  %0 = sdy.sharding_constraint %a <@mesh, [{"x"}]> : tensor<8xf32>
+  %1 = stablehlo.dot_general %0, %b, contracting_dims = [0] x [0] : (tensor<8xf32>, tensor<8xf32>) -> tensor<f32>
+  return %1 : tensor<f32>
+}

@@ -1,9 +1,9 @@
 // RUN: mesh-opt %s -p test-print-sharding-rules -o /dev/null | filecheck %s --match-full-lines
 
 // CHECK: // @slices
-// CHECK-NEXT: // stablehlo.slice: a(eb)c -> ab_; reduced c; in_blocks ac; sizes e=3; partial selection; passes any of %0; halo of %0 along a; repeats %0; static_hook; localize
-// CHECK-NEXT: // tosa.slice: a(eb)c -> ab_; reduced c; in_blocks ac; sizes e=3; partial selection; passes any of %0; halo of %0 along a; repeats %0; static_hook; localize
-// CHECK-NEXT: // tensor.extract_slice: a(eb)c -> ab_; reduced c; in_blocks ac; sizes e=3; partial selection; passes any of %0; halo of %0 along a; repeats %0; static_hook; localize
+// CHECK-NEXT: // stablehlo.slice: a(eb)c -> ab_; reduced c; in_blocks ac; sizes e=3; partial none; passes any of %0; halo of %0 along a; broadcast along c; repeats %0; static_hook; localize
+// CHECK-NEXT: // tosa.slice: a(eb)c -> ab_; reduced c; in_blocks ac; sizes e=3; partial none; passes any of %0; halo of %0 along a; broadcast along c; repeats %0; static_hook; localize
+// CHECK-NEXT: // tensor.extract_slice: a(eb)c -> ab_; reduced c; in_blocks ac; sizes e=3; partial none; passes any of %0; halo of %0 along a; broadcast along c; repeats %0; static_hook; localize
 func.func @slices(%x: tensor<8x12x6xf32>) {
   %0 = stablehlo.slice %x [1:8, 4:8, 2:3] : (tensor<8x12x6xf32>) -> tensor<7x4x1xf32>
   %1 = tosa.slice %x {start = array<i64: 1, 4, 2>, size = array<i64: 7, 4, 1>} : (tensor<8x12x6xf32>) -> tensor<7x4x1xf32>

@@ -50,9 +50,9 @@ func.func @max_pools(%x: tensor<2x9x8x3xf32>, %least: tensor<f32>, %taps: tensor
   return
 }
 
-// CHECK-NEXT: // @a_mean_stays_whole_where_it_pads
-// CHECK-NEXT: // tosa.avg_pool2d: abcd -> abcd; whole b; in_blocks c; static c; halo of %0 along c; localize
-func.func @a_mean_stays_whole_where_it_pads(%x: tensor<2x9x8x3xf32>) {
+// CHECK-NEXT: // @a_mean_splits_where_it_pads
+// CHECK-NEXT: // tosa.avg_pool2d: abcd -> abcd; in_blocks bc; static bc; halo of %0 along bc; localize
+func.func @a_mean_splits_where_it_pads(%x: tensor<2x9x8x3xf32>) {
   %0 = tosa.avg_pool2d %x {acc_type = f32, kernel = array<i64: 3, 2>, pad = array<i64: 1, 1, 0, 0>, stride = array<i64: 2, 2>} : (tensor<2x9x8x3xf32>) -> tensor<2x5x4x3xf32>
   return
 }
