@@ -7,6 +7,8 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from mesh_dialect.dialects.shortcuts import clone
+
 
 def move_contents(source: ModuleOp, target: ModuleOp) -> None:
     target.attributes = source.attributes
@@ -29,6 +31,11 @@ class AtomicPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not self.applies_to(op):
             return
-        copy = op.clone()
+        copy = clone(op)
         self.rewrite(ctx, copy)
         move_contents(copy, op)
+
+    def apply_in_place(self, ctx: Context, op: ModuleOp) -> None:
+        """Spares the copy, for a caller that drops the module after an error."""
+        if self.applies_to(op):
+            self.rewrite(ctx, op)

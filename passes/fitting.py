@@ -11,6 +11,7 @@ from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.analysis.sizes import tensor_bytes
+from mesh_dialect.dialects.shortcuts import all_ops, clone
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.passes.insert_reshards import insert_reshards
 from mesh_dialect.passes.localize import localize
@@ -20,7 +21,7 @@ from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
 
 def _trial(module: ModuleOp, options: StagePass) -> dict[str, tuple[int, int]]:
     """The estimated and the measured peak of each partitioned function."""
-    trial = module.clone()
+    trial = clone(module)
     with warnings.catch_warnings(action="ignore"):  # The real run gives them.
         estimates = insert_reshards(trial, options).estimated_peaks
         entries = filter(is_partitioned, localize(trial, options))
@@ -28,7 +29,7 @@ def _trial(module: ModuleOp, options: StagePass) -> dict[str, tuple[int, int]]:
 
 
 def _set_limits(module: ModuleOp, limits: dict[str, int]) -> None:
-    for op in module.walk():
+    for op in all_ops(module):
         if isinstance(op, FuncOp) and op.sym_name.data in limits:
             op.attributes[MEMORY_LIMIT] = IntegerAttr(limits[op.sym_name.data], i64)
 
@@ -37,7 +38,7 @@ def tighten_limits(module: ModuleOp, options: StagePass) -> None:
     """Leaves the lower limits on the functions that need them."""
     if not (limit := options.limit):
         return
-    values = (value for op in module.walk() for value in (*op.operands, *op.results))
+    values = (value for op in all_ops(module) for value in (*op.operands, *op.results))
     if sum(map(tensor_bytes, values)) <= limit:
         return
     asked: dict[str, int] = {}

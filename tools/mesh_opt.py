@@ -21,6 +21,7 @@ from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.dialects.resources import forget_blobs
 from mesh_dialect.dialects.verifier import describe, verify_module
 from mesh_dialect.ir.interface import INTERFACE
+from mesh_dialect.passes.base import AtomicPass
 from mesh_dialect.passes.registry import PASSES
 from mesh_dialect.tools.cli import guarded_main, report
 from mesh_dialect.tools.expectations import mismatches
@@ -86,7 +87,9 @@ class _Driver:
         self._dump("before", pass_, module)
         try:
             with self._counted(pass_, module), self._timed(pass_.name):
-                pass_.apply(ctx, module)
+                (pass_.apply_in_place if isinstance(pass_, AtomicPass) else pass_.apply)(
+                    ctx, module
+                )
         except (MeshError, MemoryError):
             raise
         except Exception as error:

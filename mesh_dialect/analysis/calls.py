@@ -7,6 +7,7 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.symbols import functions_of, lookup_function
 from mesh_dialect.limits import MAX_CALL_DEPTH, MAX_OPS_THROUGH_CALLS
 
@@ -18,12 +19,18 @@ def defined_functions(module: Operation) -> dict[str, FuncOp]:
 
 def callee_of(op: Operation) -> FuncOp | None:
     """None unless `op` calls a function that has a body here."""
-    callee = lookup_function(op, op.callee.string_value()) if isinstance(op, CallOp) else None
+    if op.name != "func.call" or not isinstance(op, CallOp):  # The name is quicker to test.
+        return None
+    callee = lookup_function(op, op.callee.string_value())
     return callee if callee is not None and callee.body.blocks else None
 
 
+def calls_in(function: FuncOp) -> list[Operation]:
+    return [op for op in all_ops(function) if op.name == "func.call"]
+
+
 def _callees(caller: FuncOp) -> Iterator[FuncOp]:
-    return filter(None, map(callee_of, caller.walk()))
+    return filter(None, map(callee_of, calls_in(caller)))
 
 
 def callees_first(entry: FuncOp, known: Container[FuncOp] = ()) -> list[FuncOp]:
@@ -54,7 +61,7 @@ def find_function(module: ModuleOp, name: str) -> FuncOp:
 def entry_functions(module: ModuleOp) -> list[FuncOp]:
     """What the outside may call. That excludes a custom call's comparator, public or not."""
     named: set[str] = set()
-    for op in module.walk():
+    for op in all_ops(module):
         if isinstance(listed := op.properties.get("called_computations"), ArrayAttr):
             named.update(item.string_value() for item in listed if isinstance(item, SymbolRefAttr))
     return [
@@ -78,7 +85,7 @@ def reachable_ops(entry: FuncOp) -> list[Operation]:
             if depth > MAX_CALL_DEPTH:
                 raise MeshError(f"calls nest deeper than the limit of {MAX_CALL_DEPTH}", function)
             counts[function] = 0
-            own = list(function.walk())
+            own = all_ops(function)
             ops.extend(own)
             callees = filter(None, map(callee_of, own))
             counts[function] = len(own) + sum(count(callee, depth + 1) for callee in callees)

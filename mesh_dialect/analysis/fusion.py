@@ -34,6 +34,8 @@ from mesh_dialect.descriptions.movement import (
     Update,
 )
 from mesh_dialect.descriptions.registry import describe
+from mesh_dialect.dialects.forms import SELF_CONTAINED, ByForm, form_of
+from mesh_dialect.dialects.shortcuts import ops_of, users_of
 from mesh_dialect.ir.collectives import (
     AllSliceOp,
     PureCollectiveOp,
@@ -140,26 +142,34 @@ class Fusion:
         self._roles: dict[Operation, Role] = {}
         self._kernels: dict[Operation, Operation | None] = {}
         """For each fused op, the one that runs it."""
+        self._by_form: ByForm[tuple[Description | None, Role]] = ByForm()
         self._blocks: set[Block] = set()
         self._inline: dict[FuncOp, bool] = {}
         self._pointing: set[FuncOp] = set()
 
     def role(self, op: Operation) -> Role:
         if (role := self._roles.get(op)) is None:
-            description = self.descriptions[op] = describe(op)
-            callee = callee_of(op)
-            is_inline = callee is not None and self._is_inline(callee)
-            role = self._roles[op] = Role.INLINE if is_inline else _role(op, description)
+            form = form_of(op) if op.name.startswith(SELF_CONTAINED) and not op.regions else None
+            if (known := self._by_form.get(form)) is None:
+                description, callee = describe(op), callee_of(op)
+                is_inline = callee is not None and self._is_inline(callee)
+                known = description, Role.INLINE if is_inline else _role(op, description)
+                if form is not None:
+                    self._by_form.add(form, op, known)
+            self.descriptions[op], role = known
+            self._roles[op] = role
         return role
 
     def is_fused(self, value: SSAValue) -> bool:
         """Whether `value` needs no buffer of its own. An annotation answers as its operand does."""
-        while isinstance(value.owner, ShardOp):
+        while type(value.owner) is ShardOp:
             value = value.owner.src
         return isinstance(value, OpResult) and self.is_free(value.op)
 
     def is_free(self, op: Operation) -> bool:
         """Whether `op` is a view or part of its readers' kernels, and so writes nothing."""
+        if op in self._kernels:
+            return True
         if op.parent is not None and op.parent not in self._blocks:
             self._examine(op.parent)
         return op in self._kernels or self.role(op) is Role.VIEW
@@ -233,31 +243,35 @@ class Fusion:
 
     def _examine(self, block: Block) -> None:
         self._blocks.add(block)
-        for op in reversed(block.ops):
-            if (role := self.role(op)) not in (Role.VIEW, Role.INLINE):
+        for op in reversed(ops_of(block)):
+            if (role := self.role(op)) is not Role.INLINE and role is not Role.VIEW:
                 continue
-            users = {use.operation for result in op.results for use in result.uses}
-            if not all(user.parent is block and self._takes(user, op) for user in users):
-                continue
-            kernels = {self._kernels.get(user, user) for user in users}
-            if any(root and self._races(op, root) for root in kernels):
-                continue
-            if len(kernels) == 1 and _SEVERAL not in kernels:
-                self._kernels[op] = kernels.pop()
-            elif role is Role.VIEW or self._is_cheap_to_repeat(op):
-                self._kernels[op] = _SEVERAL
+            kernels: dict[int, Operation | None] = {}
+            for user in users_of(op):
+                if user.parent is not block or not self._takes(user, op):
+                    break
+                root = self._kernels.get(user, user)
+                if root is not None and self._races(op, root):
+                    break
+                kernels[id(root)] = root
+            else:
+                if len(kernels) == 1 and id(_SEVERAL) not in kernels:
+                    (self._kernels[op],) = kernels.values()
+                elif role is Role.VIEW or self._is_cheap_to_repeat(op):
+                    self._kernels[op] = _SEVERAL
 
     def _races(self, op: Operation, root: Operation) -> bool:
         """Whether `op` reads other places of the tensor that `root` overwrites."""
-        is_update = self.role(root) is Role.ROOT and isinstance(self.describe(op), Movement)
+        is_update = self.role(root) is Role.ROOT and isinstance(self.descriptions[op], Movement)
         return is_update and self.updated_operand(root) in op.operands
 
     def _takes(self, user: Operation, op: Operation) -> bool:
         """Whether `user` can compute the results of `op` as it goes."""
-        role = self.role(user)
+        if (role := self.role(user)) is Role.INLINE:
+            return True
         if role is Role.VIEW:
             return user in self._kernels
-        if role is not Role.INLINE and self.updated_operand(user) in op.results:
+        if self.updated_operand(user) in op.results:
             # A structured op starts from an empty or a filled tensor without reading one.
             return bool(user.regions) and not any(map(self._stored_bytes, op.operands))
         if role is Role.OPAQUE and callee_of(user):

@@ -91,8 +91,12 @@ def integer_range(element: Attribute) -> tuple[int, int]:
 @cache
 def dtype_of(element_type: Attribute) -> "np.dtype[Any]":
     """i1 is bool, index is int64, and signless integers are signed. i2 and i4 fill a byte."""
-    import ml_dtypes
     import numpy as np
+
+    def extended(name: str) -> "np.dtype[Any]":
+        import ml_dtypes  # It takes most of a second to load.
+
+        return np.dtype(getattr(ml_dtypes, name))
 
     if isinstance(element_type, IntegerType | IndexType):
         width = bit_width(element_type)
@@ -100,15 +104,15 @@ def dtype_of(element_type: Attribute) -> "np.dtype[Any]":
             return np.dtype(bool)
         if width in (2, 4, 8, 16, 32, 64):
             name = f"{'u' if is_unsigned(element_type) else ''}int{width}"
-            return np.dtype(getattr(ml_dtypes if width < 8 else np, name))
+            return extended(name) if width < 8 else np.dtype(name)
     elif isinstance(element_type, ComplexType):
         if name := _NUMPY_COMPLEX.get(element_type.element_type.name):
             return np.dtype(name)
     elif name := _NUMPY_FLOATS.get(element_type.name):
-        return np.dtype(name)
+        return extended(name) if name == "bfloat16" else np.dtype(name)
     elif isinstance(element_type, AnyFloat) and (width := element_type.bitwidth) <= 8:
         # f8E4M3FN is float8_e4m3fn.
-        return np.dtype(getattr(ml_dtypes, f"float{width}_{element_type.name[2:].lower()}"))
+        return extended(f"float{width}_{element_type.name[2:].lower()}")
     raise ValueError(f"the element type {element_type} is not supported")
 
 

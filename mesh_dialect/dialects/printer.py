@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Container, Iterable
+from itertools import groupby
 from typing import Any, ClassVar
 
 from xdsl.dialects.builtin import (
@@ -19,12 +20,14 @@ from xdsl.traits import IsolatedFromAbove
 from mesh_dialect.dialects.context import corrected_class
 from mesh_dialect.dialects.dense import splat_bytes
 from mesh_dialect.dialects.elements import float_to_bits
+from mesh_dialect.dialects.forms import SELF_CONTAINED, ByForm, Form, form_of
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.dialects.resources import blob_text
 from mesh_dialect.dialects.text import literals
 from mesh_dialect.dialects.text.locations import position_and_written
 from mesh_dialect.ir.cause import read_cause
 
+_PRINTED_BY_FORM = (*SELF_CONTAINED, "tensor.", "mesh.all_", "mesh.reduce_scatter")
 _PLAIN_STRING = re.compile(r"[ !#-\[\]-~]*")
 
 
@@ -47,6 +50,8 @@ class ExactPrinter(Printer):
         # By identity, as hashing an attribute takes longer than printing it. Holding the
         # attribute keeps its id from being used again.
         self._texts: dict[int, tuple[str, Attribute]] = {}
+        self._lines: ByForm[list[Any]] = ByForm()
+        """Pieces of text, with the number of an operand in place of its name."""
         self._handles: dict[str, None] = {}
         self._lossy_forms: set[tuple[object, ...]] = set()
 
@@ -126,6 +131,24 @@ class ExactPrinter(Printer):
 
     def print_op(self, op: Operation) -> None:
         self.print_results(op)
+        form = form_of(op) if op.name.startswith(_PRINTED_BY_FORM) else None
+        if (pieces := self._lines.get(form)) is not None:
+            operands = [*op._operands]
+            for piece in pieces:
+                if type(piece) is int:
+                    self.print_ssa_value(operands[piece])
+                else:
+                    self.parts.append(piece)
+        else:
+            start = len(self.parts)
+            self._print_anew(op)
+            if form is not None:
+                self._remember_line(form, op, start)
+        if self.print_debuginfo or (self.PRINTS_CAUSES and read_cause(op)):
+            self.parts.append(" ")
+            self.print_attribute(position_and_written(op.location)[1])
+
+    def _print_anew(self, op: Operation) -> None:
         isolated = bool(op.regions) and op.has_trait(IsolatedFromAbove, value_if_unregistered=False)
         if isolated:
             self.enter_scope()
@@ -133,12 +156,21 @@ class ExactPrinter(Printer):
             self._print_generic_form(op)
         if isolated:
             self.exit_scope()
-        if self.print_debuginfo or (self.PRINTS_CAUSES and read_cause(op)):
-            self.parts.append(" ")
-            self.print_attribute(position_and_written(op.location)[1])
+
+    def _remember_line(self, form: Form, op: Operation, start: int) -> None:
+        """If it is one line, in which only the operands have names, each its own."""
+        names = {f"%{self._ssa_values.get(value)}": i for i, value in enumerate(op._operands)}
+        pieces: list[Any] = []
+        for operand, parts in groupby(self.parts[start:], names.get):
+            pieces.append("".join(parts) if operand is None else operand)
+        text = "".join(piece for piece in pieces if isinstance(piece, str))
+        if len(names) == len(op._operands) and "%" not in text and "\n" not in text:
+            self._lines.add(form, op, pieces)
 
     def print_results(self, op: Operation) -> None:
-        self._print_results(op)
+        for result in op.results:
+            self.print_ssa_value(result)
+            self.parts.append(", " if result.index + 1 < len(op.results) else " = ")
 
     def print_custom_form(self, op: Operation, op_class: Any) -> None:
         self.parts.append(op.name)

@@ -3,16 +3,17 @@
 from itertools import chain
 
 from xdsl.dialects.builtin import UnregisteredOp
-from xdsl.ir import Block, ErasedSSAValue, Operation, Region, SSAValue
-from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
+from xdsl.ir import Block, ErasedSSAValue, Operation, Region
+from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator, SymbolTable
 from xdsl.utils.exceptions import DiagnosticException
 
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.context import corrected_class
+from mesh_dialect.dialects.forms import SELF_CONTAINED, Form, form_of
+from mesh_dialect.dialects.shortcuts import operands_in, ops_of
 
-# Whether an op of these dialects is valid depends on its types and properties alone,
-# unless it has regions or ends a block.
-_SELF_CONTAINED = ("arith.", "chlo.", "math.", "stablehlo.", "tensor.")
+# Whether such an op is valid depends on its form alone, and on the meshes that are declared.
+_JUDGED_BY_FORM = (*SELF_CONTAINED, "tensor.", "linalg.generic", "mesh.all_", "mesh.reduce_scatter")
 
 
 def verify_module(module: Operation) -> None:
@@ -28,64 +29,56 @@ def describe(error: Exception) -> str:
     return f"it is malformed ({type(error).__name__}{': ' if text else ''}{text})"
 
 
-def _signature(op: Operation) -> tuple[object, ...] | None:
-    """Ops with one signature are all valid or all not. The reader shares equal attributes."""
-    values: list[SSAValue | None] = [*op.operands, None, *op.results]
-    if op.name == "linalg.generic" and len(op.regions) == 1 == len(op.regions[0].blocks):
-        block = op.regions[0].block
-        if (last := block.last_op) is None or last.name != "linalg.yield":
-            return None
-        values += [None, *block.args, None, *last.operands]
-    else:
-        known = op.name.startswith(_SELF_CONTAINED) if op.next_op else op.name == "linalg.yield"
-        if not known or op.regions or op.successors:
-            return None
-    entries = {**op.attributes, "": None, **op.properties}
-    types = [value and id(value.type) for value in values]
-    return type(op), *types, *entries, *map(id, entries.values())
-
-
 class _Verifier:
     def __init__(self) -> None:
-        self._visible: set[SSAValue] = set()
-        self._valid: set[tuple[object, ...]] = set()
+        self._visible: set[int] = set()
+        """The ids of values, which are quicker to hash than the values."""
+        self._valid: set[Form] = set()
 
     def verify_op(self, op: Operation, ordered: bool) -> None:
         """`ordered` says that a value must be defined before its use, as in a function."""
-        for index, operand in enumerate(op.operands):
-            if operand not in self._visible and (ordered or isinstance(operand, ErasedSSAValue)):
-                raise MeshError(f"operand {index} of {op.name} is used before it is defined", op)
+        if not self._visible.issuperset(map(id, operands_in(op))):
+            for index, operand in enumerate(op.operands):
+                is_checked = ordered or isinstance(operand, ErasedSSAValue)
+                if is_checked and id(operand) not in self._visible:
+                    message = f"operand {index} of {op.name} is used before it is defined"
+                    raise MeshError(message, op)
+        form = form_of(op) if op.next_op and op.name.startswith(_JUDGED_BY_FORM) else None
+        if form in self._valid:
+            return
         if op.regions:
             if op.has_trait(IsolatedFromAbove) or isinstance(op, UnregisteredOp):
                 ordered = op.name == "func.func"
+            outer = self._valid
+            self._valid = set() if op.has_trait(SymbolTable) else outer
             for region in op.regions:
                 self._verify_region(op, region, ordered)
-        if signature := _signature(op):
-            if signature in self._valid:
-                return
-            self._valid.add(signature)
+            self._valid = outer
         try:
             corrected_class(type(op)).verify_(op)
         except (MeshError, MemoryError):
             raise
         except Exception as error:  # xDSL's verifiers assert and index freely
             raise MeshError(f"invalid {op.name}: {describe(error)}", op) from error
+        if form is not None:
+            self._valid.add(form)
 
     def _verify_region(self, owner: Operation, region: Region, ordered: bool) -> None:
-        blocks = list(region.blocks)
+        blocks = {block: ops_of(block) for block in region.blocks}
         for block in blocks:
             _verify_ending(owner, block, alone=len(blocks) == 1)
         # Order is checked within a block. Any other block's values count as defined.
-        results = [[result for op in block.ops for result in op.results] for block in blocks]
-        defined = [*chain.from_iterable(results), *(arg for block in blocks for arg in block.args)]
+        results = [[id(result) for op in ops for result in op.results] for ops in blocks.values()]
+        arguments = (id(argument) for block in blocks for argument in block.args)
+        defined = [*chain.from_iterable(results), *arguments]
         self._visible.update(defined)
-        for block, own in zip(blocks, results, strict=True):
+        for ops, own in zip(blocks.values(), results, strict=True):
             self._visible.difference_update(own)
-            for op in block.ops:
-                if op.successors and op.next_op is not None:
+            for op in ops:
+                if op.successor_uses and op.next_op is not None:
                     raise MeshError(f"{op.name} branches, so it must end its block", op)
                 self.verify_op(op, ordered)
-                self._visible.update(op.results)
+                self._visible.update(map(id, op.results))
         self._visible.difference_update(defined)
 
 

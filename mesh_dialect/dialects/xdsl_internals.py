@@ -1,6 +1,6 @@
 """What xDSL offers no public way to do.
 
-Only this file and our subclasses of xDSL's parser and printer use its private names.
+Only this file, shortcuts.py, forms.py, and our parser and printer use its private names.
 tests/unit/dialects/test_xdsl_internals.py lists them, and names any that a new xDSL lacks.
 """
 

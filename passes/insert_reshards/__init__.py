@@ -8,6 +8,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.diagnostics import MeshError, MeshWarning
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import Entry, write_entry
@@ -44,7 +45,7 @@ def insert_reshards(module: ModuleOp, options: StagePass) -> Outcome:
             if limit := own.limit or own.limit_for(root) or solution.memory_limit:
                 regather(root, limit, solution.problem.costs)
             root.attributes.pop(MEMORY_LIMIT, None)
-    if stray := next((op for op in module.walk() if isinstance(op, ShardOp)), None):
+    if stray := next((op for op in all_ops(module) if type(op) is ShardOp), None):
         raise MeshError("only annotations in a func.func can be partitioned", stray)
     return outcome
 

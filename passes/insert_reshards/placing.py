@@ -1,20 +1,26 @@
 """Where reshards stand: one for each sharding in which a tensor is wanted, outside of loops."""
 
+from functools import cache, partial
+from operator import is_
+
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Block, Operation, OpResult, SSAValue
+from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue
 
 from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.dialects.properties import constant_attr
+from mesh_dialect.dialects.shortcuts import clone
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, place_of
 from mesh_dialect.ir.shard_op import ReshardOp, ShardOp, unannotated
-from mesh_dialect.ir.shardings import REASON, defined_by, write_shardings
+from mesh_dialect.ir.shardings import REASON, SHARDINGS, defined_by, write_shardings
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.insert_reshards.reasons import Reasons
+from mesh_dialect.passes.solver.choices import Choice, Signature
 from mesh_dialect.passes.solver.costs import COLLECTIVE, ShardingId
 from mesh_dialect.passes.solver.editing import FunctionEditor
 from mesh_dialect.passes.solver.graph import Frame, Node, Role, Value
 from mesh_dialect.passes.solver.instances import Instance
+from mesh_dialect.passes.solver.problem import Problem
 from mesh_dialect.passes.solver.search import Solution
 from mesh_dialect.sharding.tiles import local_shape
 
@@ -40,6 +46,20 @@ def _branch_around(user: Operation, outermost: Block) -> Block:
     return chosen or outermost
 
 
+def _placement(problem: Problem, sharding: ShardingId) -> Placement:
+    return Placement(problem.meshes[0], problem.costs.shardings[sharding])
+
+
+def _choice_for_constant(signature: Signature, wanted: ShardingId) -> Choice:
+    """It computes as small a tile as the op can without communication."""
+    choice, tensor = signature.replicated, signature.ports[-1]
+    for d, axes in enumerate(signature.costs.shardings[wanted].split):
+        finer = choice.extended(signature.operands, d, axes)
+        if not finer.cost and tensor.cost(finer.ids[-1], wanted) < COLLECTIVE:
+            choice = finer
+    return choice
+
+
 class ReshardPlacer(FunctionEditor):
     def __init__(
         self, solution: Solution, frame: Frame, reasons: Reasons, placements: Placements
@@ -50,41 +70,49 @@ class ReshardPlacer(FunctionEditor):
         self._reshards: dict[tuple[SSAValue, Block, ShardingId], SSAValue] = {}
         """By operand, which an annotation that changes nothing shares with the value before it."""
         self._produced: dict[SSAValue, Placement] = {}
-        self._obsolete: list[Operation] = []
+        self._obsolete: dict[Operation, None] = {}
+        self._placement = cache(partial(_placement, solution.problem))
+        self._choice_for_constant = cache(_choice_for_constant)
 
     def edit(self) -> None:
         super().edit()
         for op in reversed(self._obsolete):
             op.detach()
             op.erase()
-        function, produced = self.frame.function, self._produced
-        owners = (v.op if isinstance(v, OpResult) else v.owner.parent_op() for v in produced)
-        for op in filter(None, dict.fromkeys((function, *owners))):
-            write_shardings(op, [produced.get(value) for value in defined_by(op)])
+        others: dict[Operation | None, None] = {self.frame.function: None}
+        written: dict[int, Attribute] = {}
+        for value, placement in self._produced.items():
+            if not isinstance(value, OpResult):
+                others[value.owner.parent_op()] = None
+            elif len((op := value.op).results) > 1 or op.regions:
+                others[op] = None
+            elif (listed := written.get(id(placement))) is not None:
+                op.attributes[SHARDINGS] = listed
+            else:
+                write_shardings(op, [placement])
+                written[id(placement)] = op.attributes[SHARDINGS]
+        for op in filter(None, others):
+            write_shardings(op, [self._produced.get(value) for value in defined_by(op)])
 
-    def _placement(self, sharding: ShardingId) -> Placement:
-        return Placement(self.solution.problem.meshes[0], self.costs.shardings[sharding])
-
-    def _record(self, ssa: SSAValue, value: Value, sharding: ShardingId) -> None:
+    def _record(self, ssa: SSAValue, value: Value, sharding: ShardingId) -> Placement:
         self._produced[ssa] = placement = self._placement(sharding)
         if placement not in (known := self.placements.setdefault(value.ssa, [])):
             known.append(placement)
+        return placement
 
     def define(self, value: SSAValue, block: Block) -> None:
         solved, tile = self.frame.values[value], value
         if (node := solved.producer) is None:
             return
-        self._record(value, solved, solved.source(self.assignment))
-        claim, own = node.op, self._produced[value]
+        claim, own = node.op, self._record(value, solved, solved.source(self.assignment))
         is_claimed = node.role is Role.ARGUMENT and node.fixed and isinstance(claim, ShardOp)
         if is_claimed and claim.placement != own:  # pyright: ignore[reportAttributeAccessIssue]
             self._produced[value] = claim.placement  # pyright: ignore[reportAttributeAccessIssue]
             tile = self._between_meshes(value, self._produced[value], own, claim, block)
-        self._offer(value, tile, block)
+        self._offer(value, solved, tile, block)
 
-    def _offer(self, ssa: SSAValue, tile: SSAValue, block: Block) -> None:
+    def _offer(self, ssa: SSAValue, value: Value, tile: SSAValue, block: Block) -> None:
         """`tile` is the tensor `ssa` as its producer shards it."""
-        value = self.frame.values[ssa]
         source = value.source(self.assignment)
         self.copies[ssa, block, source] = tile
         # Reducing at once frees the partial sums, such as a gradient of which a slice is kept.
@@ -160,46 +188,55 @@ class ReshardPlacer(FunctionEditor):
         return op.result
 
     def _constant(self, ssa: SSAValue, wanted: ShardingId) -> tuple[SSAValue, ShardingId]:
-        """Computes as small a tile as the op can without communication."""
         assert isinstance(ssa, OpResult)
         instance, home = self.frame.instances[ssa.op], _block_defining(ssa)
-        signature = instance.signature
-        choice, tensor = signature.replicated, signature.ports[-1]
-        for d, axes in enumerate(self.costs.shardings[wanted].split):
-            finer = choice.extended(signature.operands, d, axes)
-            if not finer.cost and tensor.cost(finer.ids[-1], wanted) < COLLECTIVE:
-                choice = finer
+        choice = self._choice_for_constant(instance.signature, wanted)
         key = ssa, home, choice.ids[-1]
-        if key not in self.copies:
+        if (copy := self.copies.get(key)) is None:
+            old = instance.inputs(op := ssa.op)
             inputs = [
                 self._copy(v, choice.ids[port], _block_defining(v)) if v in self.frame.values else v
-                for port, v in enumerate(instance.inputs(ssa.op))
+                for port, v in enumerate(old)
             ]
-            self.insert(op := ssa.op.clone(), home)
-            instance.set_inputs(op, inputs)
-            self.copies[key] = op.results[0]
-            self._record(op.results[0], self.frame.values[ssa], choice.ids[-1])
-        return self.copies[key], key[2]
+            if op in self._obsolete and all(map(is_, inputs, old)):  # The original can serve.
+                del self._obsolete[op]
+                op.detach()
+            else:
+                op = clone(op)
+                instance.set_inputs(op, inputs)
+            self.insert(op, home)
+            copy = self.copies[key] = op.results[0]
+            self._record(copy, self.frame.values[ssa], choice.ids[-1])
+        return copy, key[2]
 
     def edit_annotation(self, op: ShardOp, node: Node) -> None:
-        self._obsolete.append(op)
-        own = self.solution.placement(node, 0)
-        self.placements.setdefault(self.frame.values[op.result].ssa, [own])
+        self._obsolete[op] = None
+        solved = self.frame.values[op.result]
+        self.placements.setdefault(solved.ssa, [self._placement(self.assignment[node].ids[0])])
         assert op.parent is not None
         if op.result.first_use is not None:
-            self._offer(op.result, self.use(op.src, node, 0, op), op.parent)
+            self._offer(op.result, solved, self.use(op.src, node, 0, op), op.parent)
         elif op.src in self._produced and isinstance(op.src, OpResult) and op.src.op.results[1:]:
             # The op's rule counted on this use.
             self.insert(ReshardOp(op.src, self._produced[op.src]), op.parent)
 
     def edit_op(self, op: Operation, instance: Instance, node: Node | None) -> None:
         if node is None:
-            self._obsolete.append(op)
+            self._obsolete[op] = None
             return
-        inputs = enumerate(instance.inputs(op))
-        instance.set_inputs(op, [self._input(op, instance, node, *each) for each in inputs])
-        if self.assignment[node].cost:
+        inputs, choice = instance.inputs(op), self.assignment[node]
+        for port, ssa in enumerate(inputs):
+            if not self._is_ready(node.ports[port], choice.ids[port]):
+                inputs[port] = self._input(op, instance, node, port, ssa)
+        instance.set_inputs(op, inputs)
+        if choice.cost:
             op.attributes[REASON] = StringAttr(self.reasons.for_exchange(node))
+
+    def _is_ready(self, value: Value | None, wanted: ShardingId) -> bool:
+        """The common case: an op's result is read as it is."""
+        if value is None or (producer := value.producer) is None:
+            return False
+        return producer.role is Role.COMPUTE and self.assignment[producer].ids[value.port] == wanted
 
     def _input(
         self, op: Operation, instance: Instance, node: Node, port: int, ssa: SSAValue

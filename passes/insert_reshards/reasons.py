@@ -10,18 +10,22 @@ from mesh_dialect.passes.solver.search import Solution
 
 class Reasons:
     def __init__(self, solution: Solution) -> None:
-        graph, assignment = solution.problem.graph, solution.assignment
-        self._origins = {node: node for node in graph.nodes if node.role is Role.ANNOTATION}
+        nodes, assignment = solution.problem.graph.nodes, solution.assignment
+        self._origins = origins = {node: node for node in nodes if node.role is Role.ANNOTATION}
         # The nearest annotation along unchanged splits, along any unchanged sharding, or at all.
         for least_likeness in (2, 1, 0):
-            reached = list(self._origins)
-            for node in reached if len(reached) < len(graph.nodes) else ():
-                for port, value in node.links:
-                    own, is_split = assignment[node].ids[port], bool(assignment[node].axes)
+            reached = list(origins)
+            for node in reached:
+                if len(origins) == len(nodes):
+                    return
+                choice = assignment[node]
+                for port, value in node.links if choice.axes or least_likeness < 2 else ():
                     for other, other_port in value.ends:
-                        likeness = (assignment[other].ids[other_port] == own) * (1 + is_split)
-                        if other not in self._origins and likeness >= least_likeness:
-                            self._origins[other] = self._origins[node]
+                        if other not in origins and (
+                            not least_likeness
+                            or assignment[other].ids[other_port] == choice.ids[port]
+                        ):
+                            origins[other] = origins[node]
                             reached.append(other)
 
     def _following(self, node: Node) -> str:

@@ -12,6 +12,7 @@ from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.memory import Liveness
 from mesh_dialect.descriptions.control import is_control_flow, is_loop
 from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.collective_base import REGATHERED
 from mesh_dialect.ir.shard_op import ReshardOp
@@ -70,7 +71,7 @@ class _Regatherer:
         self.placements: dict[SSAValue, Placement] = {}
         for each in callees_first(function):
             self.placements |= placements_in(each) if SHARDINGS in each.attributes else {}
-        self.is_stablehlo = any(op.name.startswith("stablehlo.") for op in function.walk())
+        self.is_stablehlo = any(op.name.startswith("stablehlo.") for op in all_ops(function))
         self._numbers, given_up = count(), donated(function)
         self._kept_arguments = {arg for arg in function.args if arg.index not in given_up}
         self._sizes: dict[tuple[int, Placement], int] = {}
@@ -132,7 +133,7 @@ class _Regatherer:
 
     def _drop_between_uses(self, block: Block, live: dict[Operation, int]) -> None:
         ops = list(block.ops)
-        place = {inner: i for i, op in enumerate(ops) for inner in op.walk()}
+        place = {inner: i for i, op in enumerate(ops) for inner in all_ops(op)}
         gaps = []
         for op in ops:
             if len(op.results) != 1 or (found := self._chain_to(op.results[0])) is None:
@@ -156,7 +157,7 @@ class _Regatherer:
         if (excess := live[loop] - self.limit) <= 0:
             return False
         ops = [op for region in loop.regions for op in region.block.ops]
-        place = {inner: i for i, op in enumerate(ops) for inner in op.walk()}
+        place = {inner: i for i, op in enumerate(ops) for inner in all_ops(op)}
         peak = max(range(len(ops)), key=lambda i: live[ops[i]])
         operands = dict.fromkeys(value for op in place for value in op.operands)
         hoisted = [v for v in operands if isinstance(v, OpResult) and v.op.parent is loop.parent]

@@ -11,6 +11,7 @@ from xdsl.rewriter import Rewriter
 from mesh_dialect.analysis.calls import callees_first, defined_functions
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.diagnostics import MeshError, warn
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.interface import Interface, is_partitioned
 from mesh_dialect.ir.manual import dissolve_regions
 from mesh_dialect.ir.shard_op import ReshardOp, ShardOp
@@ -76,9 +77,9 @@ class LocalizePass(StagePass):
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         advice = "run mesh-insert-reshards before mesh-localize"
         if has_annotations(module):
-            first = next((op for op in module.walk() if isinstance(op, ShardOp)), module)
+            first = next((op for op in all_ops(module) if isinstance(op, ShardOp)), module)
             raise MeshError(f"the program still has annotations; {advice}", first)
         functions = localize(module, self)
-        if stray := next((op for op in module.walk() if isinstance(op, ReshardOp)), None):
+        if stray := next((op for op in all_ops(module) if isinstance(op, ReshardOp)), None):
             raise MeshError(f"no function with a `mesh.entry` reaches this op; {advice}", stray)
         warn_above_limit(functions, self)

@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from xdsl.dialects.builtin import FunctionType, LocationAttr, StringAttr
+from xdsl.dialects.builtin import UNKNOWN_LOC, FunctionType, LocationAttr, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from mesh_dialect.analysis.calls import callee_of
 from mesh_dialect.descriptions.control import Link, links_of
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.forms import ByForm, Form
 from mesh_dialect.dialects.properties import name_of
+from mesh_dialect.dialects.shortcuts import all_ops, clone, copy_name
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, place_of, read_cause
 from mesh_dialect.ir.collective_base import REGATHERED
@@ -20,6 +22,7 @@ from mesh_dialect.ir.shard_op import ReshardOp
 from mesh_dialect.ir.shardings import ENTRY, REASON, SHARDINGS, Entry, placements_in
 from mesh_dialect.ir.symbols import find_mesh, find_mesh_op
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
+from mesh_dialect.passes.localize.recording import Recording, record
 from mesh_dialect.passes.localize.steps import emit_plan
 from mesh_dialect.passes.solver.annotations import check_interface, check_placement
 from mesh_dialect.passes.solver.choices import Choice
@@ -48,6 +51,7 @@ class DeviceWriter:
         self.placements: dict[SSAValue, Placement] = {}
         self.local: dict[SSAValue, SSAValue] = {}
         self.splats: dict[SSAValue, Any] = {}
+        self._recordings: ByForm[Recording | None] = ByForm()
         self._restated: dict[Placement, tuple[Sharding, list[int] | None]] = {}
         self._checked: set[tuple[int, Placement]] = set()
         self._types: dict[tuple[int, Sharding], Attribute] = {}
@@ -115,7 +119,8 @@ class DeviceWriter:
 
     def _bind(self, old: Sequence[SSAValue], new: Sequence[SSAValue]) -> None:
         for value, local in zip(old, new, strict=True):
-            local.name_hint, self.local[value] = value.name_hint, local
+            self.local[value] = local
+            copy_name(value, local)
 
     def _block(self, old: Block) -> Block:
         block = Block(arg_types=map(self._type, old.args))
@@ -124,15 +129,41 @@ class DeviceWriter:
             new.location = argument.location
         with self.build.inside(block):
             for op in self.instances.ops_in(old):
-                if isinstance(op, ReshardOp):
+                if type(op) is ReshardOp:
                     self._reshard(op)
                 elif (links := self._links(op)) is not None:
                     self._control(op, links)
-                elif (instance := self.instances.of(op)) is not None:
-                    self._compute(op, instance)
                 else:
-                    block.add_op(op.clone(self.local))
+                    self._payload(op, *self.instances.with_form(op))
         return block
+
+    def _payload(self, op: Operation, instance: Instance | None, form: Form | None) -> None:
+        """An op of a known form, on operands that are sharded as before, is written as before."""
+        if instance is None:
+            return self.build.block.add_op(clone(op, self.local))
+        if form is None or REASON in op.attributes or _has_located_body(op):
+            return self._compute(op, instance)
+        inputs, block = instance.inputs(op), self.build.block
+        tiles = [*map(self.local.get, inputs)]
+        ids = [*map(id, tiles)]  # In x * x, nothing would show which operand a copy uses.
+        key = *form, *map(self.placements.get, inputs), *map(ids.index, ids)
+        if (recording := self._recordings.get(key)) is not None and all(tiles):
+            self._note_splats(op, instance, inputs)
+            return self._bind(op.results, recording.replay(block, tiles, op.location))
+        if key in self._recordings:
+            return self._compute(op, instance)
+        self._recordings.add(key, op, None)
+        last = block.last_op
+        self._compute(op, instance)
+        results = [self.local[result] for result in op.results]
+        self._recordings[key] = record(_ops_behind(last, block), tiles, results)
+
+    def _note_splats(self, op: Operation, instance: Instance, inputs: list[SSAValue]) -> None:
+        splat, port = instance.rule.splat, instance.rule.repeats
+        if port is not None and is_tensor(inputs[port]):
+            splat = instance.splat(op, {port: self.splats.get(inputs[port])})
+        if splat is not None:
+            self.splats.update(dict.fromkeys(op.results, splat))
 
     def _links(self, op: Operation) -> list[Link] | None:
         """None unless `op` is control flow, a terminator, or a call of a sharded function."""
@@ -167,16 +198,27 @@ class DeviceWriter:
         build.cause = op.location if read_cause(op) else None
         build.location, last = _location_of_user(op), build.block.last_op
         ids = self.costs.id_of(source), self.costs.id_of(target)
-        request = self.instances.tensor(op.src).request(*ids, self.bounded)
-        splat = self.splats[op.result] = self.splats.get(op.src)
+        tensor, splat = self.instances.tensor(op.src), self.splats.get(op.src)
+        self.splats[op.result], number = splat, op.attributes.get(REGATHERED)
+        is_plain = holders is None and receivers is None and splat is None and number is None
+        key = tensor, id(value.type), *ids
+        if is_plain and (recording := self._recordings.get(key)) is not None:
+            (self.local[op.result],) = recording.replay(
+                build.block, [value], build.location, build.cause
+            )
+            return
+        tile = value
         if holders is not None:
-            value = self._permute(value, sorted(range(len(holders)), key=holders.__getitem__))
-        value = emit_plan(build, value, plan(request), source, None if source.partial else splat)
-        self.local[op.result] = value if receivers is None else self._permute(value, receivers)
-        if (number := op.attributes.get(REGATHERED)) is not None:
-            for new in _ops_behind(last, build.block):
-                if read_cause(new):
-                    new.attributes[REGATHERED] = number
+            tile = self._permute(tile, sorted(range(len(holders)), key=holders.__getitem__))
+        steps = plan(tensor.request(*ids, self.bounded))
+        tile = emit_plan(build, tile, steps, source, None if source.partial else splat)
+        self.local[op.result] = tile if receivers is None else self._permute(tile, receivers)
+        emitted = _ops_behind(last, build.block)
+        if is_plain and build.cause:
+            self._recordings[key] = record(emitted, [value], [tile], build.cause)
+        elif number is not None:
+            for new in filter(read_cause, emitted):
+                new.attributes[REGATHERED] = number
 
     def _permute(self, value: SSAValue, receivers: list[int]) -> SSAValue:
         if receivers == sorted(receivers) or 0 in shape_of(value):
@@ -198,8 +240,7 @@ class DeviceWriter:
         build, inputs = self.build, instance.inputs(op)
         choice, reason = self._choice(op, instance, inputs), op.attributes.pop(REASON, None)
         op.attributes.pop(SHARDINGS, None)
-        splats = {i: self.splats.get(value) for i, value in enumerate(inputs) if is_tensor(value)}
-        self.splats.update(dict.fromkeys(op.results, instance.splat(op, splats)))
+        self._note_splats(op, instance, inputs)
         tiles = [self._local(value, op) for value in inputs]
         build.location, build.cause = op.location, None
         for port in instance.rule.unread:
@@ -228,6 +269,11 @@ class DeviceWriter:
         # A hook's result may know a size that the op's type has as `?`.
         pairs = zip((instance.rule.localize or LocalOp.clone)(local), types, strict=True)
         self._bind(op.results, [build.cast(v, t) if is_tensor(v) else v for v, t in pairs])
+
+
+def _has_located_body(op: Operation) -> bool:
+    """A copy of another op's would point to the wrong lines."""
+    return bool(op.regions) and any(o.location is not UNKNOWN_LOC for o in all_ops(op)[1:])
 
 
 def _location_of_user(op: Operation) -> LocationAttr:

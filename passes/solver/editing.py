@@ -9,6 +9,7 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.analysis.calls import defined_functions, is_private
+from mesh_dialect.dialects.shortcuts import ops_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import symbol_names, symbols_used_by, unused_name
 from mesh_dialect.passes.solver.graph import Frame, Node
@@ -46,7 +47,7 @@ class FunctionEditor(ABC):
         block.insert_op_before(op, self._following[block])
 
     def _edit_block(self, block: Block) -> None:
-        frame, ops = self.frame, list(block.ops)
+        frame, ops = self.frame, ops_of(block)
         defined: Sequence[SSAValue] = block.args
         for op in ops:
             self._following[block] = op
@@ -54,11 +55,11 @@ class FunctionEditor(ABC):
                 if value in frame.values:
                     self.define(value, block)
             defined = op.results
-            if isinstance(op, ShardOp):
+            if type(op) is ShardOp:
                 self.edit_annotation(op, frame.nodes[op])
                 defined = ()
-            elif op in frame.instances:
-                self.edit_op(op, frame.instances[op], frame.nodes.get(op))
+            elif (instance := frame.instances.get(op)) is not None:
+                self.edit_op(op, instance, frame.nodes.get(op))
             else:
                 for i, value in enumerate(op.operands):
                     if (op, i) in frame.uses:

@@ -8,7 +8,7 @@ We may reorder a sum, and nothing else. Being linear on paper is not enough for 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from xdsl.dialects.arith import FastMathFlagsAttr
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from numpy import ndarray
 
 _ARITHMETIC = ALL_KINDS - {Reduction.SELECTION}
+_SUM = Reduction.SUM
 _INTERFACE = Role.ARGUMENT, Role.RESULT
 _LEAST_NORMAL = 2.0**-126
 """Of f32 and bf16. Narrower types are widened for arithmetic, and so have nothing to flush."""
@@ -54,13 +55,14 @@ def _allows_reassociation(op: Operation) -> bool:
     return isinstance(flags, FastMathFlagsAttr) and FastMathFlag.REASSOC in flags.data
 
 
-def _operands_of(value: Value) -> Iterable[Value]:
-    assert value.producer is not None
-    return (v for port, v in value.producer.links if port < value.producer.signature.operands)
+def _operands_of(value: Value) -> list[Value]:
+    node = value.producer
+    assert node is not None
+    return [operand for port, operand in node.links if port < node.signature.operands]
 
 
-def _results_from(value: Value) -> Iterable[Value]:
-    return (result for reader in value.readers for result in reader.node.results())
+def _results_from(value: Value) -> list[Value]:
+    return [result for reader in value.readers for result in reader.node.results()]
 
 
 def _grow(
@@ -70,11 +72,16 @@ def _grow(
     affected: Callable[[Value], Iterable[Value]],
 ) -> None:
     """Until nothing more belongs, since a loop carries values around."""
-    pending = list(candidates)
+    pending, refused = candidates[::-1], set[Value]()
     while pending:
-        if (value := pending.pop()) not in members and _holds_floats(value.ssa) and belongs(value):
+        if belongs(value := pending.pop()):
             members.add(value)
-            pending += affected(value)
+            for other in affected(value) if refused else ():
+                if other in refused:
+                    refused.remove(other)
+                    pending.append(other)
+        else:
+            refused.add(value)
 
 
 def _survives(value: Value | None, copied: set[Value]) -> bool:
@@ -85,42 +92,82 @@ def _survives(value: Value | None, copied: set[Value]) -> bool:
 
 
 def _takes_partial(node: Node, way: Linear, copied: set[Value]) -> bool:
-    operands = [node.ports[port] for port in way.operands]
     if way.kinds == ALL_KINDS:
-        return all(_survives(value, copied) for value in operands)
-    is_partial = (value and value.producer and value not in copied for value in operands)
-    return bool(node.signature.rule.reduced) or any(is_partial)
+        return all(_survives(node.ports[port], copied) for port in way.operands)
+    for port in way.operands:
+        if (value := node.ports[port]) and value.producer and value not in copied:
+            return True
+    return bool(node.signature.rule.reduced)
+
+
+def _is_exposed(exposed: set[Value], value: Value) -> bool:
+    for node, port, _, _, _ in value.readers:
+        rule, passes_on = node.signature.rule, False
+        for way in rule.linear:
+            if port in way.operands and _SUM in way.kinds:
+                if way.kinds == ADDITIVE and (rule.reduced or len(way.operands) > 1):
+                    break  # It goes into a sum.
+                passes_on = node.role not in _INTERFACE
+        else:
+            if not passes_on or not exposed.isdisjoint(node.results()):
+                return True
+    return False
+
+
+def _is_copied(copied: set[Value], of_sums: bool, value: Value) -> bool:
+    node = value.producer
+    assert node is not None
+    rule, kinds = node.signature.rule, ADDITIVE if of_sums else _ARITHMETIC
+    if node.fixed and node.fixed.shardings[0].partial:
+        return node.fixed.shardings[0].kind not in kinds
+    if node.role is Role.ARGUMENT:
+        return True
+    if rule.reduced and not kinds.isdisjoint(rule.kinds):
+        kept = rule.partly_updated
+        return kept is not None and not _survives(node.ports[kept], copied)
+    for way in rule.linear:
+        if way.operands and not kinds.isdisjoint(way.kinds) and _takes_partial(node, way, copied):
+            return False
+    return True
 
 
 def constrain_partial_floats(graph: Graph, constants: Evaluator) -> None:
-    exactness = _Exactness(graph, constants)
-    for node in graph.nodes:
-        if node.role in (Role.COMPUTE, Role.LINK) and any(
-            _holds_floats(v.ssa) for v in node.results()
-        ):
+    examples = {id(value.ssa.type): value.ssa for value in graph.values}
+    types = {type_ for type_, example in examples.items() if _holds_floats(example)}
+    floats = [value for value in graph.values if id(value.ssa.type) in types]
+    exactness = _Exactness(floats, constants)
+    for node in {value.producer: None for value in floats}:
+        if node is not None and node.role in (Role.COMPUTE, Role.LINK):
             node.constrain(partial(exactness.allows, node))
 
 
 class _Exactness:
-    def __init__(self, graph: Graph, constants: Evaluator) -> None:
-        self.constants = constants
-        floats = [value for value in graph.values if _holds_floats(value.ssa)]
-        self._exposed: set[Value] = set()
+    def __init__(self, floats: list[Value], constants: Evaluator) -> None:
+        self.constants, self._floats = constants, floats
+        self._copies: dict[bool, set[Value]] = {}
+
+    @cached_property
+    def _exposed(self) -> set[Value]:
         """The float tensors that are read by something other than a sum."""
-        self._copied: dict[bool, set[Value]] = {True: set(), False: set()}
+        exposed: set[Value] = set()
+        _grow(exposed, self._floats[::-1], partial(_is_exposed, exposed), _operands_of)
+        return exposed
+
+    def _copied(self, of_sums: bool) -> set[Value]:
         """Those in which some element is not the result of a sum, or of any reduction."""
-        _grow(self._exposed, floats, self._is_exposed, _operands_of)
-        for of_sums, copied in self._copied.items():
-            _grow(copied, floats[::-1], partial(self._is_copied, of_sums), _results_from)
+        if (copied := self._copies.get(of_sums)) is None:
+            copied = self._copies[of_sums] = set()
+            _grow(copied, self._floats, partial(_is_copied, copied, of_sums), _results_from)
+        return copied
 
     def allows(self, node: Node, choice: Choice) -> bool:
         rule, kind = node.signature.rule, choice.kind
         if rule.partly_updated is None and not any(choice.shares[node.signature.factors :]):
             return True
         kept, reduces = rule.partly_updated, any(choice.shares[f] for f in rule.reduced)
-        if reduces and kept is not None and not _survives(node.ports[kept], self._copied[False]):
+        if reduces and kept is not None and not _survives(node.ports[kept], self._copied(False)):
             return False
-        copied = self._copied[kind in ADDITIVE]
+        copied = self._copied(kind in ADDITIVE)
         return kind == Reduction.SELECTION or all(
             (
                 _takes_partial(node, way, copied)
@@ -131,32 +178,8 @@ class _Exactness:
             if axes
         )
 
-    def _is_exposed(self, value: Value) -> bool:
-        for node, port, *_ in value.readers:
-            rule = node.signature.rule
-            ways = [w for w in rule.linear if port in w.operands and Reduction.SUM in w.kinds]
-            sums = (w.kinds == ADDITIVE and (rule.reduced or len(w.operands) > 1) for w in ways)
-            passes_on = ways and node.role not in _INTERFACE and self._only_feeds_sums(node)
-            if not any(sums) and not passes_on:
-                return True
-        return False
-
     def _only_feeds_sums(self, node: Node) -> bool:
         return self._exposed.isdisjoint(node.results())
-
-    def _is_copied(self, of_sums: bool, value: Value) -> bool:
-        node, copied = value.producer, self._copied[of_sums]
-        assert node is not None
-        rule, kinds = node.signature.rule, ADDITIVE if of_sums else _ARITHMETIC
-        if node.fixed and node.fixed.shardings[0].partial:
-            return node.fixed.shardings[0].kind not in kinds
-        if node.role is Role.ARGUMENT:
-            return True
-        if rule.reduced and kinds.intersection(rule.kinds):
-            kept = rule.partly_updated
-            return kept is not None and not _survives(node.ports[kept], copied)
-        ways = (way for way in rule.linear if way.operands and way.kinds & kinds)
-        return not any(_takes_partial(node, way, copied) for way in ways)
 
     def _scales_exactly(self, node: Node, way: Linear) -> bool:
         if way.kinds == ALL_KINDS:

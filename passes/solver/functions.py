@@ -1,12 +1,15 @@
 """Which functions of a module are annotated, and how they call each other."""
 
+from functools import cache
+
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
 from mesh_dialect.analysis.calls import callee_of, defined_functions, is_private
-from mesh_dialect.descriptions.control import is_loop
+from mesh_dialect.descriptions.control import LOOPS, is_loop
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.on_mesh import OnMeshOp
@@ -19,6 +22,12 @@ _STABLEHLO_PER_DEVICE = """all_gather all_reduce all_to_all collective_broadcast
 _PER_DEVICE_OPS = {f"stablehlo.{name}" for name in _STABLEHLO_PER_DEVICE.split()}
 
 
+@cache
+def _is_notable(kind: type[Operation]) -> bool:
+    is_named = kind.name in _PER_DEVICE_OPS or kind.name in LOOPS
+    return is_named or issubclass(kind, ShardOp | CallOp | OnMeshOp)
+
+
 class _Summary:
     def __init__(self, function: FuncOp) -> None:
         self.annotations: list[ShardOp] = []
@@ -26,7 +35,9 @@ class _Summary:
         self.loops: list[Operation] = []
         is_done = is_partitioned(function) or SHARDINGS in function.attributes
         self.per_device: Operation | None = function if is_done else None
-        for op in function.walk():
+        for op in all_ops(function):
+            if not _is_notable(type(op)):
+                continue
             if isinstance(op, ShardOp):
                 self.annotations.append(op)
             elif (callee := callee_of(op)) and callee.parent is function.parent:

@@ -14,6 +14,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.descriptions.control import Use
+from mesh_dialect.dialects.shortcuts import all_ops, clone
 from mesh_dialect.passes.solver.choices import Choice, Signature
 from mesh_dialect.passes.solver.costs import Route, ShardingId, Tensor
 from mesh_dialect.passes.solver.instances import Instance
@@ -167,8 +168,8 @@ class Frame:
     def cloned(self) -> Frame:
         """The same for a new copy of the function."""
         values: dict[SSAValue, SSAValue] = {}
-        function = self.function.clone(values)
-        ops = dict(zip(self.function.walk(), function.walk(), strict=True))
+        function = clone(self.function, values)
+        ops = dict(zip(all_ops(self.function), all_ops(function), strict=True))
         return replace(
             self,
             function=function,

@@ -5,10 +5,16 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from mesh_dialect.descriptions.arithmetic import Contraction, Reduce
 from mesh_dialect.descriptions.control import Use
+from mesh_dialect.descriptions.elementwise.description import Elementwise
+from mesh_dialect.descriptions.movement import Broadcast, Reshape, Transpose
+from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.elements import byte_size
+from mesh_dialect.dialects.forms import SELF_CONTAINED, ByForm, Form, form_of
 from mesh_dialect.dialects.properties import name_of
+from mesh_dialect.dialects.shortcuts import operands_in, ops_of
 from mesh_dialect.ir.manual import BoundaryOp, manual_axes
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.symbols import find_mesh
@@ -18,7 +24,7 @@ from mesh_dialect.passes.solver.chains import Absorbed, ChainFinder
 from mesh_dialect.passes.solver.choices import Signature
 from mesh_dialect.passes.solver.costs import CostModel, Tensor
 from mesh_dialect.passes.support.constants import Evaluator
-from mesh_dialect.rules.registry import rule_for
+from mesh_dialect.rules.registry import has_users_rule, rule_for
 from mesh_dialect.rules.rule import Rule
 
 
@@ -28,13 +34,22 @@ class Instance(NamedTuple):
     has_rule: bool
     absorbed: Absorbed | None = None
     """The op ends a chain of movements, and stands for all of it."""
+    is_shared: bool = False
+    """It serves every op of this form, since it depends on nothing else."""
 
     def inputs(self, op: Operation) -> list[SSAValue]:
+        if self.is_shared:
+            return [*operands_in(op)]
         return self.absorbed.inputs(op) if self.absorbed else _inputs(op)
 
     def set_inputs(self, op: Operation, inputs: Sequence[SSAValue]) -> None:
         if self.absorbed:
             return self.absorbed.set_inputs(op, inputs)
+        if self.is_shared:
+            for i, old in enumerate(operands_in(op)):
+                if old is not inputs[i]:
+                    op.operands[i] = inputs[i]
+            return None
         count = len(op.operands)
         changed: list[tuple[Use, SSAValue]] = [((op, i), inputs[i]) for i in range(count)]
         if len(inputs) > count:
@@ -53,19 +68,31 @@ class Instance(NamedTuple):
         """The number that fills the result, given those that fill the tensors among the inputs."""
         if (source := self.rule.repeats) is None or source not in splats:
             return self.rule.splat
+        if splats[source] is None:
+            return None
         keeps_type = self.absorbed or element_of(op.operands[source]) == element_of(op.results[0])
         return splats[source] if keeps_type else None
 
 
 def _inputs(op: Operation) -> list[SSAValue]:
     """Its operands, then the tensors that its regions capture."""
-    return [*op.operands, *filter(is_tensor, captured_values(op) if op.regions else ())]
+    return [*operands_in(op), *filter(is_tensor, captured_values(op) if op.regions else ())]
+
+
+def _has_rule_of_its_form(op: Operation) -> bool:
+    """Other rules look at constant operands, or at which results are used."""
+    kinds = Elementwise, Broadcast, Transpose, Reshape, Contraction, Reduce
+    is_plain = op.name.endswith(".constant") or isinstance(describe(op), kinds)
+    return is_plain and not has_users_rule(op)
 
 
 class Instances:
     def __init__(self, costs: CostModel) -> None:
         self.costs, self.constants = costs, Evaluator()
         self._instances: dict[Operation, Instance | None] = {}
+        self._by_form: ByForm[Instance] = ByForm()
+        self._has_manual_axes = False
+        """Then an op's tensors depend on where its operands come from."""
         self._ops: dict[Block, list[Operation]] = {}
         self.finds_chains = costs.mesh.is_static
         self._signatures: dict[tuple[object, ...], Signature] = {}
@@ -75,6 +102,7 @@ class Instances:
         type_, manual = value.type, manual_axes(value)
         key = id(type_), manual
         if (known := self._tensors.get(key)) is None:  # Hashing a type takes longer.
+            self._has_manual_axes |= bool(manual)
             try:
                 size = byte_size(element_of(type_))
             except ValueError:
@@ -95,22 +123,36 @@ class Instances:
         """Without those that a chain absorbs."""
         if block not in self._ops:
             absorbed: set[Operation] = set()
+            self._has_manual_axes |= any(map(manual_axes, block.args[:1]))
             for op, rule, chain in (
                 ChainFinder(block, self.constants).chains() if self.finds_chains else ()
             ):
                 absorbed.update(chain.ops(op)[1:])
                 signature = self.signature(rule, chain.inputs(op), op.results)
                 self._instances[op] = Instance(rule, signature, True, chain)
-            self._ops[block] = [op for op in block.ops if op not in absorbed]
+            ops = ops_of(block)
+            self._ops[block] = [op for op in ops if op not in absorbed] if absorbed else ops
         return self._ops[block]
 
     def of(self, op: Operation) -> Instance | None:
         """None for an op that touches no tensor."""
-        if op not in self._instances:
-            inputs = _inputs(op)
-            on_tensors = any(map(is_tensor, (*op.results, *inputs)))
-            self._instances[op] = self._instance(op, inputs) if on_tensors else None
-        return self._instances[op]
+        return self.with_form(op)[0]
+
+    def with_form(self, op: Operation) -> tuple[Instance | None, Form | None]:
+        """The form only if the instance is shared."""
+        if op in self._instances:
+            return self._instances[op], None
+        may_share = op.name.startswith(SELF_CONTAINED) and not self._has_manual_axes
+        form = form_of(op) if may_share else None
+        if (instance := self._by_form.get(form)) is not None:
+            return instance, form
+        inputs = _inputs(op)
+        on_tensors = any(map(is_tensor, (*op.results, *inputs)))
+        instance = self._instance(op, inputs) if on_tensors else None
+        if instance and form and not self._has_manual_axes and _has_rule_of_its_form(op):
+            return self._by_form.add(form, op, instance._replace(is_shared=True)), form
+        self._instances[op] = instance
+        return instance, None
 
     def _instance(self, op: Operation, inputs: list[SSAValue]) -> Instance:
         if isinstance(op, BoundaryOp) and find_mesh(op, op.shard.placement.mesh) != self.costs.mesh:

@@ -11,7 +11,7 @@ from mesh_dialect.analysis.trips import unchanged_carry
 from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.graph import Graph, Node, Role, Span, Value
+from mesh_dialect.passes.solver.graph import Graph, Node, Reader, Role, Span, Value
 
 
 def account_for_buffers(graph: Graph, fusion: Fusion) -> None:
@@ -65,11 +65,14 @@ def _ends_at(value: Value, node: Node) -> bool:
 
 def _hold_operands(node: Node, fused: Value) -> None:
     """They are read only when `fused` is."""
-    last = max((reader.held.last for reader in fused.readers), default=0)
-    for operand in filter(None, node.ports[: node.signature.operands]):
-        for i, reader in enumerate(operand.readers):
-            if reader.node is node and reader.held.last < last:
-                operand.readers[i] = reader._replace(held=Span(reader.held.first, last))
+    last = 0
+    for reader in fused.readers:
+        last = max(last, reader.held.last)
+    for port, operand in node.links:
+        readers = operand.readers if port < node.signature.operands else ()
+        for i, (user, own, place, time, held) in enumerate(readers):
+            if user is node and held.last < last:
+                operand.readers[i] = Reader(node, own, place, time, Span(held.first, last))
 
 
 class _Kernel(NamedTuple):

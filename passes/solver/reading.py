@@ -15,6 +15,7 @@ from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.properties import name_of
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import is_tensor, shape_of
@@ -27,6 +28,7 @@ from mesh_dialect.passes.solver.annotations import (
     extends,
     producer_claim,
 )
+from mesh_dialect.passes.solver.choices import Choice
 from mesh_dialect.passes.solver.costs import CostModel
 from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.graph import (
@@ -45,6 +47,7 @@ from mesh_dialect.passes.solver.meshes import restate_on_mesh
 from mesh_dialect.rules.registry import is_repeatable
 from mesh_dialect.rules.rule import ALL_KINDS, Linear, Rule, plain
 from mesh_dialect.sharding.reduction import Reduction
+from mesh_dialect.sharding.sharding import Sharding
 
 
 @lru_cache(maxsize=256)
@@ -89,7 +92,10 @@ class GraphReader:
         self.instances = Instances(costs)
         self.claims: Assignment = {}
         """What the annotations say, without the axes that an open dimension may gain."""
+        self._claimed: dict[tuple[object, ...], tuple[Choice, Sharding, bool]] = {}
         self._trip_count = cache(trip_count)
+        self._work_ports: dict[int, int | None] = {}
+        """By the id of an instance."""
 
     def read(self) -> Graph:
         frame, place = self.graph.root, Place()
@@ -179,8 +185,8 @@ class GraphReader:
                 self._read(value, node, port, place, held)
 
     def _read(self, value: Value, node: Node, port: int, place: Place, held: Span | None) -> None:
-        now, entered = self.graph.steps, place.loops[len(value.place.loops) :]
-        span = entered[0] if entered else held or Span(now - 1, now)
+        now, depth = self.graph.steps, len(value.place.loops)
+        span = place.loops[depth] if len(place.loops) > depth else held or Span(now - 1, now)
         value.readers.append(Reader(node, port, place, now, span))
         # What is annotated for users is a copy of the operand, and may be gathered again from it.
         if value.is_alias and (annotation := value.producer) and annotation.role is Role.ANNOTATION:
@@ -188,9 +194,9 @@ class GraphReader:
             self._read(annotation.ports[0], annotation, 0, place, held)
 
     def _value(self, frame: Frame, ssa: SSAValue, user: Operation) -> Value:
-        if ssa not in frame.values:
+        if (value := frame.values.get(ssa)) is None:
             raise MeshError("this op uses a tensor before it is defined", user)
-        return frame.values[ssa]
+        return value
 
     def _feed(
         self, frame: Frame, use: Use, node: Node, port: int, place: Place, held: Span | None = None
@@ -200,14 +206,17 @@ class GraphReader:
         self._use(value, node, port, place, held=held)
 
     def _constrain(self, node: Node, op: ShardOp) -> None:
-        check_placement(op.src, op.placement, op)
-        mesh, open_dimensions = find_mesh(op, op.placement.mesh), op.open_dimensions
-        sharding = restate_on_mesh(self.costs.mesh, mesh, op.placement.sharding)[0]
-        choice = node.signature.fit([sharding] * len(node.ports))
-        if choice is None:
-            raise MeshError("the sharding names a mesh axis that is manual here", op)
+        key = node.signature, op.shard.data, id(op.src.type)
+        if (known := self._claimed.get(key)) is None:
+            check_placement(op.src, placement := op.placement, op)
+            mesh = find_mesh(op, placement.mesh)
+            sharding = restate_on_mesh(self.costs.mesh, mesh, placement.sharding)[0]
+            if (choice := node.signature.fit([sharding] * len(node.ports))) is None:
+                raise MeshError("the sharding names a mesh axis that is manual here", op)
+            known = self._claimed[key] = choice, sharding, mesh is self.costs.mesh
+        (choice, sharding, is_on_home_mesh), open_dimensions = known, op.open_dimensions
         self.claims[node] = choice
-        if open_dimensions and mesh is self.costs.mesh:
+        if open_dimensions and is_on_home_mesh:
             node.constrain(lambda other: extends(other.shardings[0], sharding, open_dimensions))
         else:
             node.fixed = choice
@@ -215,9 +224,11 @@ class GraphReader:
     def _block(self, frame: Frame, block: Block, place: Place) -> None:
         for op in self.instances.ops_in(block)[:-1]:
             self.graph.steps += 2  # One for the reshards ahead of the op.
-            if isinstance(op, ShardOp):
+            if type(op) is ShardOp:
                 self._annotation(frame, op, place)
-            elif isinstance(op, CallOp) and (callee := self._followed(op)):
+            elif (
+                op.name == CallOp.name and isinstance(op, CallOp) and (callee := self._followed(op))
+            ):
                 self._call(frame, op, callee, place)
             elif (links := links_of(op)) is not None:
                 self._control(frame, op, links, place)
@@ -305,29 +316,36 @@ class GraphReader:
             value.born = self.graph.steps
 
     def _compute(self, frame: Frame, op: Operation, place: Place) -> None:
-        if op.regions and (inner := next((o for o in op.walk() if isinstance(o, ShardOp)), None)):
+        if op.regions and (inner := next((o for o in all_ops(op) if type(o) is ShardOp), None)):
             raise MeshError(f"cannot partition inside {name_of(op)}; annotate outside of it", inner)
         if (instance := self.instances.of(op)) is None:
             return
         frame.instances[op], rule, inputs = instance, instance.rule, instance.inputs(op)
-        values = {i: self._value(frame, ssa, op) for i, ssa in enumerate(inputs) if is_tensor(ssa)}
-        splat = instance.splat(op, {i: value.splat for i, value in values.items()})
-        depth = 1 + max((value.depth for value in values.values()), default=0)
+        values, depth, is_constant = {}, 1, True
+        for port, ssa in enumerate(inputs):
+            if is_tensor(ssa):
+                value = values[port] = self._value(frame, ssa, op)
+                depth, is_constant = max(depth, value.depth + 1), is_constant and not value.producer
+        splat = rule.splat
+        if rule.repeats in values:
+            splat = instance.splat(op, {rule.repeats: values[rule.repeats].splat})
         if (
-            all(value.producer is None for value in values.values())
+            is_constant
             and len(op.results) == 1
             and is_tensor(result := op.results[0])
             and instance.has_rule
             and not (rule.heavy or instance.absorbed)
             and depth <= tuning.DEEPEST_CONSTANT
-            and is_repeatable(op)
+            and (instance.is_shared or is_repeatable(op))
         ):
             tensor = instance.signature.ports[-1]
             frame.values[result] = Value(result, tensor, None, 0, place, 0, splat, depth)
             return
         role = Role.COMPUTE if instance.has_rule else Role.FALLBACK
         node = frame.nodes[op] = self._node(role, op, instance, place)
-        node.work_port = _work_port(op, instance, values)
+        if id(instance) not in self._work_ports:
+            self._work_ports[id(instance)] = _work_port(op, instance, values)
+        node.work_port = self._work_ports[id(instance)]
         for port, value in values.items():
             self._use(value, node, port, place, reads=port not in rule.unread)
         for port, result in enumerate(op.results, len(inputs)):

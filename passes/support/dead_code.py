@@ -3,6 +3,8 @@
 from xdsl.ir import Operation
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
+from mesh_dialect.dialects.shortcuts import all_ops
+
 _PURE_DIALECTS = ("arith.", "linalg.", "math.", "tensor.")
 
 
@@ -14,7 +16,10 @@ def _has_no_effect(op: Operation) -> bool:
 
 def erase_dead_ops(root: Operation) -> None:
     """One walk from the end suffices, since an op stands before its users."""
-    for op in list(root.walk(reverse=True)):
-        unused = op.results and all(result.first_use is None for result in op.results)
-        if unused and op.parent is not None and _has_no_effect(op):
-            op.parent.erase_op(op)
+    for op in reversed(all_ops(root)):
+        for result in op.results:
+            if result.first_use is not None:
+                break
+        else:
+            if op.results and op.parent is not None and _has_no_effect(op):
+                op.parent.erase_op(op)

@@ -7,6 +7,7 @@ from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.calls import defined_functions
+from mesh_dialect.dialects.shortcuts import all_ops, clone
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.manual import BoundaryOp
 from mesh_dialect.ir.shard_op import ReshardOp, ShardingOp, ShardOp
@@ -21,14 +22,18 @@ _RUNNABLE = ("mesh", "propagation_barrier", "reshard", "sharding_constraint", "s
 
 
 def has_annotations(module: ModuleOp) -> bool:
-    has_ours = any(isinstance(op, ShardOp) for op in module.walk())
+    has_ours = any(isinstance(op, ShardOp) for op in all_ops(module))
     return has_ours or any(importer.applies_to(module) for importer in _IMPORTS)
 
 
 def is_annotated(module: ModuleOp) -> bool:
     """Whether some stage of partitioning has work to do."""
-    has_ours = any(isinstance(op, ShardingOp) or ENTRY in op.attributes for op in module.walk())
-    return has_ours or any(importer.applies_to(module) for importer in _IMPORTS)
+    ops = all_ops(module)
+    return (
+        any(issubclass(kind, ShardingOp) for kind in set(map(type, ops)))
+        or any(ENTRY in op.attributes for op in ops)
+        or any(importer.applies_to(module) for importer in reversed(_IMPORTS))
+    )
 
 
 def _needs_import(op: Operation) -> bool:
@@ -39,10 +44,10 @@ def _needs_import(op: Operation) -> bool:
 def runnable(module: ModuleOp) -> ModuleOp:
     """`module`, or else a copy without the ops that the simulator cannot run."""
     if ShardToMeshPass().applies_to(module):
-        ShardToMeshPass().rewrite(Context(), module := module.clone())
-    if any(expansion_of(op.name) for op in module.walk()):
-        expand_ops(module := module.clone())
-    if not any(map(_needs_import, module.walk())):
+        ShardToMeshPass().rewrite(Context(), module := clone(module))
+    if any(expansion_of(op.name) for op in all_ops(module)):
+        expand_ops(module := clone(module))
+    if not any(map(_needs_import, all_ops(module))):
         return module
     from mesh_dialect.passes.sdy_to_mesh.unsplit import with_whole_tensors
 
@@ -69,7 +74,7 @@ def import_reshards(module: ModuleOp) -> None:
     """A `mesh.reshard` that a user wrote is an annotation for users."""
     functions = (f for inner in modules_in(module) for f in inner.ops if isinstance(f, FuncOp))
     annotated = (function for function in functions if SHARDINGS not in function.attributes)
-    for op in [op for function in annotated for op in function.walk() if isinstance(op, ReshardOp)]:
+    for op in [op for each in annotated for op in all_ops(each) if type(op) is ReshardOp]:
         annotation = ShardOp(op.src, op.placement, for_users=True)
         annotation.location = op.location
         Rewriter.replace_op(op, annotation)

@@ -10,7 +10,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from mesh_dialect.analysis.calls import callee_of, is_private
+from mesh_dialect.analysis.calls import callee_of, calls_in, is_private
 from mesh_dialect.descriptions.arithmetic import Window
 from mesh_dialect.descriptions.movement import Movement
 from mesh_dialect.descriptions.registry import describe
@@ -53,7 +53,7 @@ def inline_movements(functions: Collection[FuncOp]) -> bool:
     def moves(op: Operation | Block, *kinds: type) -> bool:
         return is_wrapper(op) or (isinstance(op, Operation) and isinstance(describe(op), kinds))
 
-    pending = [op for function in functions for op in function.walk() if is_wrapper(op)]
+    pending = [op for function in functions for op in calls_in(function) if is_wrapper(op)]
     while pending:
         call = pending.pop()
         users = (use.operation for result in call.results for use in result.uses)

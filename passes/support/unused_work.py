@@ -8,9 +8,10 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
-from mesh_dialect.analysis.calls import callee_of, is_private
+from mesh_dialect.analysis.calls import callee_of, calls_in, is_private
 from mesh_dialect.analysis.trips import trip_count
-from mesh_dialect.descriptions.control import Use, links_of, loop_of
+from mesh_dialect.descriptions.control import LOOPS, Use, links_of, loop_of
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.symbols import symbols_used_by
 from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.rules.registry import is_repeatable
@@ -27,7 +28,7 @@ class _Liveness:
         self.carries: list[tuple[Use, SSAValue, list[SSAValue]]] = []
         """What a loop yields, the argument that it becomes, and all who may read it."""
         self._passed: set[Use] = set()
-        ops = [op for function in functions for op in function.walk()]
+        ops = [op for function in functions for op in all_ops(function)]
         for op in ops:
             self._loop(op)
         for callee, own in calls.items():
@@ -76,8 +77,8 @@ class _Liveness:
 def _own_calls(functions: Collection[FuncOp]) -> dict[FuncOp, list[CallOp]]:
     """For the private ones among `functions` that nothing else refers to."""
     calls: dict[FuncOp, list[CallOp]] = defaultdict(list)
-    for op in (op for function in functions for op in function.walk()):
-        if isinstance(op, CallOp) and (callee := callee_of(op)) in functions and callee:
+    for op in (op for function in functions for op in calls_in(function)):
+        if (callee := callee_of(op)) and isinstance(op, CallOp) and callee in functions:
             calls[callee].append(op)
     known = {call for own in calls.values() for call in own}
     block = next(iter(functions)).parent
@@ -117,20 +118,19 @@ def _erase_behind(pending: list[SSAValue]) -> None:
             and _is_removable(op)
             and not any(result.first_use for result in op.results)
         ):
-            pending += (operand for inner in op.walk() for operand in inner.operands)
+            pending += (operand for inner in all_ops(op) for operand in inner.operands)
             op.parent.erase_op(op)
 
 
 def remove_unused_work(functions: Collection[FuncOp]) -> bool:
     """A carried tensor that nobody uses is handed on as it is. Returns whether any was."""
-    calls = _own_calls(functions)
-    if not calls and not any(loop_of(op) for function in functions for op in function.walk()):
-        return False
-    liveness, orphans = _Liveness(functions, calls), []
-    for (user, i), argument, readers in liveness.carries:
-        if liveness.live.isdisjoint(readers) and user.operands[i] is not argument:
-            orphans.append(user.operands[i])
-            user.operands[i] = argument
+    calls, orphans = _own_calls(functions), []
+    if any(op.name in LOOPS for function in functions for op in all_ops(function)):
+        liveness = _Liveness(functions, calls)
+        for (user, i), argument, readers in liveness.carries:
+            if liveness.live.isdisjoint(readers) and user.operands[i] is not argument:
+                orphans.append(user.operands[i])
+                user.operands[i] = argument
     changed = bool(orphans)
     _erase_behind(orphans)
     for callee, own in calls.items():

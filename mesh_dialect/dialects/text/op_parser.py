@@ -2,8 +2,8 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import (
@@ -23,6 +23,8 @@ from xdsl.utils.lexer import Span
 from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 
 from mesh_dialect.diagnostics import Position
+from mesh_dialect.dialects.forms import form_of
+from mesh_dialect.dialects.shortcuts import all_ops, op_like
 from mesh_dialect.dialects.text.constant_parser import ConstantParser
 from mesh_dialect.dialects.text.lexer import SUFFIX_ID
 
@@ -31,6 +33,7 @@ _LINE = re.compile(
     rf'(?:%({SUFFIX_ID}) = )?("?\w++\.[^\n]{{1,2000}}+)\n\s*+([%}}"]|\w++\.|)', re.ASCII
 )
 _USE = re.compile(rf"%({SUFFIX_ID}(?:#[0-9]{{1,9}}+)?)")
+_set_field = object.__setattr__
 _OP_STARTS = (Kind.PERCENT_IDENT, Kind.BARE_IDENT, Kind.STRING_LIT)
 
 
@@ -44,12 +47,9 @@ class _Scope(dict[str, tuple[SSAValue, ...]]):
 class _Template(NamedTuple):
     """What a line of text parsed to, but for the names of its values."""
 
-    op_class: type[Operation]
+    op: Operation
     use_types: list[Attribute]
     use_of_operand: list[int]
-    result_types: Sequence[Attribute]
-    properties: dict[str, Attribute]
-    attributes: dict[str, Attribute]
 
 
 class OpParser(ConstantParser):
@@ -79,18 +79,19 @@ class OpParser(ConstantParser):
         return Position(self._file.data, self._first_line + row, column)
 
     def _location_at(self, offset: int) -> FileLineColLoc:
-        _, line, column = self.position_at(offset)
+        row = bisect_right(self._line_starts, offset) - 1
+        line, column = self._first_line + row, offset - self._line_starts[row] + 1
         # Built field by field: checking three known-good fields costs as much as reading the op.
         location = FileLineColLoc.__new__(FileLineColLoc)
-        vars(cast(Any, location)).update(
-            filename=self._file, line=self._number(line), column=self._number(column)
-        )
+        _set_field(location, "filename", self._file)
+        _set_field(location, "line", self._number(line))
+        _set_field(location, "column", self._number(column))
         return location
 
     def _number(self, value: int) -> IntAttr:
         if (attr := self._numbers.get(value)) is None:
             attr = self._numbers[value] = IntAttr.__new__(IntAttr)
-            object.__setattr__(attr, "data", value)
+            _set_field(attr, "data", value)
         return attr
 
     def parse_file(self) -> ModuleOp:
@@ -151,13 +152,17 @@ class OpParser(ConstantParser):
         return op
 
     def _defined_value(self, use: str) -> Any:
+        if values := self.ssa_values.get(use):
+            return values[0]
         name, _, index = use.partition("#")
         values, number = self.ssa_values.get(name, ()), int(index or 0)
         return values[number] if number < len(values) else None
 
     def _fills_line(self, op: Operation, line: re.Match[str], location_at: int | None) -> bool:
         """Whether the same text, with the same text after it, must parse the same again."""
-        if op.regions or op.successors or not self.ended_at(line.end(2)):
+        # A body that is spelled out has names and positions, unlike that of `reduce ... applies`.
+        spells_body = any(inner.location is not UNKNOWN_LOC for inner in all_ops(op)[1:])
+        if spells_body or form_of(op) is None or not self.ended_at(line.end(2)):
             return False
         if location_at is None:
             return bool(line[3]) and op.location is UNKNOWN_LOC
@@ -165,26 +170,15 @@ class OpParser(ConstantParser):
 
     def _remember(self, key: tuple[str, ...], op: Operation, uses: list[Any]) -> None:
         if len(set(uses)) == len(uses) == len(op.operands) and set(uses) == set(op.operands):
-            self._templates[key] = _Template(
-                type(op),
-                [use.type for use in uses],
-                [uses.index(operand) for operand in op.operands],
-                op.result_types,
-                dict(op.properties),
-                dict(op.attributes),
-            )
+            order = [uses.index(operand) for operand in op.operands]
+            self._templates[key] = _Template(op, [use.type for use in uses], order)
 
     def _instantiate(
         self, template: _Template, uses: list[SSAValue], line: re.Match[str], end: int
     ) -> Operation:
         self.seek(end)
-        op = template.op_class.create(
-            operands=[uses[index] for index in template.use_of_operand],
-            result_types=template.result_types,
-            properties=template.properties,
-            attributes=template.attributes,
-            location=self.parse_optional_location() or UNKNOWN_LOC,
-        )
+        location = (end < line.end(2) and self.parse_optional_location()) or UNKNOWN_LOC
+        op = op_like(template.op, [uses[index] for index in template.use_of_operand], location)
         if line[1]:
             span = Span(line.start(), line.end(1), self.fast_lexer.input)
             self._register_ssa_definition(line[1], op.results, span)

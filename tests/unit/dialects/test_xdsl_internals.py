@@ -9,7 +9,8 @@ import xdsl
 from support import ROOT
 from xdsl.context import Context
 from xdsl.dialect_interfaces.op_asm import OpAsmDialectInterface
-from xdsl.dialects.builtin import Builtin, ModuleOp
+from xdsl.dialects.builtin import Builtin, ModuleOp, i1
+from xdsl.ir import Block, Use
 from xdsl.parser import AffineParser, Parser
 from xdsl.printer import Printer
 
@@ -20,8 +21,11 @@ USED = [
     ),
     (Builtin, "_interfaces"),
     (OpAsmDialectInterface(), "_blob_storage"),
-    (ModuleOp([]), "_operands"),
-    (Printer(), "_print_op_properties _print_results _ssa_values _write"),
+    (ModuleOp([]), "_next_op _operand_uses _operands _prev_op _successors"),
+    (Block(), "_first_op _last_op"),
+    (Block(arg_types=[i1]).args[0], "_name _type"),
+    (Use(ModuleOp([]), 0), "_next_use _operation _prev_use"),
+    (Printer(), "_print_op_properties _ssa_values _write"),
     (AffineParser, "_create_binop_expr _parse_primary"),
     (
         Parser(Context(), ""),
@@ -35,7 +39,9 @@ USED = [
 LISTED = {name: owner for owner, names in USED for name in names.split()}
 USERS = {
     "xdsl_internals.py",
+    "forms.py",
     "printer.py",
+    "shortcuts.py",
     "text/attribute_parser.py",
     "text/constant_parser.py",
     "text/op_parser.py",
