@@ -77,9 +77,22 @@ class ExactPrinter(Printer):
 
     def print_ssa_value(self, value: SSAValue) -> str:
         if (name := self._ssa_values.get(value)) is None:
-            return super().print_ssa_value(value)
+            if not (hint := value.name_hint):
+                return super().print_ssa_value(value)
+            name = self._ssa_values[value] = self._unique_name(hint)
         self.parts.append("%" + name)
         return name
+
+    def _unique_name(self, hint: str) -> str:
+        """xDSL would give a second `x` and a first `x_1` the same name."""
+        counts = self.ssa_names
+        count, (stem, _, suffix) = counts.get(hint, 0), hint.rpartition("_")
+        if not count and suffix.isdecimal() and 0 < int(suffix[:18]) < counts.get(stem, 0):
+            count = 1
+        while count and f"{hint}_{count}" in counts:
+            count += 1
+        counts[hint] = count + 1
+        return f"{hint}_{count}" if count else hint
 
     def print_string_literal(self, string: str) -> None:
         if _PLAIN_STRING.fullmatch(string):

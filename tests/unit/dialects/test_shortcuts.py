@@ -1,5 +1,8 @@
 """Our quick walks and copies against xDSL's own, and the forms that tell like ops apart."""
 
+import re
+from itertools import permutations
+
 import pytest
 from random_programs import generate
 
@@ -72,3 +75,9 @@ def test_a_like_collective_is_checked_against_its_own_module():
     modules = (f"module {{\nmesh.mesh @m(shape = {size})\n{body}\n}}\n" for size in (2, 3))
     with pytest.raises(MeshError, match=r"expected a result of shape \[12x6\]"):
         read_module("".join(modules))
+
+
+@pytest.mark.parametrize("names", permutations(("x", "x_5", "x_1_2", "x_1_3")))
+def test_no_two_values_print_under_one_name(names):
+    text = function(*(f"%{name} = stablehlo.abs %a : tensor<4x6xf32>" for name in names))
+    assert len(set(re.findall(r"(%\w+) =", print_module(read_module(text))))) == len(names)
