@@ -5,6 +5,7 @@ They change several axes at once, as no move of one axis can. There are many, so
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import itemgetter, le, ne
 
 from mesh_dialect.passes.solver import tuning
 from mesh_dialect.passes.solver.choices import Choice
@@ -15,7 +16,7 @@ from mesh_dialect.passes.solver.problem import Problem
 
 
 def _distance(old: Choice, new: Choice) -> int:
-    return sum(a != b for a, b in zip(old.shares, new.shares, strict=True))
+    return sum(map(ne, old.shares, new.shares))
 
 
 def _spread(assignment: Assignment, first: Node, choice: Choice) -> Assignment:
@@ -41,12 +42,17 @@ def is_small(problem: Problem) -> bool:
     return len(problem.graph.nodes) <= tuning.MOST_OPS_TO_LIST and problem.has_wide_moves
 
 
+def _can_list_choices(problem: Problem) -> bool:
+    mesh = problem.costs.mesh
+    axes = mesh.rank - mesh.shape.count(1)
+    return is_small(problem) and mesh.is_static and axes <= tuning.MOST_AXES_TO_LIST
+
+
 def offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:
     """Matmuls first, then the ops that pay most for communication. The first op is the offer's."""
-    mesh, paying = problem.costs.mesh, Counter[Node]()
-    axes = mesh.rank - mesh.shape.count(1)
-    if not (is_small(problem) and mesh.is_static and axes <= tuning.MOST_AXES_TO_LIST):
+    if not _can_list_choices(problem):
         return
+    paying = Counter[Node]()
     for value in problem.graph.values:
         if (cost := value.cost(assignment)) >= tuning.NOTABLE_BYTES * BYTE:
             paying.update({node: cost for node, _ in value.ends})
@@ -54,6 +60,30 @@ def offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:
         for choice in problem.choices(node):
             if choice is not assignment[node]:
                 yield _spread(assignment, node, choice)
+
+
+def guessed_rise(assignment: Assignment, offer: Assignment) -> int:
+    """Of the cost, if all of `offer` is taken."""
+    plan, rise = assignment | offer, 0
+    for node, new in offer.items():
+        old = assignment[node]
+        rise += (new.cost - old.cost) * node.trips + node.compute(new) - node.compute(old)
+    for value in {value for node in offer for _, value in node.links}:
+        rise += value.guess(plan) - value.guess(assignment)
+    return rise
+
+
+def leaner_offers(problem: Problem, assignment: Assignment, step: int) -> list[Assignment]:
+    """Each shrinks one op's tiles of what is held at `step`. The cheapest bytes come first."""
+    found: list[tuple[float, Assignment]] = []
+    for node in problem.graph.nodes if _can_list_choices(problem) else ():
+        held = [(port, value) for port, value in node.links if value.born <= step <= value.last_use]
+        old = assignment[node].elements
+        for choice in problem.choices(node) if held else ():
+            saved = sum((old[p] - choice.elements[p]) * v.tensor.element_bytes for p, v in held)
+            if saved > 0 and all(map(le, choice.elements, old)):
+                found.append((guessed_rise(assignment, {node: choice}) / saved, {node: choice}))
+    return [offer for _, offer in sorted(found, key=itemgetter(0))]
 
 
 def try_every_choice(mover: Mover) -> bool:

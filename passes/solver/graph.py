@@ -148,6 +148,16 @@ class Value:
                 return self.count * self.place.trips * self.route(assignment)[0]
         return 0
 
+    def guess(self, assignment: Assignment) -> int:
+        """An optimistic `cost` that asks the planner nothing."""
+        targets = frozenset([assignment[r.node].ids[r.port] for r in self.readers])
+        once = self.tensor.guess_route(self.source(assignment), targets)
+        return self.count * self.place.trips * once
+
+    @property
+    def last_use(self) -> int:
+        return max(self.born, self.kept_until, *(reader.held.last for reader in self.readers))
+
     def is_in_branch(self, reader: Reader) -> bool:
         """Whether that use may not be reached."""
         return reader.place.branches > self.place.branches

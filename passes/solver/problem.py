@@ -90,9 +90,8 @@ class Problem:
             size = value.tensor.tile_bytes(costs.replicated) // devices
             if value.kept_until and value.producer and value.producer.fixed:
                 size = value.tensor.tile_bytes(value.source(self.propagated))
-            last = max(value.born, value.kept_until, *(r.held.last for r in value.readers))
             changes[value.born] += size
-            changes[last + 1] -= size
+            changes[value.last_use + 1] -= size
         return max(accumulate(changes))
 
 

@@ -7,7 +7,7 @@ from math import inf
 
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.choice_moves import is_small, offers
+from mesh_dialect.passes.solver.choice_moves import guessed_rise, is_small, leaner_offers, offers
 from mesh_dialect.passes.solver.choices import Choice
 from mesh_dialect.passes.solver.costs import BYTE
 from mesh_dialect.passes.solver.folding import Folding, fold
@@ -64,7 +64,9 @@ class _Search:
         self.whole, self.is_open = whole, not all(node.fixed for node in whole.graph.nodes)
         folding = fold(whole) if self.is_open else Folding(whole, {})
         self.problem, self.unfolded = folding.problem, folding.unfolded
-        self.cheapest, self.prices = dict(self.problem.propagated), Prices()
+        self.cheapest = dict(self.problem.propagated)
+        self.prices: list[Prices] = []
+        """Those of the latest rounds, rising."""
         if self.is_open:
             improve(Mover(self.problem, self.cheapest))
         self._footprint = lru_cache(maxsize=6)(self._measure)
@@ -120,10 +122,15 @@ class _Search:
             best = self._best_so_far(limit)
             best = best if self._fits_for_free(limit) else self._polished(best, limit)
         else:
-            self.prices = Prices()
-        return self._restarted(best, limit, tuning.RESTART_BUDGET // len(self.whole.graph.nodes))
+            self.prices = []
+        best = self._restarted(best, limit)
+        if any(prices.memory for prices in self.prices) and not self._fits_for_free(limit):
+            best = self._better(
+                self._traded(best, limit), self._traded(self.cheapest, limit), limit
+            )
+        return best
 
-    def _polished(self, start: Assignment, limit: float) -> Assignment:
+    def _polished(self, start: Assignment, limit: float, pinned: Node | None = None) -> Assignment:
         """Takes back what the prices overdid, with whole plans evaluated to keep to the bounds."""
         best, rank, budget = dict(start), self._rank(start, limit), tuning.POLISH_BUDGET
 
@@ -135,19 +142,49 @@ class _Search:
             rank = new
             return True
 
-        improve(Mover(self.problem, best, approves=is_better))
+        (sweep if pinned else improve)(Mover(self.problem, best, approves=is_better, pinned=pinned))
         return best
 
-    def _restarted(self, start: Assignment, limit: float, restarts: int) -> Assignment:
+    def _restarted(self, start: Assignment, limit: float) -> Assignment:
         """Iterated local search: forces an offer on the best plan, and lets the rest adapt."""
-        best, rank = start, None
-        for offer in islice(offers(self.problem, start), restarts):
-            rank = rank or self._rank(best, limit)
-            for prices in dict.fromkeys((Prices(), self.prices)):
-                sweep(Mover(self.problem, plan := best | offer, prices, pinned=next(iter(offer))))
-                if _beats(new := self._rank(plan, limit), rank):
-                    best, rank = plan, new
+        best, count = start, tuning.RESTART_BUDGET // len(self.whole.graph.nodes)
+        for offer in islice(offers(self.problem, start), count):
+            excess, _, cost = self._rank(best, limit)
+            if excess:
+                ladders = [[Prices()], self.prices[-1:]]
+            else:
+                has_hope = guessed_rise(best, offer) <= cost * tuning.HOPELESS_RISE
+                ladders = [[Prices(), *self.prices[::-2][::-1]]] * has_hope
+            for ladder in ladders:
+                best = self._adapted(best, offer, ladder, limit)
         return best if best is start else self._polished(best, limit)
+
+    def _adapted(
+        self, best: Assignment, offer: Assignment, ladder: list[Prices], limit: float
+    ) -> Assignment:
+        """The best of `best` and what sweeps at rising prices make of `offer`."""
+        plan = best | offer
+        for prices in ladder:
+            sweep(Mover(self.problem, plan := dict(plan), prices, pinned=next(iter(offer))))
+            best = self._better(best, plan, limit)
+            if not _beats((0, False, self._evaluate(plan).cost), self._rank(best, limit)):
+                break  # Higher prices would only add to its cost.
+        return best
+
+    def _traded(self, best: Assignment, limit: float) -> Assignment:
+        """Frees memory at the peak, to fit or to spend it elsewhere. No one price may find that."""
+        budget, start = tuning.TRADE_BUDGET // len(self.whole.graph.nodes), None
+        while budget and best is not start:
+            start, peak = best, int(self.footprint(best).within(limit)[0].argmax())
+            for offer in leaner_offers(self.problem, start, peak)[:budget]:
+                budget -= 1
+                plan = self._polished(start | offer, limit, pinned=next(iter(offer)))
+                if (best := self._better(start, plan, limit)) is not start:
+                    break
+        return best
+
+    def _better(self, old: Assignment, new: Assignment, limit: float) -> Assignment:
+        return new if _beats(self._rank(new, limit), self._rank(old, limit)) else old
 
     def _rank(self, plan: Assignment, limit: float) -> _Rank:
         estimate = self._evaluate(plan, limit)
@@ -155,7 +192,7 @@ class _Search:
 
     def _collect_plans(self, start: Assignment, limit: float, rounds: range = _ROUNDS) -> None:
         """Improves `start` at rising prices, until it keeps to the bounds."""
-        plan, last = dict(start), self.cheapest
+        plan, last, self.prices = dict(start), self.cheapest, []
         first = self._evaluate(last)
         # In round 0, all of the work or the memory costs a small part of what the plan does.
         spending = max(first.cost, BYTE * first.peak_bytes // tuning.LEAST_SPENDING)
@@ -173,8 +210,8 @@ class _Search:
                 excess = (live - max(near_limit, peak * tuning.PRICED_SHARE_OF_PEAK)).clip(0)
                 rises = (excess * (spending / first.peak_bytes / excess.sum())).tolist()
                 by_step = [old + int(rise) for old, rise in zip(by_step, rises, strict=True)]
-            self.prices = Prices(work_price, MemoryPrice(by_step))
-            improve(Mover(self.problem, plan, self.prices), 2 if is_small(self.problem) else 1)
+            self.prices.append(prices := Prices(work_price, MemoryPrice(by_step)))
+            improve(Mover(self.problem, plan, prices), 2 if is_small(self.problem) else 1)
             spending *= tuning.PRICE_STEP**2 if plan == last else tuning.PRICE_STEP
             if (last := dict(plan)) not in self.plans:
                 self.plans.append(last)

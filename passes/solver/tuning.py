@@ -54,5 +54,9 @@ LEANEST_TOLERANCE = 1.03
 """They end at a plan within this factor of a lower bound."""
 RESTART_BUDGET = 1_000
 """Ops in all the sweeps that start from an offer that was forced on the best plan."""
+HOPELESS_RISE = 1
+"""An offer is not forced if it adds so many times the plan's cost."""
+TRADE_BUDGET = 200
+"""Ops in all the sweeps that start from a tile that was made smaller at the peak."""
 POLISH_BUDGET = 150_000
 """Tensors visited in evaluating whole plans, while taking back what the prices overdid."""
