@@ -1,6 +1,9 @@
 """What all of our passes share: they succeed whole, or leave the module as it was."""
 
+import gc
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -9,11 +12,24 @@ from xdsl.passes import ModulePass
 
 from mesh_dialect.dialects.shortcuts import clone
 
+_ALLOCATIONS_PER_COLLECTION = 500_000
+
 
 def move_contents(source: ModuleOp, target: ModuleOp) -> None:
     target.attributes = source.attributes
     target.body.detach_block(target.body.block)
     target.body.add_block(source.body.detach_block(source.body.block))
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """IR is long-lived and full of cycles, and Python would spend a third of its time on them."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _ALLOCATIONS_PER_COLLECTION), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 @dataclass(frozen=True)
@@ -31,8 +47,8 @@ class AtomicPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         if not self.applies_to(op):
             return
-        copy = clone(op)
-        self.rewrite(ctx, copy)
+        with _rare_collections():
+            self.rewrite(ctx, copy := clone(op))
         move_contents(copy, op)
 
     def apply_in_place(self, ctx: Context, op: ModuleOp) -> None:

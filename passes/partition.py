@@ -8,9 +8,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.ir.collective_base import CollectiveOp
-from mesh_dialect.passes.fitting import tighten_limits
-from mesh_dialect.passes.insert_reshards import Outcome, insert_reshards
-from mesh_dialect.passes.localize import localize, warn_above_limit
+from mesh_dialect.passes.fitting import write_within_limit
+from mesh_dialect.passes.insert_reshards import Outcome
+from mesh_dialect.passes.localize import warn_above_limit
 from mesh_dialect.passes.optimize import optimize_collectives
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.passes.support.importing import import_annotations
@@ -32,11 +32,9 @@ class SpmdizationPass(StagePass):
     def partition(self, ctx: Context, module: ModuleOp, quiet: bool = False) -> Outcome:
         """Rewrites only the annotated functions. `quiet` leaves the fallbacks to the caller."""
         import_annotations(ctx, module)
-        tighten_limits(module, self)
-        outcome = insert_reshards(module, self)
+        outcome, functions = write_within_limit(module, self)
         for warning in () if quiet else outcome.fallbacks:
             warnings.warn(warning, stacklevel=2)
-        functions = localize(module, self)
         for function in functions:
             self.improve(function)
         warn_above_limit(functions, self)

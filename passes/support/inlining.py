@@ -12,7 +12,7 @@ from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.calls import callee_of, calls_in, is_private
 from mesh_dialect.descriptions.arithmetic import Window
-from mesh_dialect.descriptions.movement import Movement
+from mesh_dialect.descriptions.movement import Movement, Scatter
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.ir.symbols import symbols_used_by
 from mesh_dialect.ir.types import shape_of
@@ -58,7 +58,7 @@ def inline_movements(functions: Collection[FuncOp]) -> bool:
         call = pending.pop()
         users = (use.operation for result in call.results for use in result.uses)
         follows = any(moves(value.owner, Movement) for value in call.operands)
-        if (follows or any(moves(user, Movement, Window) for user in users)) and (
+        if (follows or any(moves(user, Movement, Window, Scatter) for user in users)) and (
             callee := callee_of(call)
         ):
             values: dict[SSAValue, SSAValue] = dict(zip(callee.args, call.operands, strict=True))

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from xdsl.dialects.builtin import ArrayAttr, FunctionType
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.calls import callee_of, calls_in, is_private
@@ -14,12 +14,7 @@ from mesh_dialect.descriptions.control import LOOPS, Use, links_of, loop_of
 from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.symbols import symbols_used_by
 from mesh_dialect.ir.types import is_tensor
-from mesh_dialect.rules.registry import is_repeatable
-
-
-def _is_removable(op: Operation) -> bool:
-    """An annotation stays, and so does the tensor that it speaks of."""
-    return bool(op.results) and not op.name.startswith("mesh.") and is_repeatable(op)
+from mesh_dialect.passes.support.erasing import erase_behind, is_removable
 
 
 class _Liveness:
@@ -37,7 +32,7 @@ class _Liveness:
         pending = []
         for op in ops:
             operands = [v for i, v in enumerate(op.operands) if (op, i) not in self._passed]
-            if _is_removable(op) and loop_of(op) is None and not isinstance(op, CallOp):
+            if is_removable(op) and loop_of(op) is None and not isinstance(op, CallOp):
                 for result in op.results:
                     self.needs[result] += operands
             else:
@@ -107,21 +102,6 @@ def _keep_results(callee: FuncOp, calls: list[CallOp], kept: list[int]) -> None:
         Rewriter.replace_op(call, new, [results.get(i) for i in range(len(call.results))])
 
 
-def _erase_behind(pending: list[SSAValue]) -> None:
-    while pending:
-        value = pending.pop()
-        op = value.op if isinstance(value, OpResult) else None
-        if (
-            op
-            and op.parent
-            and not op.regions[1:]
-            and _is_removable(op)
-            and not any(result.first_use for result in op.results)
-        ):
-            pending += (operand for inner in all_ops(op) for operand in inner.operands)
-            op.parent.erase_op(op)
-
-
 def remove_unused_work(functions: Collection[FuncOp]) -> bool:
     """A carried tensor that nobody uses is handed on as it is. Returns whether any was."""
     calls, orphans = _own_calls(functions), []
@@ -132,7 +112,7 @@ def remove_unused_work(functions: Collection[FuncOp]) -> bool:
                 orphans.append(user.operands[i])
                 user.operands[i] = argument
     changed = bool(orphans)
-    _erase_behind(orphans)
+    erase_behind(orphans)
     for callee, own in calls.items():
         end, count = callee.body.block.last_op, len(own[0].results)
         unused = {
@@ -143,5 +123,5 @@ def remove_unused_work(functions: Collection[FuncOp]) -> bool:
         if end is not None and unused:
             orphans, changed = [end.operands[i] for i in unused], True
             _keep_results(callee, own, [i for i in range(count) if i not in unused])
-            _erase_behind(orphans)
+            erase_behind(orphans)
     return changed

@@ -77,7 +77,7 @@ def test_a_like_collective_is_checked_against_its_own_module():
         read_module("".join(modules))
 
 
-@pytest.mark.parametrize("names", permutations(("x", "x_5", "x_1_2", "x_1_3")))
+@pytest.mark.parametrize("names", [*permutations(("x", "x_5", "x_1_2", "x_1_3"))])
 def test_no_two_values_print_under_one_name(names):
     text = function(*(f"%{name} = stablehlo.abs %a : tensor<4x6xf32>" for name in names))
     assert len(set(re.findall(r"(%\w+) =", print_module(read_module(text))))) == len(names)
