@@ -6,6 +6,7 @@ from math import prod
 from xdsl.dialects.arith import ConstantOp
 from xdsl.dialects.builtin import IntegerType
 from xdsl.dialects.func import FuncOp
+from xdsl.dialects.tensor import EmptyOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
@@ -80,11 +81,17 @@ def _drop_empty_pieces(op: Operation) -> bool:
 
 
 def _drop_unused_movement(op: Operation) -> bool:
-    """A gradient leaves such slices behind, and their price would bend the plan."""
-    is_unused = op.results[0].first_use is None and isinstance(describe(op), Movement)
-    if is_unused:
-        erase_behind(op.results)
-    return is_unused
+    """A gradient leaves unused and empty slices behind, and their price would bend the plan."""
+    result, operands = op.results[0], list(op.operands)
+    is_empty = 0 in shape_of(result) and not is_dynamic([result, *operands])
+    if (result.first_use and not is_empty) or not isinstance(describe(op), Movement):
+        return False
+    if result.first_use:
+        blank = EmptyOp([], result.type)
+        blank.location = op.location
+        Rewriter.replace_op(op, blank)
+    erase_behind([result, *operands])
+    return True
 
 
 def remove_degenerate_work(functions: Collection[FuncOp]) -> bool:

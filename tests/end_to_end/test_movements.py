@@ -48,7 +48,7 @@ def price_of(solution):
 
 
 @pytest.mark.parametrize(
-    "seed", sorted({*range(int(os.environ.get("MOVEMENT_SEEDS", 16))), 263, 460})
+    "seed", sorted({*range(int(os.environ.get("MOVEMENT_SEEDS", 16))), 188, 263, 460})
 )
 def test_a_generated_program_gives_jaxs_values_at_the_solvers_price(seed):
     function, inputs, text, _, _ = program(seed)
