@@ -36,12 +36,12 @@ def measure(*command: str | Path, runs: int = RUNS) -> tuple[float, float]:
     return seconds, megabytes
 
 
-def partitioned(text: str, **options: Any) -> ModuleOp:
-    """A fallback or a missed memory limit is an error here."""
+def partitioned(text: str, is_strict: bool = True, **options: Any) -> ModuleOp:
+    """If it `is_strict`, a fallback or a missed memory limit is an error."""
     ctx = make_context()
     module = read_module(text, ctx=ctx)
     with warnings.catch_warnings():
-        warnings.simplefilter("error", MeshWarning)
+        warnings.simplefilter("error" if is_strict else "ignore", MeshWarning)
         PartitionPass(**options).apply(ctx, module)
     return module
 

@@ -8,7 +8,6 @@ compiled, never run. Those in bf16 are left out, since XLA's CPU code holds bf16
 
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,31 +17,20 @@ _SCHEDULER = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
 os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=8 {_SCHEDULER}"
 
 import models  # noqa: E402
-from common import SHARED  # noqa: E402
+from common import SHARED, partitioned  # noqa: E402
+from peers import xla  # noqa: E402
 from xdsl.dialects.builtin import ModuleOp  # noqa: E402
 
-from mesh_dialect import Mesh, MeshWarning, PartitionPass, read_module  # noqa: E402
+from mesh_dialect import Mesh  # noqa: E402
 from mesh_dialect.analysis.summary import summarize  # noqa: E402
 from mesh_dialect.backends.xla.executable import Executable  # noqa: E402
-from mesh_dialect.dialects.context import make_context  # noqa: E402
 
 DEVICES = 8
 
 
 def assigned_bytes(module: ModuleOp) -> int:
-    """Arguments, results and temporaries, less the results that take an argument's buffer."""
     devices = dict(enumerate(models.jax.devices()))
-    used = Executable(module, "main", Mesh([DEVICES]), devices).loaded.get_compiled_memory_stats()
-    held = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
-    return held - used.alias_size_in_bytes
-
-
-def partitioned(text: str) -> ModuleOp:
-    ctx = make_context()
-    module = read_module(text, ctx=ctx)
-    with warnings.catch_warnings(action="ignore", category=MeshWarning):
-        PartitionPass().apply(ctx, module)
-    return module
+    return xla.assigned_bytes(Executable(module, "main", Mesh([DEVICES]), devices).loaded)
 
 
 def programs(files: list[Path]) -> dict[str, Callable[[], str]]:
@@ -61,7 +49,7 @@ def main(files: list[Path]) -> None:
     print(f"{'program':28} {'estimate':>14} {'XLA':>14} {'ratio':>6}")
     ratios = []
     for name, make_text in programs(files).items():
-        module = partitioned(make_text())
+        module = partitioned(make_text(), is_strict=False)
         ours, theirs = summarize(module, "main").peak_bytes, assigned_bytes(module)
         ratios.append(ours / theirs)
         print(f"{name:28} {ours:14,} {theirs:14,} {ratios[-1]:6.2f}", flush=True)

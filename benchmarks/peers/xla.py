@@ -17,7 +17,7 @@ from mesh_dialect import Axis
 from peers.hlo import UNFUSED, Traffic, traffic_of
 
 
-def _compiled(text: str, devices: int, **debug_options: Any) -> Any:
+def compiled(text: str, devices: int, **debug_options: Any) -> Any:
     options = get_compile_options(1, devices)
     build = options.executable_build_options
     build.use_spmd_partitioning = build.use_shardy_partitioner = True
@@ -28,12 +28,19 @@ def _compiled(text: str, devices: int, **debug_options: Any) -> Any:
 
 def traffic(text: str, devices: int) -> Traffic:
     """Of a program in StableHLO with Shardy's annotations."""
-    return traffic_of(_compiled(text, devices, **UNFUSED).hlo_modules()[0].to_string(), devices)
+    return traffic_of(compiled(text, devices, **UNFUSED).hlo_modules()[0].to_string(), devices)
+
+
+def assigned_bytes(executable: Any) -> int:
+    """Arguments, results and temporaries, less the results that take an argument's buffer."""
+    used = executable.get_compiled_memory_stats()
+    held = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+    return held - used.alias_size_in_bytes
 
 
 def peak_bytes(text: str, devices: int) -> int:
     """The arguments, results and temporaries of the fused program."""
-    used = _compiled(text, devices, xla_backend_optimization_level=0).get_compiled_memory_stats()
+    used = compiled(text, devices, xla_backend_optimization_level=0).get_compiled_memory_stats()
     return used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
 
 

@@ -84,7 +84,7 @@ class CostModel:
                 kept = sum(takewhile(bool, map(eq, axes, new.split_of(d))))
                 leaving += (a for a in axes[kept:] if not any(map(a.clashes_with, new.partial)))
                 ends = axes[kept : kept + 1] + new.split_of(d)[kept : kept + 1]
-                is_disjoint |= len(ends) == 2 and ends[0].number != ends[1].number
+                is_disjoint |= len({axis.number for axis in ends if not axis.is_unsplit}) == 2
             known = _Change(self.parts(reduced), tuple(sorted((*reduced, *leaving))), is_disjoint)
             self._changes[source, target] = known
         return known

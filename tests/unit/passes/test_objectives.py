@@ -1,18 +1,21 @@
 """What the solver minimizes, and the bounds on work and memory that it keeps to."""
 
 import sys
+from itertools import permutations
 
 import pytest
 from partitioning import after, checked, collectives_in, staged
 from random_programs import generate
 from support import ROOT, peer_module
 
-from mesh_dialect import MeshWarning, PartitionPass, read_module
+from mesh_dialect import Mesh, MeshWarning, PartitionPass, Sharding, read_module
 from mesh_dialect.analysis.summary import summarize
+from mesh_dialect.dialects.context import make_context
 from mesh_dialect.ir.interface import read_interface
 from mesh_dialect.ir.symbols import functions_of
+from mesh_dialect.passes import stage
 from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.costs import BYTE
+from mesh_dialect.passes.solver.costs import BYTE, CostModel
 from mesh_dialect.passes.solver.folding import fold
 from mesh_dialect.passes.solver.search import solve
 
@@ -159,12 +162,38 @@ def test_folding_keeps_the_values_of_random_programs(seed, monkeypatch):
     checked(text, inputs=inputs)
 
 
-@pytest.mark.parametrize("seed", [3, 4, 9, 19, 54])
+@pytest.mark.parametrize("seed", [3, 4, 9, 54, 115, 127, 247])
 def test_the_search_is_near_the_exact_optimum(seed):
     peer_module("jax")
     sys.path.append(str(ROOT / "benchmarks"))
     verdict = peer_module("judge").judge(seed)
     assert verdict.fits and verdict.ratio <= 1.05
+
+
+@pytest.mark.parametrize("mesh", [(2, 4), (3, 2)])
+def test_a_guess_is_never_above_the_planners_cost(mesh):
+    costs = CostModel(Mesh(mesh), False, None)
+    splits = [[]], [[0]], [[], [1]], [[0], [1]], [[1], [0]], [[0, 1]], [[], [1, 0]]
+    partials = Sharding([], [0]), Sharding([[0]], [1]), Sharding([], [0, 1])
+    ids = [costs.id_of(sharding) for sharding in (*map(Sharding, splits), *partials)]
+    tensor = costs.tensor((24, 48), 4)
+    guesses = {pair: tensor.guess(*pair) for pair in permutations(ids, 2)}
+    assert not costs.plans_made
+    assert all(
+        guess <= tensor.cost(*pair) == tensor.guess(*pair) for pair, guess in guesses.items()
+    )
+    assert sum(guess == tensor.cost(*pair) for pair, guess in guesses.items()) > len(guesses) / 2
+
+
+def test_a_trial_that_fits_is_not_solved_again(monkeypatch):
+    solved = []
+    monkeypatch.setattr(stage, "solve", lambda problem: solved.append(problem) or solve(problem))
+    text, pass_ = there_and_back(3, 64, 16), PartitionPass(memory_limit=20_000)
+    module = read_module(text, ctx=(ctx := make_context()))
+    arguments = functions_of(module)["main"].args
+    assert set(arguments) <= pass_.partition(ctx, module).placements.keys()
+    assert len(solved) == 1
+    assert summarize(module, "main") == summarize(staged(text, memory_limit=20_000), "main")
 
 
 def test_a_limit_holds_for_the_temporaries_of_a_halo_too():
