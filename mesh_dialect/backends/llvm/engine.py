@@ -99,7 +99,7 @@ def load(program: Program, folder: Path) -> Callable[[Arrays], Arrays]:
 
 def _call(library: ctypes.CDLL, program: Program, arguments: Arrays) -> Arrays:
     arrays = [np.require(array, requirements=["C", "A"]) for array in arguments]
-    device = world().rank
+    device = world().rank if program.schedule else 0  # Only a driver's devices differ.
     for number, argument in enumerate(program.arguments):
         if not program.holds(number, device):  # It is never read, but its rank counts.
             arrays[number] = np.zeros([1] * len(shape_of(argument)), arrays[number].dtype)
