@@ -4,10 +4,11 @@ A `Route` is data. The solver and the report price it, and every back end sends 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import cycle, pairwise
+from heapq import heapreplace
+from itertools import cycle, pairwise, product
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -31,6 +32,28 @@ class DeviceRoute(NamedTuple):
     relay: Messages
 
 
+class Share(NamedTuple):
+    """Replicas of one target tile, and the pieces that are sent to one of them for all."""
+
+    replicas: Sequence[int]
+    pieces: Sequence[Box]
+
+    def elements_by_replica(self) -> Counter[int]:
+        elements: Counter[int] = Counter()
+        for piece in self.pieces:
+            elements[piece.receiver] += prod(piece.shape)
+        return elements
+
+
+class _Level(NamedTuple):
+    devices: int | None
+    """So many consecutive ids make a domain. None takes in all."""
+    link: Link
+
+    def domain(self, device: int) -> int:
+        return device // self.devices if self.devices else 0
+
+
 @dataclass(frozen=True, eq=False)
 class Route:
     """Together, the boxes fill each target tile once. Devices go by their global ids."""
@@ -41,8 +64,24 @@ class Route:
     """What a device copies from its own source tile."""
     crossing: tuple[Box, ...]
     """From source tiles to target tiles."""
-    relay: tuple[Box, ...]
-    """Afterwards, between the target tiles of replicas."""
+    shares: tuple[Share, ...]
+    """The relay, in a form whose size is not the square of the replicas."""
+
+    @cached_property
+    def relay(self) -> tuple[Box, ...]:
+        """After the crossing, between the target tiles of replicas."""
+        return tuple(
+            Box(piece.receiver, other, piece.target, piece.target, piece.shape)
+            for replicas, pieces in self.shares
+            for piece in pieces
+            for other in replicas
+            if other != piece.receiver
+        )
+
+    @cached_property
+    def messages(self) -> int:
+        relayed = (len(pieces) * (len(replicas) - 1) for replicas, pieces in self.shares)
+        return len(self.crossing) + sum(relayed)
 
     @cached_property
     def by_device(self) -> dict[int, DeviceRoute]:
@@ -62,54 +101,86 @@ class Route:
 
     def bytes_by_device(self, element_bytes: int) -> dict[int, int]:
         """What each device of either mesh sends."""
-        return {
-            device: element_bytes * sum(prod(b.shape) for b in own.crossing.sent + own.relay.sent)
-            for device, own in self.by_device.items()
-        }
+        sent = dict.fromkeys((*self.source.devices, *self.target.devices), 0)
+        for box in self.crossing:
+            sent[box.sender] += prod(box.shape) * element_bytes
+        for share in self.shares:
+            for device, elements in share.elements_by_replica().items():
+                sent[device] += elements * element_bytes * (len(share.replicas) - 1)
+        return sent
 
     def seconds(self, element_bytes: int, machine: Machine | None = None) -> float | None:
-        """None without a machine, unless a mesh gives bandwidths; then the slowest is taken."""
-        if machine is not None:
-            return sum(
-                _seconds(boxes, element_bytes, lambda box: _link_between(machine, box))
-                for boxes in (self.crossing, self.relay)
-            )
-        if (between := _slowest_link(self.source, self.target)) is None:
+        """None without a machine, unless a mesh gives bandwidths; then the slowest is taken.
+
+        A device sends and receives at once, but its messages in one direction take turns.
+        """
+        between = _levels_of(machine) if machine else _slowest_link(self.source, self.target)
+        if not between:
             return None
-        within = _slowest_link(self.target) or between
-        crossing = _seconds(self.crossing, element_bytes, lambda _: between)
-        return crossing + _seconds(self.relay, element_bytes, lambda _: within)
+        within = between if machine else _slowest_link(self.target) or between
+        crossing, relay = _Traffic(element_bytes), _Traffic(element_bytes)
+        for box in self.crossing:
+            crossing.add_box(box, between)
+        for share in self.shares:
+            relay.add_share(share, within)
+        return crossing.seconds + relay.seconds
 
 
-def _slowest_link(*meshes: Mesh) -> Link | None:
-    bandwidths = [each for mesh in meshes for each in mesh.bandwidths or ()]
-    latencies = [each for mesh in meshes for each in mesh.latencies or ()]
-    return Link(min(bandwidths), max(latencies, default=0.0)) if bandwidths else None
-
-
-def _link_between(machine: Machine, box: Box) -> Link:
-    """That of the nearest level which joins the two devices."""
-    joining = (
-        level
+def _levels_of(machine: Machine) -> list[_Level]:
+    """From the nearest devices outwards. The last joins all."""
+    return [
+        _Level(
+            None if level is machine.links[-1] else level.devices,
+            Link(level.bandwidth, machine.kernel_latency + level.latency),
+        )
         for level in machine.links
-        if not level.devices or box.sender // level.devices == box.receiver // level.devices
-    )
-    level = next(joining, machine.links[-1])
-    return Link(level.bandwidth, machine.kernel_latency + level.latency)
+    ]
 
 
-def _seconds(boxes: Iterable[Box], element_bytes: int, link_of: Callable[[Box], Link]) -> float:
-    """A device sends and receives at once, but its messages in one direction take turns."""
-    sending: dict[int, float] = defaultdict(float)
-    receiving: dict[int, float] = defaultdict(float)
-    latency = 0.0
-    for box in boxes:
-        link = link_of(box)
-        seconds = prod(box.shape) * element_bytes / link.bandwidth
-        sending[box.sender] += seconds
-        receiving[box.receiver] += seconds
-        latency = max(latency, link.latency)
-    return latency + max((*sending.values(), *receiving.values()), default=0.0)
+def _slowest_link(*meshes: Mesh) -> list[_Level]:
+    bandwidths = [each for mesh in meshes for each in mesh.bandwidths or ()]
+    latency = max((each for mesh in meshes for each in mesh.latencies or ()), default=0.0)
+    return [_Level(None, Link(min(bandwidths), latency))] if bandwidths else []
+
+
+class _Traffic:
+    """For how long each device sends and receives, in messages that all start together."""
+
+    def __init__(self, element_bytes: int) -> None:
+        self._element_bytes, self._latency = element_bytes, 0.0
+        self._sending: dict[int, float] = defaultdict(float)
+        self._receiving: dict[int, float] = defaultdict(float)
+
+    @property
+    def seconds(self) -> float:
+        return self._latency + max((*self._sending.values(), *self._receiving.values()), default=0)
+
+    def _add(self, device: int, sent: int, received: int, link: Link) -> None:
+        self._sending[device] += sent * self._element_bytes / link.bandwidth
+        self._receiving[device] += received * self._element_bytes / link.bandwidth
+        if received:
+            self._latency = max(self._latency, link.latency)
+
+    def add_box(self, box: Box, levels: Sequence[_Level]) -> None:
+        link = next(o.link for o in levels if o.domain(box.sender) == o.domain(box.receiver))
+        self._add(box.sender, prod(box.shape), 0, link)
+        self._add(box.receiver, 0, prod(box.shape), link)
+
+    def add_share(self, share: Share, levels: Sequence[_Level]) -> None:
+        """Its messages, from sums over each level's domains."""
+        elements = share.elements_by_replica()
+        # For each replica, how many replicas the nearer levels reach, and how many elements.
+        reached = {device: (1, elements[device]) for device in share.replicas}
+        for level in levels:
+            members = Counter(map(level.domain, share.replicas))
+            held: Counter[int] = Counter()
+            for device, count in elements.items():
+                held[level.domain(device)] += count
+            for device, (near_members, near_elements) in reached.items():
+                domain = level.domain(device)
+                sent = elements[device] * (members[domain] - near_members)
+                self._add(device, sent, held[domain] - near_elements, level.link)
+                reached[device] = members[domain], held[domain]
 
 
 def _tiles(mesh: Mesh, sharding: Sharding, shape: Sequence[int]) -> dict[int, Tile]:
@@ -142,38 +213,57 @@ def _pieces(box: Box, count: int) -> Iterator[Box]:
         )
 
 
-def _relayed(held: dict[int, Tile], wanted: dict[int, Tile]) -> tuple[list[Box], list[Box]]:
-    """Boxes from source tiles, and boxes that the replicas of a target tile pass on."""
-    holders, groups = _replicas(held), _replicas(wanted)
-    needed: dict[int, list[Box]] = defaultdict(list)
-    for box in boxes_between(held, {group[0]: tile for tile, group in groups.items()}):
-        needed[box.receiver].append(box)
-    first: list[Box] = []
-    relay: list[Box] = []
-    sent: Counter[int] = Counter()
+class _Senders:
+    """Devices with equal tiles. The one that has sent the least takes the next box."""
 
-    def send(box: Box, senders: Sequence[int], receiver: int) -> None:
-        sender = min(senders, key=lambda device: (sent[device], abs(device - receiver)))
-        sent[sender] += prod(box.shape)
-        first.append(box._replace(sender=sender, receiver=receiver))
+    def __init__(self, devices: Iterable[int]) -> None:
+        self._loads = sorted((0, device) for device in devices)
+
+    def send(self, box: Box, receiver: int) -> Box:
+        load, sender = self._loads[0]
+        heapreplace(self._loads, (load + prod(box.shape), sender))
+        return box._replace(sender=sender, receiver=receiver)
+
+
+def _relayed(held: dict[int, Tile], wanted: dict[int, Tile]) -> tuple[list[Box], list[Share]]:
+    """Boxes from source tiles, and those of them that replicas pass on."""
+    holders, groups = _replicas(held), _replicas(wanted)
+    # The first holder of a source tile stands for all, and so does the first of some replicas.
+    first_holder = {device: devices[0] for devices in holders.values() for device in devices}
+    senders = {devices[0]: _Senders(devices) for devices in holders.values()}
+    needed: dict[int, list[Box]] = defaultdict(list)
+    leaders = {group[0]: tile for tile, group in groups.items()}
+    for box in boxes_between({device: held[device] for device in senders}, leaders):
+        needed[box.receiver].append(box)
+    boxes: list[Box] = []
+    shares: list[Share] = []
+
+    def spread(wanted: list[Box], senders: Mapping[int, _Senders], replicas: list[int]) -> None:
+        # The fewest pieces that give every replica the same number.
+        count, turns = len(replicas) // gcd(len(wanted), len(replicas)), cycle(replicas)
+        pieces = (piece for box in wanted for piece in _pieces(box, count))
+        boxes.extend(sent := [senders[p.sender].send(p, next(turns)) for p in pieces])
+        if sent and len(replicas) > 1:
+            shares.append(Share(replicas, sent))
 
     for group in groups.values():
-        missing = []
-        for box in needed[group[0]]:
-            owners = [device for device in group if held.get(device) == held[box.sender]]
-            if not owners:
-                missing.append(box)
-                continue
-            first += (box._replace(sender=device, receiver=device) for device in owners)
-            for device in (device for device in group if device not in owners):
-                send(box, owners, device)
-        # The fewest pieces that give every replica the same number.
-        count, turns = len(group) // gcd(len(missing), len(group)), cycle(group)
-        for piece in (piece for box in missing for piece in _pieces(box, count)):
-            send(piece, holders[held[piece.sender]], receiver := next(turns))
-            passed_on = piece._replace(sender=receiver, source=piece.target)
-            relay += (passed_on._replace(receiver=other) for other in group if other != receiver)
-    return first, relay
+        sources = {box.sender for box in needed[group[0]]}
+        owners: dict[int, list[int]] = defaultdict(list)
+        others = []
+        for device in group:
+            source = first_holder.get(device, -1)
+            (owners[source] if source in sources else others).append(device)
+        near = {source: _Senders(devices) for source, devices in owners.items()}
+        at_hand = [box for box in needed[group[0]] if box.sender in owners]
+        for box, (source, devices) in product(at_hand, owners.items()):
+            if source == box.sender:
+                boxes += (box._replace(sender=device, receiver=device) for device in devices)
+            else:
+                boxes += (near[box.sender].send(box, device) for device in devices)
+        if others:
+            spread(at_hand, near, others)
+        spread([box for box in needed[group[0]] if box.sender not in owners], senders, group)
+    return boxes, shares
 
 
 @lru_cache(maxsize=1024)
@@ -191,7 +281,7 @@ def plan_route(
     not cross at all if one of them holds it. With `direct`, each replica is sent its own copy.
     """
     held, wanted = _tiles(source_mesh, source, shape), _tiles(target_mesh, target, shape)
-    first, relay = (list(boxes_between(held, wanted)), []) if direct else _relayed(held, wanted)
+    first, shares = (list(boxes_between(held, wanted)), []) if direct else _relayed(held, wanted)
     kept = tuple(box for box in first if box.sender == box.receiver)
     crossing = tuple(box for box in first if box.sender != box.receiver)
-    return Route(source_mesh, target_mesh, kept, crossing, tuple(relay))
+    return Route(source_mesh, target_mesh, kept, crossing, tuple(shares))

@@ -13,6 +13,9 @@ from mesh_dialect.resharding.route import Route, plan_route
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding, divides
 
+_MOST_DIRECT_MESSAGES = 1 << 16
+"""A direct route lists up to as many messages as the relayed one sends, which takes time."""
+
 
 @dataclass(frozen=True)
 class TransferPlan:
@@ -108,11 +111,15 @@ def _cheapest(
                     yield TransferPlan(
                         before, departure, route, direct, arrival, after, element_bytes, machine
                     )
-                    if machine is None or not route.relay:
+                    if (
+                        machine is None
+                        or not route.shares
+                        or route.messages > _MOST_DIRECT_MESSAGES
+                    ):
                         break
 
     def cost(plan: TransferPlan) -> tuple[float, Fraction, int]:
-        messages = len(plan.route.crossing) + len(plan.route.relay)
-        return plan.seconds or 0.0, sum(plan.bytes_by_device.values(), Fraction(0)), messages
+        total = sum(plan.bytes_by_device.values(), Fraction(0))
+        return plan.seconds or 0.0, total, plan.route.messages
 
     return min(plans(), key=cost)

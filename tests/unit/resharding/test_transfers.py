@@ -1,12 +1,13 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from drivers import AWKWARD_MOVES, counting, moves, moving
 from hypothesis import given, settings
 
-from mesh_dialect import Mesh, Sharding, simulate
+from mesh_dialect import Machine, Mesh, Sharding, simulate
 from mesh_dialect.resharding.transfer import plan_transfer
 from mesh_dialect.sharding.tiles import tile_indices
 
@@ -79,6 +80,11 @@ def test_replicas_share_the_sending_and_the_relaying():
     assert plan.bytes_by_device == {d: 320 if d < 8 else 7 * 320 for d in range(16)}
 
 
+def test_a_holder_among_the_replicas_sends_each_element_once_too():
+    plan = plan_transfer(Mesh([1]), Sharding(), Mesh([5]), Sharding(), (100,))
+    assert plan.bytes_by_device == {0: 400, 1: 300, 2: 300, 3: 300, 4: 300}
+
+
 def test_tiles_that_match_the_replicas_in_number_cross_whole():
     route = plan_transfer(NODES[0], Sharding([[0]]), NODES[1], Sharding(), (64, 10)).route
     assert [(box.sender, box.receiver) for box in route.crossing] == [(k, k + 8) for k in range(8)]
@@ -99,6 +105,13 @@ def test_receivers_relay_only_where_their_links_are_faster():
     one_per_node = planned(Mesh([4], [0, 1, 2, 3]), Mesh([4], [8, 16, 24, 32]))
     assert one_per_node.is_direct and not one_per_node.route.relay
     assert between_nodes.seconds < one_per_node.seconds / 3
+
+
+@given(moves(devices=24, partial=False))
+def test_the_time_of_a_relay_is_that_of_its_messages(case):
+    route, machine = plan_transfer(*case).route, Machine.load("h100-80gb")
+    listed = (replace(route, crossing=boxes, shares=()) for boxes in (route.crossing, route.relay))
+    assert route.seconds(4, machine) == pytest.approx(sum(r.seconds(4, machine) for r in listed))
 
 
 def test_a_mesh_with_bandwidths_gives_a_time():
