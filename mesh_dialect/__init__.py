@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mesh_dialect.resharding.plan import Plan as Plan
     from mesh_dialect.resharding.plan import Step as Step
     from mesh_dialect.resharding.planner import plan_resharding as plan_resharding
+    from mesh_dialect.resharding.transfer import plan_transfer as plan_transfer
     from mesh_dialect.rules.notation import Window as Window
     from mesh_dialect.rules.registry import register_rule as register_rule
     from mesh_dialect.rules.rule import Rule as Rule
@@ -76,6 +77,7 @@ _MODULE_OF = {
     "partition_jit": "frontends.jax",
     "partition_torch": "frontends.torch",
     "plan_resharding": "resharding.planner",
+    "plan_transfer": "resharding.transfer",
     "print_module": "dialects.printer",
     "read_module": "dialects.reader",
     "register_kernel": "runtime.kernels.registry",

@@ -205,8 +205,9 @@ class _Unroller:
         for op in reachable_ops(task):
             if is_driver_op(op):
                 raise MeshError(f"only a driver may transfer or call tasks, not {subject}", op)
-            communicates = isinstance(op, OnMeshOp) and not isinstance(op, MeshShapeOp)
-            if communicates and not same_devices(own, op.find_mesh()):
+            if not isinstance(op, OnMeshOp) or isinstance(op, MeshShapeOp):
+                continue
+            if not same_devices(own, op.find_mesh()):
                 cause = f"this {op.name} is on @{op.mesh_name}, which has other devices"
                 raise MeshError(f"{subject} runs on @{name}, but {cause}", op)
         return name

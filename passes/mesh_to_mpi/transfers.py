@@ -90,7 +90,7 @@ class Transfers:
         stride = 1 + 2 * len(sizes)
         starts = [0, *accumulate(len(own) * stride for own in rows)]
         position = build.value(ProcessLinearIndexOp(build.mesh_name))
-        bounds = [look_up(build, starts, build.plus(position, k), INDEX) for k in (0, 1)]
+        first, stop = (look_up(build, starts, build.plus(position, k), INDEX) for k in (0, 1))
         address = build.value(memref.ExtractAlignedPointerAsIndexOp.get(buffer))
         whole, communicator, made = (
             self._constant(sizes),
@@ -113,7 +113,7 @@ class Transfers:
                 mpi(build, "Recv_c", *message, abi.STATUS_IGNORE)
             mpi(build, "Type_free", made)
             build.add(scf.YieldOp())
-        build.add(scf.ForOp(*bounds, build.index(stride), [], body))
+        build.add(scf.ForOp(first, stop, build.index(stride), [], body))
 
     def _constant(self, numbers: Sequence[int]) -> SSAValue:
         type_ = tensor_type((len(numbers),), INDEX)

@@ -44,7 +44,7 @@ def refuse_lowering() -> NoReturn:
 
 
 def _is_key(value: Any) -> bool:
-    return jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def _as_data(value: Any) -> Any:
@@ -105,9 +105,9 @@ class StagedProgram:
         self._main = find_function(self.module, "main")
         interface = read_interface(self._main)
         assert interface is not None
-        self._results = [tensor for tensor in interface.results if tensor]
+        self._result_shapes: list[Any] = [tensor.shape for tensor in interface.results if tensor]
         self.shardings = [self._named(tensor) for tensor in interface.arguments if tensor]
-        self._result_shardings = [*map(self._named, self._results)]
+        self._result_shardings = [self._named(tensor) for tensor in interface.results if tensor]
         self._home = find_mesh(self._main, interface.meshes[0])
         donated = [i for i, is_donated in enumerate(traced._params["donated_invars"]) if is_donated]
         self._executable: DriverExecutable | Executable = (
@@ -153,9 +153,9 @@ class StagedProgram:
         arrays = jax.device_put(leaves, self.shardings)
         results = self._run([{s.device.id: s.data for s in a.addressable_shards} for a in arrays])
         joined = (
-            jax.make_array_from_single_device_arrays(tensor.shape, sharding, [*shards.values()])
-            for tensor, sharding, shards in zip(
-                self._results, self._result_shardings, results, strict=True
+            jax.make_array_from_single_device_arrays(shape, sharding, [*shards.values()])
+            for shape, sharding, shards in zip(
+                self._result_shapes, self._result_shardings, results, strict=True
             )
         )
         return self._out_tree.unflatten(map(_as_type, joined, self.jaxpr.out_avals))
