@@ -64,15 +64,15 @@ class Route:
     """What a device copies from its own source tile."""
     crossing: tuple[Box, ...]
     """From source tiles to target tiles."""
-    shares: tuple[Share, ...]
-    """The relay, in a form whose size is not the square of the replicas."""
+    relay: tuple[Share, ...]
+    """Afterwards, between the target tiles of replicas."""
 
     @cached_property
-    def relay(self) -> tuple[Box, ...]:
-        """After the crossing, between the target tiles of replicas."""
+    def relay_boxes(self) -> tuple[Box, ...]:
+        """As many as the square of the replicas, so no price needs them."""
         return tuple(
             Box(piece.receiver, other, piece.target, piece.target, piece.shape)
-            for replicas, pieces in self.shares
+            for replicas, pieces in self.relay
             for piece in pieces
             for other in replicas
             if other != piece.receiver
@@ -80,7 +80,7 @@ class Route:
 
     @cached_property
     def messages(self) -> int:
-        relayed = (len(pieces) * (len(replicas) - 1) for replicas, pieces in self.shares)
+        relayed = (len(pieces) * (len(replicas) - 1) for replicas, pieces in self.relay)
         return len(self.crossing) + sum(relayed)
 
     @cached_property
@@ -94,7 +94,7 @@ class Route:
         for box in self.crossing:
             routes[box.sender].crossing.sent.append(box)
             routes[box.receiver].crossing.received.append(box)
-        for box in self.relay:
+        for box in self.relay_boxes:
             routes[box.sender].relay.sent.append(box)
             routes[box.receiver].relay.received.append(box)
         return routes
@@ -104,7 +104,7 @@ class Route:
         sent = dict.fromkeys((*self.source.devices, *self.target.devices), 0)
         for box in self.crossing:
             sent[box.sender] += prod(box.shape) * element_bytes
-        for share in self.shares:
+        for share in self.relay:
             for device, elements in share.elements_by_replica().items():
                 sent[device] += elements * element_bytes * (len(share.replicas) - 1)
         return sent
@@ -121,7 +121,7 @@ class Route:
         crossing, relay = _Traffic(element_bytes), _Traffic(element_bytes)
         for box in self.crossing:
             crossing.add_box(box, between)
-        for share in self.shares:
+        for share in self.relay:
             relay.add_share(share, within)
         return crossing.seconds + relay.seconds
 

@@ -111,11 +111,7 @@ def _cheapest(
                     yield TransferPlan(
                         before, departure, route, direct, arrival, after, element_bytes, machine
                     )
-                    if (
-                        machine is None
-                        or not route.shares
-                        or route.messages > _MOST_DIRECT_MESSAGES
-                    ):
+                    if machine is None or not route.relay or route.messages > _MOST_DIRECT_MESSAGES:
                         break
 
     def cost(plan: TransferPlan) -> tuple[float, Fraction, int]:

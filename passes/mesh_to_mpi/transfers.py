@@ -63,10 +63,10 @@ class Transfers:
 
         def body(buffer: SSAValue, tag: SSAValue) -> None:
             self._messages(buffer, op.result, (*route.kept, *route.crossing), tag, sends=False)
-            if route.relay:
+            if route.relay_boxes:
                 following = build.plus(tag, 1)
-                self._messages(buffer, op.result, route.relay, following, sends=True)
-                self._messages(buffer, op.result, route.relay, following, sends=False)
+                self._messages(buffer, op.result, route.relay_boxes, following, sends=True)
+                self._messages(buffer, op.result, route.relay_boxes, following, sends=False)
 
         buffer = layouts.new_buffer(build, layouts.count_of(build, sizes), element_of(op.result))
         self._library.helper(build, self._name(op, "receive"), body, (buffer, build.index(tag)), ())

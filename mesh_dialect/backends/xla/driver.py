@@ -161,7 +161,10 @@ class DriverExecutable:
             boxes += own.kept + own.crossing.sent
             arrays += [tile] * len(regions) if is_whole else _cutter(regions)(tile)
         deliver(boxes, arrays)
-        deliver(route.relay, [pieces[box.sender][box.source, box.shape] for box in route.relay])
+        deliver(
+            route.relay_boxes,
+            [pieces[box.sender][box.source, box.shape] for box in route.relay_boxes],
+        )
         return {device: self._joined(op, shape, own, device) for device, own in pieces.items()}
 
     def _joined(

@@ -61,7 +61,7 @@ def test_no_element_crosses_twice_and_none_goes_where_it_is(case):
     has = {device: set(np.ravel(tile).tolist()) for device, tile in held.items()}
     needs = {device: set(np.ravel(tile).tolist()) for device, tile in wanted.items()}
     crossings, receipts = Counter(), Counter()
-    for box in (*plan.route.crossing, *plan.route.relay):
+    for box in (*plan.route.crossing, *plan.route.relay_boxes):
         elements = inside(wanted[box.receiver], box.target, box.shape)
         receipts.update((box.receiver, element) for element in elements)
         is_between_replicas = needs.get(box.sender) == needs[box.receiver]
@@ -101,16 +101,18 @@ def test_receivers_relay_only_where_their_links_are_faster():
         return plan_transfer(here, Sharding(), there, Sharding(), (4096, 4096), machine="h100-80gb")
 
     between_nodes = planned(*NODES)
-    assert len(between_nodes.route.relay) == 56
+    assert len(between_nodes.route.relay_boxes) == 56
     one_per_node = planned(Mesh([4], [0, 1, 2, 3]), Mesh([4], [8, 16, 24, 32]))
-    assert one_per_node.is_direct and not one_per_node.route.relay
+    assert one_per_node.is_direct and not one_per_node.route.relay_boxes
     assert between_nodes.seconds < one_per_node.seconds / 3
 
 
 @given(moves(devices=24, partial=False))
 def test_the_time_of_a_relay_is_that_of_its_messages(case):
     route, machine = plan_transfer(*case).route, Machine.load("h100-80gb")
-    listed = (replace(route, crossing=boxes, shares=()) for boxes in (route.crossing, route.relay))
+    listed = (
+        replace(route, crossing=boxes, relay=()) for boxes in (route.crossing, route.relay_boxes)
+    )
     assert route.seconds(4, machine) == pytest.approx(sum(r.seconds(4, machine) for r in listed))
 
 
