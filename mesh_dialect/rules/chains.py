@@ -13,7 +13,7 @@ from xdsl.ir.affine import AffineMap
 
 from mesh_dialect.descriptions.arithmetic import LoopNest
 from mesh_dialect.descriptions.base import FromOperand, plain
-from mesh_dialect.descriptions.movement import Broadcast, Range, Slice, Update
+from mesh_dialect.descriptions.movement import Broadcast, Gather, Range, Slice, Update
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
 from mesh_dialect.rules.halo import Along, Halo, overlay
@@ -78,6 +78,9 @@ class Chain:
             ranges = enumerate(description.ranges)
             own = tuple(Range(0, changed[d]) if d in changed else rows for d, rows in ranges)
             return local.encoded(replace(description, ranges=own))[0]
+        if changed and isinstance(description, Gather):
+            sizes = tuple(changed.get(d, size) for d, size in enumerate(description.sizes))
+            return local.encoded(replace(description, sizes=sizes))[0]
         if changed and isinstance(description, Broadcast):
             return local.encoded(description)[0]
         if changed and not op.operands and (rule := rule_for(op, self.constants)) and rule.localize:

@@ -133,6 +133,8 @@ def gather(op: Operation, description: Gather, constants: Constants) -> Rule | N
     """In a table split by rows, a masked local lookup gives a selection."""
     if description.clamps and is_dynamic(op.operands[:1]):
         return None
+    if rule := lone_rule(op, layers_of(op, constants), constants):
+        return rule
     if _is_identity(op, description, constants):
         in_order = Rule((plain(range(3)), plain(range(2))), (plain(range(3)),))
         return replace(in_order, linear=MOVES_DATA, localize=lambda local: local.operands[:1])

@@ -12,6 +12,7 @@ from mesh_dialect.descriptions.elementwise.description import Elementwise
 from mesh_dialect.descriptions.movement import (
     Broadcast,
     Concat,
+    Gather,
     Margin,
     Pad,
     Reverse,
@@ -107,7 +108,7 @@ def _spans(op: Operation, moved: Slice | Update, constants: Constants) -> list[r
 def _grid(
     numbers: GatherDimensionNumbers, indices: "ndarray", piece: list[int]
 ) -> list[range] | None:
-    """The rows that a scatter writes, if its indices list evenly spaced rows in order."""
+    """The rows of each dimension, if `indices` list evenly spaced ones in order."""
     import numpy as np
 
     listed, spans = numbers.collapsed_slice_dims, list(map(range, piece))
@@ -128,14 +129,36 @@ def _grid(
     return spans
 
 
+def _indexed_spans(
+    op: Operation, numbers: GatherDimensionNumbers, piece: list[int], constants: Constants
+) -> list[range] | None:
+    """The rows of a gather or a scatter, if they are known and span most of a dimension."""
+    shape, listed = static_shape(op.operands[0]), numbers.collapsed_slice_dims
+    if len(piece) != len(shape) or numbers.operand_batching_dims:
+        return None
+    # An op that lists the rows of a dimension cannot be resized along it, so they must move.
+    if numbers.offset_dims != numbers.window_dims(len(shape)) or any(
+        piece[d] >= shape[d] for d in listed
+    ):
+        return None
+    is_large = any(n < 2 * size < 2 * n for size, n in zip(piece, shape, strict=True))
+    indices = (
+        constants.of(op.operands[1]) if is_large or any(piece[d] > 1 for d in listed) else None
+    )
+    if indices is None or (spans := _grid(numbers, indices, piece)) is None:
+        return None
+    pairs = list(zip(spans, shape, strict=True))
+    fits = all(rows[0] >= 0 and rows[-1] < n for rows, n in pairs)
+    return (
+        spans
+        if fits and any(len(rows) < n < 2 * len(rows) * rows.step for rows, n in pairs)
+        else None
+    )
+
+
 def _scattered(op: Operation, scatter: Scatter, constants: Constants) -> Layers | None:
     """A large piece at a known place, as JAX writes `x.at[1:-1].set(y)` or `x.at[::2].set(y)`."""
-    numbers, body, shape = scatter.numbers, scatter.combiner, static_shape(op.results[0])
-    piece = static_shape(op.operands[2])
-    is_in_order = len(piece) == len(shape) and numbers.offset_dims == numbers.window_dims(
-        len(shape)
-    )
-    if body is None or body.last_op is None or not is_in_order or numbers.operand_batching_dims:
+    if (body := scatter.combiner) is None or body.last_op is None:
         return None
     overwrites = list(body.last_op.operands) == [body.args[1]]
     *ops, end = body.ops
@@ -146,24 +169,11 @@ def _scattered(op: Operation, scatter: Scatter, constants: Constants) -> Layers 
         return None
     if len({element_of(v) for v in (op.operands[0], op.operands[2], op.results[0])}) > 1:
         return None
-    listed, sizes = numbers.collapsed_slice_dims, list(zip(piece, shape, strict=True))
-    # An op that lists the rows of a dimension cannot be resized along it, so they must move.
-    if any(piece[d] >= shape[d] for d in listed):
-        return None
-    if not any(piece[d] > 1 for d in listed) and not any(n < 2 * size < 2 * n for size, n in sizes):
-        return None
-    indices = constants.of(op.operands[1])
-    if indices is None or (spans := _grid(numbers, indices, piece)) is None:
-        return None
-    if any(rows[0] < 0 or rows[-1] >= n for rows, n in zip(spans, shape, strict=True)):
-        return None
-    if not any(
-        n < 2 * len(rows) * rows.step and len(rows) < n
-        for rows, n in zip(spans, shape, strict=True)
-    ):
+    spans = _indexed_spans(op, scatter.numbers, static_shape(op.operands[2]), constants)
+    if spans is None:
         return None
     runs = tuple(Run(rows, range(len(rows))) for rows in spans)
-    layers = [Layer(0, tuple(map(Run.of, shape))), Layer(2, runs)]
+    layers = [Layer(0, tuple(map(Run.of, static_shape(op.results[0])))), Layer(2, runs)]
     return Layers(layers, combiner=None if overwrites else body)
 
 
@@ -222,6 +232,8 @@ def layers_of(op: Operation, constants: Constants) -> Layers | None:
         case LoopNest() as loops:
             return _pointwise_nest(op, loops)
         case Slice() as cut if spans := _spans(op, cut, constants):
+            return Layers([Layer(0, tuple(Run(range(len(span)), span) for span in spans))])
+        case Gather() as gather if spans := _indexed_spans(op, gather.numbers, shape, constants):
             return Layers([Layer(0, tuple(Run(range(len(span)), span) for span in spans))])
         case Update() as update if spans := _spans(op, update, constants):
             runs = tuple(Run(span, range(len(span))) for span in spans)

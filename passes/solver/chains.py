@@ -15,7 +15,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.descriptions.arithmetic import Window
 from mesh_dialect.descriptions.control import Use
-from mesh_dialect.descriptions.movement import Concat, Movement, Pad, Scatter, Slice, Update
+from mesh_dialect.descriptions.movement import Concat, Gather, Movement, Pad, Scatter, Slice, Update
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.linalg.structured import indexing_maps
 from mesh_dialect.ir.regions import captured_values
@@ -83,7 +83,7 @@ def _may_move(op: Operation) -> bool:
         maps = indexing_maps(op)
         return any(isinstance(index, AffineBinaryOpExpr) for own in maps for index in own.results)
     if op.name not in _IS_MOVEMENT:
-        _IS_MOVEMENT[op.name] = isinstance(describe(op), Movement)
+        _IS_MOVEMENT[op.name] = isinstance(describe(op), Movement | Gather)
     return _IS_MOVEMENT[op.name]
 
 

@@ -53,6 +53,7 @@ def price_of(solution):
 def test_a_generated_program_gives_jaxs_values_at_the_solvers_price(seed):
     function, inputs, text, _, _ = program(seed)
     erase_dead_ops(module := read_module(text))  # The solver prices them, but they send nothing.
+    text = print_module(module) if seed % 16 == 0 else ""
     SdyToMeshPass().apply(ctx := make_context(), module)
     (solution,) = SpmdizationPass().solve(module.clone())
     SpmdizationPass().partition(ctx, module)
@@ -63,7 +64,7 @@ def test_a_generated_program_gives_jaxs_values_at_the_solvers_price(seed):
     except AssertionError:  # XLA gets some of these wrong when it compiles them as a whole.
         assert_same_values(run.results, function(*map(jnp.asarray, inputs)), 1e-4)
     assert price_of(solution) == pytest.approx(float(run.bytes_sent), abs=0.01)
-    if seed % 16 == 0:
+    if text:
         assert summarize(staged(text), "main").bytes_sent <= run.bytes_sent
 
 
@@ -155,6 +156,18 @@ def test_a_scatter_of_spaced_rows_is_a_movement(rows, columns, combine):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("x",))
     run, _ = split_along(relax, [normal(36, 10)], 0, 4, jax.NamedSharding(mesh, jax.P("x")))
     assert run.bytes_sent == 0 or rows.step == -2
+
+
+@pytest.mark.parametrize("rows", [np.s_[1:-1], np.s_[1:-1:2]])
+@pytest.mark.parametrize("dimension", [0, 2])
+def test_the_gradient_of_an_update_gathers_nothing(rows, dimension):
+    def loss(u):
+        return (u.at[rows, 1:-1].set(u[:-2, 2:][:: rows.step] * 2) ** 2).sum()
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("x",))
+    split = jax.NamedSharding(mesh, jax.P(*[None] * dimension, "x"))
+    _, collectives = split_along(jax.grad(loss), [normal(40, 7, 4)], dimension, 4, split)
+    assert set(collectives) <= {"shift"}
 
 
 @pytest.mark.parametrize("size", [40, 37])
