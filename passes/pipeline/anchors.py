@@ -59,8 +59,8 @@ class _History(NamedTuple):
     time: int = 0
     """Of the latest matmul, convolution or lookup with a weight."""
     stage: int | None = None
-    is_forward: bool = False
-    """That op was the first on the way to apply its weight."""
+    forward_of: int = 0
+    """If that op was the first on its way to apply its weight: the weights up to and with it."""
 
 
 class Anchors:
@@ -69,8 +69,8 @@ class Anchors:
     def __init__(self, function: FuncOp, stages: Stages) -> None:
         self.stages = stages
         self.pinned: dict[Operation, int] = {}
-        self.first_uses: set[Operation] = set()
-        """The heavy ops that are the first of their stage to apply some weight."""
+        self.applied: dict[Operation, int] = {}
+        """The bit of the weight that each matmul, convolution or lookup applies."""
         self.weights: dict[SSAValue, Weight] = {}
         self.given: set[SSAValue] = set(function.args)
         """What cheap ops make of arguments and constants alone. It includes the weights."""
@@ -91,6 +91,14 @@ class Anchors:
             named = {name: inner for inner in reversed(ops) if (name := mesh_named_by(inner))}
             self._contents[op] = Contents(any(flops_of(inner)[0] for inner in ops), named)
         return self._contents[op]
+
+    def forward_order(self) -> list[int]:
+        """The stages, as the forward pass first reaches them."""
+        reached = (self.pinned[op] for op in self.applied)
+        return list(dict.fromkeys((*reached, *range(len(self.stages)))))
+
+    def follows_weight(self, value: SSAValue) -> bool:
+        return value in self._histories and bool(self._histories[value].weights)
 
     def stages_of_weights(self, values: Iterable[SSAValue]) -> set[int]:
         return {self.weights[value].stage for value in values if value in self.weights}
@@ -196,11 +204,11 @@ class Anchors:
         """
         if not history.weights & weight.bit:
             return weight.stage
-        applied_on = self._applied_on[weight.bit]
-        if len(applied_on) == 1 and (history.stage in applied_on or not history.is_forward):
+        applied_on, is_forward = self._applied_on[weight.bit], history.forward_of & weight.bit
+        if len(applied_on) == 1 and (history.stage in applied_on or not is_forward):
             return next(iter(applied_on))
-        is_here = history.is_forward or history.stage in applied_on
-        if history.stage is not None and history.is_forward and not is_major:
+        is_here = is_forward or history.stage in applied_on
+        if history.stage is not None and is_forward and not is_major:
             applied_on.add(history.stage)
         return history.stage if is_major and is_here else None
 
@@ -216,17 +224,17 @@ class Anchors:
         if stage is None and (stage := self._choose(weight, history, is_major)) is None:
             return history
         self.pinned[op], weights = stage, history.weights
-        if is_major and stage not in self._applied_on.get(weight.bit, ()):
-            self.first_uses.add(op)
         for each in filter(None, map(self.weights.get, inputs)):
             weights |= each.bit
             self._applied_on.setdefault(each.bit, set()).add(stage)
         if not is_major:
             return history._replace(weights=weights)
         self._time += 1
-        self._multiplied |= weight.bit if history.is_forward or not history.time else 0
-        is_shared = history.is_forward and stage != weight.stage
-        return _History(weights, self._time, stage, is_shared or not history.weights & weight.bit)
+        self.applied[op] = weight.bit
+        self._multiplied |= weight.bit if history.forward_of or not history.time else 0
+        is_shared = history.forward_of & weight.bit and stage != weight.stage
+        is_forward = is_shared or not history.weights & weight.bit
+        return _History(weights, self._time, stage, weights if is_forward else 0)
 
     def _note_update(self, op: Operation) -> None:
         """A weight that an optimizer has changed is a weight still."""

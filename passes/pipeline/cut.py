@@ -4,12 +4,13 @@ This is alpha-expansion (Boykov, Veksler and Zabih): each label in turn is offer
 it, and a minimum cut picks those that take it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from mesh_dialect.passes.solver.min_cut import BinaryProblem
 
 _ROUNDS = 4
+_ABOVE_TIES = 1 << 32
 _REACH = 64
 """How many nets away from a label its offer goes in one round."""
 
@@ -22,8 +23,10 @@ class Net(NamedTuple):
 
 
 class _Labelling:
-    def __init__(self, pinned: Sequence[int | None], nets: Sequence[Net]) -> None:
-        self.pinned, self.nets = pinned, nets
+    def __init__(
+        self, pinned: Sequence[int | None], nets: Sequence[Net], low: Container[int]
+    ) -> None:
+        self.pinned, self.nets, self.low = pinned, nets, low
         self.nets_at: list[list[int]] = [[] for _ in pinned]
         for number, net in enumerate(nets):
             for node in net.members:
@@ -70,8 +73,10 @@ class _Labelling:
         offered = self._offered(label)
         variables = {node: number for number, node in enumerate(offered)}
         problem = BinaryProblem(len(offered))
+        for node in filter(self.low.__contains__, offered):
+            problem.add_cost(variables[node], label - self.labels[node])
         for net in sorted({net for node in offered for net in self.nets_at[node]}):
-            members, weight = self.nets[net]
+            members, weight = self.nets[net].members, self.nets[net].weight * _ABOVE_TIES
             groups: dict[int, list[int | None]] = {}
             for node in members:
                 groups.setdefault(self.labels[node], []).append(variables.get(node))
@@ -94,9 +99,11 @@ def _pay_for(problem: BinaryProblem, variables: list[int], cost: int) -> None:
         problem.add_pair(joint, variable, 0, max(-cost, 0), max(cost, 0), 0)
 
 
-def cheapest_labels(pinned: Sequence[int | None], nets: Sequence[Net]) -> list[int]:
-    """A label for each node. `pinned` has None for those that are free."""
-    labelling = _Labelling(pinned, nets)
+def cheapest_labels(
+    pinned: Sequence[int | None], nets: Sequence[Net], low: Container[int] = ()
+) -> list[int]:
+    """`pinned` has None for the free nodes. Those in `low` take the lower label in a tie."""
+    labelling = _Labelling(pinned, nets, low)
     labels = sorted(set(labelling.labels))
     for _ in range(_ROUNDS):
         if not sum(map(labelling.expand, labels)):

@@ -17,12 +17,12 @@ from mesh_dialect.ir.interface import GlobalTensor, Interface, blocks_in, write_
 from mesh_dialect.ir.shard_op import ReshardOp
 from mesh_dialect.ir.shardings import ENTRY, SHARDINGS, Entry, placements_in, write_shardings
 from mesh_dialect.ir.symbols import find_mesh
-from mesh_dialect.ir.tasks import TASK, mark_task
+from mesh_dialect.ir.tasks import TASK, is_driver, mark_task
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
 from mesh_dialect.passes.pipeline.loops import end_of
 from mesh_dialect.passes.pipeline.merging import STAGE
-from mesh_dialect.passes.pipeline.outlining import absorb, call_new_task, task_of
+from mesh_dialect.passes.pipeline.outlining import absorb, bypass_if_idle, call_new_task, task_of
 from mesh_dialect.passes.pipeline.schedules import schedule_driver
 from mesh_dialect.passes.pipeline.stages import Stages
 from mesh_dialect.passes.solver.annotations import check_interface
@@ -187,7 +187,11 @@ class Driver:
         root.body.add_block(block)
         root.function_type = FunctionType.from_lists(block.arg_types, end_of(block).operand_types)
         del root.attributes[SHARDINGS], root.attributes[ENTRY]
+        for call in [op for op in root.walk() if isinstance(op, CallOp)]:
+            bypass_if_idle(call)
         notes = schedule_driver(root, self.stages, self.options.schedule)
+        if not is_driver(root):  # Back ends know a driver by its calls and transfers.
+            call_new_task(root, self.entry.meshes[0], "idle", end_of(root.body.block))
         interface = Interface(self.entry.meshes, ends[0], ends[1], (*self.entry.fallbacks, *notes))
         write_interface(root, interface)
         return root

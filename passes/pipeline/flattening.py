@@ -7,13 +7,14 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import callee_of
 from mesh_dialect.analysis.trips import trip_count
-from mesh_dialect.descriptions.control import is_control_flow, is_loop
+from mesh_dialect.descriptions.control import is_branch, is_control_flow, is_loop
 from mesh_dialect.diagnostics import MeshError, warn
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.pipeline.anchors import BARRIER, Anchors, inputs_of
+from mesh_dialect.passes.pipeline.branches import split_branch
 from mesh_dialect.passes.pipeline.loops import carries_of, count_from_zero, end_of, keeps_types
 from mesh_dialect.passes.solver.functions import CallGraph
 
@@ -38,6 +39,14 @@ def _route_through_annotation(value: SSAValue, block: Block) -> None:
     place = InsertPoint.at_start(block) if is_argument else InsertPoint.after(value.owner)  # pyright: ignore[reportArgumentType]
     Rewriter.insert_op(claim, place)
     value.replace_uses_with_if(claim.result, lambda use: use.operation is not claim)
+
+
+def _why_on_one_mesh(op: Operation) -> str:
+    if is_loop(op):
+        return "its trip count is not a constant" if keeps_types(op) else "its types change"
+    if is_branch(op):
+        return "its arms are not cheap and safe to compute ahead"
+    return "we cannot look into it"
 
 
 class Flattener:
@@ -97,36 +106,37 @@ class Flattener:
         anchors = self.anchors
         if op.name == BARRIER:
             return self._let_weights_pass(op)
-        if not (op.regions or callee_of(op)) or (
-            op.regions and op.regions[0].first_block in self.trips
-        ):
+        if not (op.regions or callee_of(op)) or self._is_open(op):
             return False
         contents = anchors.contents(op)
         named = {anchors.stages[name]: at for name, at in contents.annotations.items()}
-        weighted = anchors.stages_of_weights(inputs_of(op))
-        if len(weighted.union(named)) < 2:
+        involved = sorted(anchors.stages_of_weights(inputs_of(op)).union(named))
+        if len(involved) < 2:
             return False
-        if is_loop(op) and MANUAL not in op.attributes and keeps_types(op):
-            for region in op.regions:
-                self._inline_calls(region.block)
-            if (trips := trip_count(op)) is not None:
+        if is_control_flow(op) and MANUAL not in op.attributes:
+            for block in (block for region in op.regions for block in region.blocks):
+                self._inline_calls(block)
+            if is_loop(op) and keeps_types(op) and (trips := trip_count(op)) is not None:
                 self._count(op, trips)
                 return True
-        why = "its trip count is not a constant" if is_loop(op) else "only a loop can span stages"
+            if is_branch(op) and not contents.is_heavy and split_branch(op):
+                return True
+        names, why = anchors.stages.names, _why_on_one_mesh(op)
         if len(named) > 1:
-            first, second = sorted(named)[:2]
+            places = (
+                f"on @{names[stage]} at {place_of(at)}" for stage, at in sorted(named.items())[:2]
+            )
+            cause = f"it has annotations {' and '.join(places)}"
             raise MeshError(
-                f"this {name_of(op)} must run on one mesh, since {why}, but it has annotations on "
-                f"@{anchors.stages.names[first]} at {place_of(named[first])} and on "
-                f"@{anchors.stages.names[second]} at {place_of(named[second])}",
-                op,
+                f"this {name_of(op)} must run on one mesh, since {why}, but {cause}", op
             )
-        if contents.is_heavy and is_control_flow(op):
-            names = " and ".join(
-                f"@{anchors.stages.names[s]}" for s in sorted(weighted.union(named))
-            )
-            warn(f"this {name_of(op)} uses tensors of {names}, but runs on one, since {why}", op)
+        if is_control_flow(op):
+            listed = ", ".join(f"@{names[stage]}" for stage in involved)
+            warn(f"this {name_of(op)} reads the weights of {listed} on one mesh, since {why}", op)
         return False
+
+    def _is_open(self, op: Operation) -> bool:
+        return isinstance(op, scf.ForOp) and op.body.block in self.trips
 
     def _count(self, op: Operation, trips: int) -> None:
         loop = count_from_zero(op, trips)

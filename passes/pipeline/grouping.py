@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
+from mesh_dialect.ir.manual import MANUAL, ToLocalOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.pipeline.anchors import BARRIER
 from mesh_dialect.passes.pipeline.layout import Layout
@@ -30,6 +31,13 @@ class Task:
 
 
 Step = Task | scf.ForOp
+
+
+def _with_its_region(op: Operation) -> Iterator[Operation]:
+    """A manual region cannot be cut, so its first op waits for all that enters it."""
+    yield op
+    while isinstance(op, ToLocalOp) and isinstance(op.next_op, ToLocalOp):
+        yield (op := op.next_op)
 
 
 class Grouping:
@@ -79,7 +87,8 @@ class Grouping:
                 latest, current = {}, set()
             elif op not in layout.cheap and not self._settle_annotation(op):
                 stage = layout.stage[op]
-                awaited = {self.task_of[s] for s, crosses in self.sources(op, stage) if crosses}
+                sources = (s for each in _with_its_region(op) for s in self.sources(each, stage))
+                awaited = {self.task_of[source] for source, crosses in sources if crosses}
                 task = latest[stage] = self._task_for(
                     op, latest.get(stage), awaited & current, steps
                 )
@@ -113,7 +122,7 @@ class Grouping:
         if last is not None and awaited <= last.ancestors:
             # Outside of a loop, more work would only hold up the stage that reads it.
             delays = last.is_read and self.layout.anchors.contents(op).is_heavy
-            if not delays or op.parent in self.layout.trips:
+            if not delays or MANUAL in op.attributes or op.parent in self.layout.trips:
                 return last
         if last is None or last.is_read or last.is_heavy:
             task = Task(self.layout.stage[op])
@@ -154,7 +163,7 @@ class Grouping:
         for each in moved:
             if self.task_of[each].stage != target.stage:
                 return []
-            if self.layout.anchors.contents(each).is_heavy:
+            if self.layout.anchors.contents(each).is_heavy or MANUAL in each.attributes:
                 return []
             for source, crosses in self.sources(each, target.stage):
                 task = self.task_of[source]
@@ -171,7 +180,7 @@ class Grouping:
         """The last stage goes from one pass to the other without waiting, so its task is cut."""
         tasks = [step for step in steps if isinstance(step, Task)]
         counts = Counter(task.stage for task in tasks)
-        if max(counts.values(), default=0) < 2:
+        if max(counts.values(), default=0) < 2 or len(tasks) < len(steps):
             return
         started: set[int] = set()
         for task in tasks:
@@ -189,9 +198,10 @@ class Grouping:
     def _turn(self, task: Task) -> int | None:
         """The backward pass starts with the first heavy op after all weights have been applied."""
         anchors = self.layout.anchors
-        applying = [i for i, op in enumerate(task.ops) if op in anchors.first_uses]
-        rest = range(applying[-1] + 1, len(task.ops)) if applying else ()
         ops = task.ops
-        return next(
-            (i for i in rest if ops[i].name == BARRIER or anchors.contents(ops[i]).is_heavy), None
-        )
+        first_uses = {anchors.applied.get(ops[i]): i for i in reversed(range(len(ops)))}
+        first_uses.pop(None, None)
+        rest = range(max(first_uses.values(), default=len(ops)) + 1, len(ops))
+        starts = (i for i in rest if ops[i].name == BARRIER or anchors.contents(ops[i]).is_heavy)
+        turn = next(starts, None)
+        return None if turn is None or MANUAL in ops[turn].attributes else turn

@@ -7,7 +7,8 @@ from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
-from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.manual import ToGlobalOp, manual_axes
+from mesh_dialect.ir.shard_op import ShardOp, unannotated
 from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.passes.pipeline.anchors import Anchors, inputs_of
 from mesh_dialect.passes.pipeline.loops import Carry, carries_of, end_of
@@ -48,7 +49,7 @@ class Layout:
     def runs(self, value: SSAValue) -> int:
         """How often it is defined."""
         block, count = block_of(value), 1
-        while block in self.trips:
+        while block is not None and block in self.trips:
             count, block = count * self.trips[block], block.parent_block()
         return count
 
@@ -104,6 +105,11 @@ class Layout:
                 yield from self.nodes(body)
             elif op not in self.cheap:
                 yield op
+
+
+def is_manual(value: SSAValue) -> bool:
+    """Whether it is a device's own value, inside a manual region."""
+    return bool(manual_axes(value)) and not isinstance(unannotated(value).owner, ToGlobalOp)
 
 
 def block_of(value: SSAValue) -> Block:

@@ -50,7 +50,7 @@ class _Merger:
         self._stand_ins: set[SSAValue] = {
             argument for part in parts for argument in part.function.args[len(part.arguments) :]
         }
-        """What feeds the stubs that receive."""
+        """The arguments that are there only for the solver."""
 
     def merge(self) -> None:
         root, old = self.root, self.root.body.block

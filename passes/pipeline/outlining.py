@@ -10,7 +10,7 @@ from mesh_dialect.analysis.calls import callee_of
 from mesh_dialect.ir.symbols import symbol_names, unused_name
 from mesh_dialect.ir.tasks import mark_task
 from mesh_dialect.passes.pipeline.flattening import inline_call
-from mesh_dialect.passes.pipeline.loops import builder_at
+from mesh_dialect.passes.pipeline.loops import builder_at, end_of
 from mesh_dialect.passes.pipeline.projection import private_function
 
 
@@ -31,6 +31,16 @@ def call_new_task(driver: FuncOp, mesh: str, purpose: str, following: Operation)
     Rewriter.insert_op(call := CallOp(name, [], []), InsertPoint.before(following))
     call.location = driver.location
     return call
+
+
+def bypass_if_idle(call: CallOp) -> None:
+    """A reshard between two spellings of one sharding leaves a task that only returns arguments."""
+    body = task_of(call).body.block
+    if body.first_op is body.last_op:
+        given = dict(zip(body.args, call.operands, strict=True))
+        task, results = task_of(call), [given[value] for value in end_of(body).operands]  # pyright: ignore[reportArgumentType]
+        Rewriter.replace_op(call, [], results)
+        Rewriter.erase_op(task)
 
 
 def absorb(

@@ -9,12 +9,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.ir.manual import ToGlobalOp, manual_axes
 from mesh_dialect.ir.types import is_dynamic, is_tensor, tensor_type
 from mesh_dialect.passes.pipeline.anchors import Anchors
 from mesh_dialect.passes.pipeline.cut import Net, cheapest_labels
 from mesh_dialect.passes.pipeline.flattening import Flattener
-from mesh_dialect.passes.pipeline.layout import Layout, Node, block_of
+from mesh_dialect.passes.pipeline.layout import Layout, Node, block_of, is_manual
 from mesh_dialect.passes.pipeline.loops import FIRST_CARRY, end_of, without_unchanged_carries
 from mesh_dialect.passes.pipeline.recomputing import find_cheap_ops
 from mesh_dialect.passes.pipeline.stages import Stages
@@ -33,7 +32,7 @@ def _why_stuck(value: SSAValue) -> str | None:
     if not is_tensor(value):
         is_number = isinstance(value.type, AnyFloat | IntegerType | IndexType)
         return None if is_number else "only tensors and numbers can cross"
-    if manual_axes(value) and not isinstance(value.owner, ToGlobalOp):
+    if is_manual(value):
         return "it is inside a manual region"
     return "its shape is not static" if is_dynamic([value]) else None
 
@@ -64,8 +63,19 @@ def _cut(layout: Layout) -> None:
         if all(map(is_tensor, ends)):
             pair = dict.fromkeys(numbers[layout.node_of(value)] for value in ends)
             nets.append(Net(tuple(pair), 2 * (tensor_bytes(ends[0]) + _BYTES_PER_MESSAGE)))
-    labels = cheapest_labels([*map(pins.get, nodes), *range(len(layout.stages))], nets)
-    layout.stage = dict(zip(nodes, labels, strict=False))
+    # What waits for no weight, such as a random key, is made early and flows with the forward pass.
+    early = {
+        number
+        for node, number in numbers.items()
+        if not any(
+            map(anchors.follows_weight, node.results if isinstance(node, Operation) else [node])
+        )
+    }
+    order = anchors.forward_order()
+    ranks = {stage: rank for rank, stage in enumerate(order)}
+    stages = (*map(pins.get, nodes), *range(len(order)))
+    labels = cheapest_labels([None if s is None else ranks[s] for s in stages], nets, early)
+    layout.stage = {node: order[label] for node, label in zip(nodes, labels, strict=False)}
 
 
 def _close_loops(layout: Layout) -> None:

@@ -14,11 +14,12 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.donation import ALIASED, donated
+from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import unused_name
 from mesh_dialect.passes.pipeline.anchors import inputs_of
 from mesh_dialect.passes.pipeline.grouping import Grouping, Task
-from mesh_dialect.passes.pipeline.layout import Layout, block_of
+from mesh_dialect.passes.pipeline.layout import Layout, block_of, is_manual
 from mesh_dialect.passes.pipeline.loops import append_loop, builder_at, end_of
 from mesh_dialect.rules.local.scalars import INDEX
 
@@ -114,6 +115,8 @@ class _TaskBody:
                     self._copy(op)
 
     def _take(self, value: SSAValue, reader: Operation) -> None:
+        if is_manual(value):
+            raise MeshError("a manual region must lie within one task of its stage", reader)
         self.inputs[value] = reader
         own = self.values[value] = self.block.insert_arg(value.type, len(self.block.args))
         own.name_hint = value.name_hint

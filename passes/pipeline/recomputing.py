@@ -36,7 +36,8 @@ class _Finder:
                 continue
             if self._is_cheap(op, block, runs):
                 layout.make_cheap(op)
-            self._hoist(op)
+            if op in layout.cheap or MANUAL not in op.attributes:
+                self._hoist(op)
 
     def _is_cheap(self, op: Operation, block: Block, runs: int) -> bool:
         layout = self.layout

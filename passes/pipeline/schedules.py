@@ -7,8 +7,9 @@ it is read. Each device keeps to that order, so none can deadlock.
 from collections.abc import Sequence
 
 from xdsl.dialects import scf
+from xdsl.dialects.builtin import NameLoc
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Block, Operation, OpResult, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
 from mesh_dialect.analysis.calls import reachable_ops
 from mesh_dialect.analysis.trips import trip_count
@@ -97,8 +98,12 @@ class _Body:
 
 
 def _name(carry: Carry) -> str:
-    hint = carry.argument.name_hint
-    return f"the carried value %{hint}" if hint and hint != "iterArg" else "a carried value"
+    """JAX names only the arguments of the function."""
+    first, hint = _origin(carry.initial), carry.argument.name_hint
+    if isinstance(first, BlockArgument) and isinstance(first.location, NameLoc):
+        return f"the carried value {first.location.desc.data}"
+    is_named = hint and not hint.startswith("iterArg")
+    return f"the carried value %{hint}" if is_named else "a carried value"
 
 
 def _with_transfers(

@@ -2,8 +2,18 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 
-from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, StringAttr, SymbolRefAttr, i64
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DenseArrayBase,
+    DictionaryAttr,
+    ModuleOp,
+    StringAttr,
+    SymbolRefAttr,
+    i1,
+    i64,
+)
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Block, Operation
 
@@ -14,11 +24,11 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import ENTRY
 from mesh_dialect.ir.symbols import modules_in, symbol_names, unused_name
-from mesh_dialect.ir.types import shape_of
+from mesh_dialect.ir.types import shape_of, tensor_type
 from mesh_dialect.passes.functions import erase_unreached
 from mesh_dialect.passes.pipeline.anchors import mesh_named_by
 from mesh_dialect.passes.pipeline.in_flight import InFlight
-from mesh_dialect.passes.pipeline.loops import builder_at
+from mesh_dialect.passes.pipeline.loops import builder_at, end_of
 from mesh_dialect.passes.pipeline.merging import merge_parts
 from mesh_dialect.passes.pipeline.placement import place_ops
 from mesh_dialect.passes.pipeline.projection import (
@@ -30,7 +40,8 @@ from mesh_dialect.passes.pipeline.projection import (
     step_of,
 )
 from mesh_dialect.passes.pipeline.stages import Stages
-from mesh_dialect.passes.solver.annotations import check_placement, check_producer_claims
+from mesh_dialect.passes.solver.annotations import check_placement, check_producer_claims, extends
+from mesh_dialect.passes.solver.choices import Choice
 from mesh_dialect.passes.solver.functions import CallGraph
 from mesh_dialect.passes.solver.problem import Problem
 from mesh_dialect.passes.solver.search import Solution, solve
@@ -57,6 +68,10 @@ def _translated(sharding: Sharding, source: Mesh, target: Mesh) -> Sharding:
         return axis == Axis(axis.number) and axis.number in numbers
 
     return Sharding([numbers[a.number] for a in axes if is_whole(a)] for axes in sharding.split)
+
+
+def _is_as_fine(least: Sharding, dimensions: range, choice: Choice) -> bool:
+    return extends(choice.shardings[0], least, dimensions)
 
 
 def _likeness(problem: Problem, options: StagePass) -> Hashable:
@@ -97,20 +112,12 @@ class _StagedFunction:
     def __init__(self, projection: Projection, module: ModuleOp, options: StagePass) -> None:
         self.projection, self.module, self.options = projection, module, options
         self.stages = projection.layout.stages
-        self.parts = [part for part in projection.parts if self._is_used(part)]
+        self.parts = projection.parts
         self.modules = {part: self._module_of(part) for part in self.parts}
         self._ends: dict[int, Placement] = {}
         """By step, how the stages that are solved already send and receive."""
         self._known: dict[Hashable, Solution] = {}
         self._in_flight = InFlight(projection, options.schedule)
-
-    def _is_used(self, part: Part) -> bool:
-        ends = (s for c in self.projection.crossings for s in (c.sender, c.receiver))
-        has_tensor = any(isinstance(op, ShardOp) for op in part.function.walk())
-        return bool(part.tasks or part.results or has_tensor or part.stage in ends) or any(
-            not self.projection.layout.is_everywhere(self.projection.layout.function.args[i])
-            for i in part.arguments
-        )
 
     def _module_of(self, part: Part) -> ModuleOp:
         callees: dict[FuncOp, None] = {}
@@ -154,6 +161,33 @@ class _StagedFunction:
                 name = crossing.stubs[not is_sender]
                 block.add_op(private_function(name, body, crossing.reader))
 
+    def _name_mesh(self, part: Part) -> None:
+        """The solver finds its mesh by the annotations, and a stage may have none left."""
+        if not any(isinstance(op, ShardOp) for op in self.modules[part].walk()):
+            block = part.function.body.block
+            argument = block.insert_arg(tensor_type((), i1), len(block.args))
+            placement = Placement(self.stages.names[part.stage], REPLICATED)
+            block.insert_op_before(ShardOp(argument, placement), end_of(block))
+            part.function.arg_attrs = ArrayAttr(
+                [*(part.function.arg_attrs or ()), DictionaryAttr({})]
+            )
+            part.function.update_function_type()
+
+    def _keep_arrivals_split(self, problem: Problem) -> None:
+        """To the solver a replica arrives for free, but its devices must relay it among themselves.
+
+        So a value whose sender is not solved yet arrives as plain propagation splits it, or finer.
+        """
+        frame = problem.graph.root
+        unknown = {c.step + 1 for c in self.projection.crossings if c.step not in self._ends}
+        for call in (call for call in frame.callees if step_of(call) in unknown):
+            (node,) = frame.callees[call].nodes.values()
+            least, dimensions = (
+                problem.propagated[node].shardings[0],
+                range(len(shape_of(call.results[0]))),
+            )
+            node.constrain(partial(_is_as_fine, least, dimensions))
+
     def _solve(self, problem: Problem) -> Solution:
         known = self._known.get(key := _likeness(problem, self.options))
         solution = self._known[key] = (known and _carried_over(known, problem)) or solve(problem)
@@ -179,6 +213,7 @@ class _StagedFunction:
         highest = 0
         for part in sorted(self.parts, key=self._first_step):
             self._add_stubs(part)
+            self._name_mesh(part)
             solution, options, peak = self._fitted(self.modules[part])
             self._note_ends(part, solution)
             highest = max(highest, peak)  # The last part speaks for the function.
@@ -191,6 +226,7 @@ class _StagedFunction:
         for _ in range(_FITTING_ROUNDS):
             options = replace(self.options, memory_limit=asked, machine=self.options.target)
             (problem,) = options.problems(module)
+            self._keep_arrivals_split(problem)
             solution = self._solve(problem)
             own = solution.peak_bytes or 0
             tried.append((solution, options, peak := own + self._in_flight.extra_bytes(solution)))

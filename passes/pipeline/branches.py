@@ -1,0 +1,46 @@
+"""A cheap branch over the tensors of several stages, such as one that skips an update."""
+
+from xdsl.ir import Block, Operation, Region
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mesh_dialect.descriptions.registry import scalar_function
+from mesh_dialect.dialects.elements import is_float
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.types import element_of
+from mesh_dialect.passes.pipeline.loops import end_of
+from mesh_dialect.rules.registry import is_repeatable
+
+
+def _cannot_fail(op: Operation) -> bool:
+    """StableHLO defines a result for every input. Elsewhere an index or a divisor may trap."""
+    if not is_repeatable(op) or op.name == "stablehlo.while":
+        return False
+    if op.name.startswith(("stablehlo.", "chlo.")) or isinstance(op, ShardOp) or not op.operands:
+        return True
+    return scalar_function(op) is not None and is_float(element_of(op.operands[0]))
+
+
+def split_branch(branch: Operation) -> bool:
+    """Computes all arms ahead, if it can, and leaves a branch that only picks for each result."""
+    arms = [region.first_block for region in branch.regions]
+    if any(arm is None or arm.args or arm.next_block for arm in arms):
+        return False
+    ends = [end_of(region.block) for region in branch.regions]
+    ops = [op for region in branch.regions for op in region.ops if op not in ends]
+    if not all(map(_cannot_fail, ops)) or (not ops and len(branch.results) < 2):
+        return False
+    for op in ops:
+        op.detach()
+    Rewriter.insert_op(ops, InsertPoint.before(branch))
+    picks = [
+        type(branch).create(
+            operands=branch.operands,
+            result_types=[result.type],
+            properties=dict(branch.properties),
+            regions=[Region(Block([type(end).create(operands=[end.operands[i]])])) for end in ends],
+            location=branch.location,
+        )
+        for i, result in enumerate(branch.results)
+    ]
+    Rewriter.replace_op(branch, picks, [pick.results[0] for pick in picks])
+    return True

@@ -1,0 +1,100 @@
+"""Pipelined training steps, as JAX lowers them, against JAX's values."""
+
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import pytest
+from partitioning import after
+from support import peer_module
+
+from mesh_dialect import PartitionPass, check, read_module
+from mesh_dialect.analysis.calls import find_function
+from mesh_dialect.analysis.schedule import Send, unroll
+
+jax, models = peer_module("jax"), peer_module("jax_pipelines")
+
+
+def run_like_jax(function, arguments, plan, folder, **options):
+    """The driver's steps, once its values have been found to be JAX's."""
+    text = models.annotated_text(function, arguments, plan, folder)
+    module = after(text, PartitionPass(**options))
+    run = check(read_module(text), module, "main", jax.tree.leaves(arguments))
+    expected = jax.tree.leaves(jax.jit(function)(*arguments))
+    for ours, theirs in zip(run.results, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5, rtol=1e-5)
+    return unroll(find_function(module, "main"))
+
+
+def float_crossings(schedule):
+    sends = (step.op for step in schedule.steps if isinstance(step, Send))
+    floats = (op for op in sends if "f32" in str(op.result.type) and op.global_shape)
+    return Counter((op.source.mesh[-1] + op.target.mesh[-1], op.global_shape) for op in floats)
+
+
+@pytest.mark.parametrize(
+    ("stages", "stacked", "remat", "schedule"), [(2, (2,), True, "gpipe"), (4, (), False, "1f1b")]
+)
+def test_a_gpt_step(stages, stacked, remat, schedule, tmp_path):
+    arguments, last = models.gpt_arguments(stages, 5, stacked), stages - 1
+    plan, step = models.gpt_plan(stages, stacked=stacked), partial(models.gpt_step, remat=remat)
+    steps = run_like_jax(step, arguments, plan, tmp_path, schedule=schedule)
+    table, rows = arguments[0]["embedding"].shape, (models.ROWS, models.TOKENS, models.WIDTH)
+    hops = [hop for s in range(last) for hop in (f"{s}{s + 1}", f"{s + 1}{s}")]
+    expected = {(hop, rows): 5 for hop in hops} | {(f"0{last}", table): 1, (f"{last}0", table): 1}
+    assert float_crossings(steps) == expected
+    assert [s.mesh for s in steps.results[:-1]] == [s.mesh for s in steps.arguments[:-1]]
+
+
+def test_a_backward_pass_that_starts_from_a_constant(tmp_path):
+    """The last forward matmul is dead, so the first backward one looks like a forward one."""
+
+    def loss(params, x):
+        return (jax.numpy.tanh(jax.numpy.tanh(x @ params[0]) @ params[1]) @ params[2]).sum()
+
+    def step(params, batch):
+        def accumulate(total, x):
+            return jax.tree.map(jax.numpy.add, total, jax.grad(loss)(params, x)), None
+
+        return jax.lax.scan(accumulate, jax.tree.map(jax.numpy.zeros_like, params), batch)[0]
+
+    numbers = np.random.default_rng(0).standard_normal((6, 6, 6), np.float32) / 2
+    plan = """
+    mesh = {shape = [2, 1], stage_axis = 0}
+    argument = [{name = "params*#*", mesh = "stage*"}, {name = "batch", mesh = "stage0"}]"""
+    steps = run_like_jax(step, ([*numbers[:3]], numbers[3:, :4]), plan, tmp_path)
+    assert [slot.mesh[-1] for slot in steps.results[:2]] == ["0", "0"]
+    assert float_crossings(steps) == {("10", (4, 6)): 1}
+
+
+def test_dropout_clipping_momentum_and_a_skipped_update(tmp_path):
+    jnp, each = jax.numpy, jax.tree.map
+
+    def loss(params, x, key):
+        for number, weight in enumerate(params):
+            kept = jax.random.bernoulli(jax.random.fold_in(key, number), 0.8, x.shape)
+            x = jnp.tanh(x @ weight) * kept
+        return jnp.mean(x * x)
+
+    @jax.jit
+    def update(params, momentum, gradients):
+        norm = jnp.sqrt(sum(jnp.sum(g * g) for g in gradients))
+        momentum = each(lambda m, g: 0.9 * m + g / jnp.maximum(norm, 0.1), momentum, gradients)
+        moved = partial(each, jnp.subtract, params, momentum)
+        return jax.lax.cond(jnp.isfinite(norm), moved, lambda: params), momentum
+
+    def step(params, momentum, batch):
+        def accumulate(i, carried):
+            key, own = jax.random.split(carried[1])
+            return each(jnp.add, carried[0], jax.grad(loss)(params, batch[i], own)), key
+
+        first = each(jnp.zeros_like, params), jax.random.key(0)
+        return update(params, momentum, jax.lax.fori_loop(0, len(batch), accumulate, first)[0])
+
+    numbers = np.random.default_rng(0).standard_normal((10, 6, 6), np.float32)
+    plan = """
+    mesh = {shape = [3, 1], stage_axis = 0}
+    argument = [{name = "params*#*", mesh = "stage*"}, {name = "batch", mesh = "stage0"}]"""
+    steps = run_like_jax(step, ([*numbers[:3]], [*numbers[3:6]], numbers[6:, :4]), plan, tmp_path)
+    assert float_crossings(steps) == {(hop, (4, 6)): 4 for hop in ("01", "12", "21", "10")}
+    assert "".join(slot.mesh[-1] for slot in (*steps.arguments, *steps.results)) == "0120120012012"
