@@ -206,3 +206,9 @@ def optimum(problem: Problem, memory_limit: float = inf, most_nodes: int = 200) 
     estimate = problem.evaluate(solved[0], memory_limit)
     fits = estimate.peak_bytes <= memory_limit and estimate.work <= problem.work_limit
     return estimate.cost if fits and estimate.cost <= solved[1] * (1 + _TOLERANCE) + BYTE else None
+
+
+def optimal_plan(problem: Problem, most_nodes: int = 200) -> Assignment | None:
+    """Without a limit on memory, where the integer program is exact."""
+    solved = _Program(problem, inf).solve(most_nodes)
+    return solved[0] if solved else None

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mesh_dialect.ir.dialect import MeshDialect as MeshDialect
     from mesh_dialect.machine.machine import Machine as Machine
     from mesh_dialect.passes.annotate import AnnotatePass as AnnotatePass
+    from mesh_dialect.passes.autoshard import AutoshardPass as AutoshardPass
     from mesh_dialect.passes.insert_reshards import InsertReshardsPass as InsertReshardsPass
     from mesh_dialect.passes.localize import LocalizePass as LocalizePass
     from mesh_dialect.passes.lower_slices import LowerSlicesPass as LowerSlicesPass
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 # Loaded on first use: every xDSL tool imports this package at start-up.
 _MODULE_OF = {
     "AnnotatePass": "passes.annotate",
+    "AutoshardPass": "passes.autoshard",
     "Axis": "sharding.mesh",
     "InsertReshardsPass": "passes.insert_reshards",
     "LocalizePass": "passes.localize",

@@ -11,6 +11,7 @@ PASSES = {
     "convert-sdy-to-mesh": loader("passes.sdy_to_mesh", "SdyToMeshPass"),
     "convert-shard-to-mesh": loader("passes.shard_to_mesh", "ShardToMeshPass"),
     "mesh-annotate": loader("passes.annotate", "AnnotatePass"),
+    "mesh-autoshard": loader("passes.autoshard", "AutoshardPass"),
     "mesh-insert-reshards": loader("passes.insert_reshards", "InsertReshardsPass"),
     "mesh-localize": loader("passes.localize", "LocalizePass"),
     "mesh-lower-slices": loader("passes.lower_slices", "LowerSlicesPass"),

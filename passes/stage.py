@@ -18,6 +18,8 @@ from mesh_dialect.passes.support.unused_work import remove_unused_work
 from mesh_dialect.units import parse_bytes
 
 SCHEDULES = "1f1b", "gpipe"
+SIMPLIFICATIONS = remove_degenerate_work, remove_unused_work, inline_movements
+"""Each runs on the functions that the solver is about to read."""
 MEMORY_LIMIT = "mesh.memory_limit"
 """On a function: the limit that the solver works to, where it is not the option's."""
 
@@ -74,7 +76,7 @@ class StagePass(AtomicPass):
     def problems(self, module: ModuleOp) -> list[Problem]:
         """For each annotated function of `module` that the outside may call."""
         calls = CallGraph(module)
-        for simplify in (remove_degenerate_work, remove_unused_work, inline_movements):
+        for simplify in SIMPLIFICATIONS:
             if (reached := calls.reached_from(*calls.roots())) and simplify(reached):
                 calls = CallGraph(module)
         options = self.for_solver

@@ -109,3 +109,13 @@ def test_a_pattern_that_matches_nothing_lists_the_names():
         MeshError, match=r"'fc\*' matches no argument; the names are input, 0.weight"
     ):
         partitioned(small_model(), torch.randn(8, 6), shardings={"fc*": ["x"]})
+
+
+def test_devices_in_place_of_shardings():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 8))
+    x = torch.randn(512, 64)
+    ours = mesh_dialect.partition_torch(model, x, devices=2, machine="cpu")
+    assert_close(ours(x), model(x))
+    assert ours.mesh == {"x": 2} and ours.shardings["input"] == ("x",)
+    again = mesh_dialect.partition_torch(model, x, mesh=ours.mesh, shardings=ours.shardings)
+    assert collectives_in(again.module) == collectives_in(ours.module)

@@ -6,6 +6,7 @@ place of a lowered one. CI runs the private names of this package on two release
 
 import inspect
 import os
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ def partition_jit(
     /,
     *example_args: Any,
     plan: str | os.PathLike[str] | None = None,
+    devices: int | Sequence[Any] | None = None,
     machine: Any = None,
     memory_limit: int | str | None = None,
     pass_options: dict[str, Any] | None = None,
@@ -25,12 +27,13 @@ def partition_jit(
     `function` may be jitted already. Example arguments, as arrays or `jax.ShapeDtypeStruct`s, fix
     the shapes and partition it at once. `pass_options` are `mesh-partition`'s. `plan` is the path
     of a sharding plan; it, or shardings on different devices, may put the function on sub-meshes.
+    With `devices`, a number or a list, `mesh-autoshard` chooses the mesh and the shardings.
     """
     import jax
 
     from mesh_dialect.frontends.jax.function import JittedFunction
 
-    stated = {"plan": plan, "machine": machine, "memory_limit": memory_limit}
+    stated = {"plan": plan, "devices": devices, "machine": machine, "memory_limit": memory_limit}
     stated = {name: value for name, value in stated.items() if value is not None}
     if function is None:
         return partial(partition_jit, pass_options={**(pass_options or {}), **stated}, **kwargs)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from jax._src import config
 from jax._src.core import trace_state_clean
 from xdsl.dialects.builtin import ModuleOp
 
+from mesh_dialect.frontends.jax.autosharding import AutoshardedProgram
 from mesh_dialect.frontends.jax.nesting import call_traced
 from mesh_dialect.frontends.jax.program import Program
 from mesh_dialect.frontends.jax.stages import StagedProgram, span_several_meshes
@@ -59,6 +60,9 @@ class JittedFunction:
         self._jitted, self._options = jitted, dict(options)
         plan = self._options.pop("plan", None)
         self._plan = None if plan is None else os.fspath(plan)
+        self._devices = self._options.pop("devices", None)
+        if plan is not None and self._devices is not None:
+            raise TypeError("give a `plan`, or `devices` to have one found, but not both")
         self._programs: dict[Any, Program | StagedProgram] = {}
         self._last: Program | StagedProgram | None = None
         self._examples: _Kind | None = None
@@ -104,12 +108,15 @@ class JittedFunction:
             None if isinstance(v, jax.core.Tracer) else _committed_sharding(v) for v in leaves
         )
         key = kind, shardings, config.trace_context()
-        if self._plan is not None:  # It places the arguments, wherever they come from.
+        if self._plan is not None or self._devices is not None:  # We place the arguments.
             key = (
                 kind[:2],
                 *((aval.shape, aval.dtype, aval.weak_type) for aval in kind.avals),
                 key[2],
             )
+        if key not in self._programs and self._devices is not None:
+            trace = partial(self._trace, args, kwargs, kind)
+            self._programs[key] = AutoshardedProgram(trace, shardings, self._devices, self._options)
         if key not in self._programs:
             staged = self._staged(args, kwargs, kind, shardings)
             self._programs[key] = staged or Program(
@@ -117,6 +124,18 @@ class JittedFunction:
             )
         self._last = self._programs[key]
         return self._last, kind.tree, leaves
+
+    def _trace(
+        self, args: Sequence[Any], kwargs: dict[str, Any], kind: _Kind, shardings: Sequence[Any]
+    ) -> Any:
+        """As if the arrays had these shardings."""
+        arrays, keywords = kind.tree.unflatten(
+            jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=own, weak_type=aval.weak_type)
+            for aval, own in zip(kind.avals, shardings, strict=True)
+        )
+        statics, rest = {place: value for place, _, value in kind.statics}, iter(arrays)
+        args = [statics[n] if n in statics else next(rest) for n in range(len(args))]
+        return self._jitted.trace(*args, **(kwargs | keywords))
 
     def _staged(
         self, args: Sequence[Any], kwargs: dict[str, Any], kind: _Kind, committed: Sequence[Any]
@@ -127,11 +146,7 @@ class JittedFunction:
         if self._plan is None and not span_several_meshes(stated):
             return None
         # The types of arrays on different meshes would not combine.
-        plain = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in kind.avals)
-        arrays, keywords = kind.tree.unflatten(plain)
-        statics, rest = {place: value for place, _, value in kind.statics}, iter(arrays)
-        args = [statics[n] if n in statics else next(rest) for n in range(len(args))]
-        traced = self._jitted.trace(*args, **(kwargs | keywords))
+        traced = self._trace(args, kwargs, kind, [None] * len(committed))
         inputs = zip(traced._params["in_shardings"], committed, strict=True)
         stated = [s if isinstance(s, jax.sharding.Sharding) else own for s, own in inputs]
         if self._plan is None and not span_several_meshes([*stated, *info.out_shardings_leaves]):
@@ -142,7 +157,9 @@ class JittedFunction:
         program, tree, leaves = self._program_for(args, kwargs)
         if not trace_state_clean() or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return call_traced(program, leaves)
-        if self._examples is not None and isinstance(program, Program):
+        if isinstance(program, AutoshardedProgram):
+            leaves = [*map(_placed, leaves, [None] * len(leaves), program.shardings)]
+        elif self._examples is not None and isinstance(program, Program):
             leaves = [*map(_placed, leaves, self._example_shardings, program.shardings)]
         args, kwargs = tree.unflatten(leaves)
         return program.compiled(*args, **kwargs)
@@ -177,6 +194,12 @@ class JittedFunction:
     def stablehlo(self) -> str:
         """What XLA compiles."""
         return self._program.stablehlo
+
+    @property
+    def explanation(self) -> str | None:
+        """With `devices`: the best meshes side by side."""
+        program = self._program
+        return program.explanation if isinstance(program, AutoshardedProgram) else None
 
     @property
     def input_shardings(self) -> Any:

@@ -1,6 +1,6 @@
 """Partitioning so that every argument and result can be a `jax.Array`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from math import prod
 from typing import Any
@@ -21,6 +21,9 @@ from mesh_dialect.passes.sdy_to_mesh.keys import HLO_KEY, SDY_KEY
 from mesh_dialect.passes.solver.meshes import restate_on_mesh
 from mesh_dialect.sharding.mesh import Axes, Mesh
 from mesh_dialect.sharding.sharding import REPLICATED, Sharding, divides
+
+Annotate = Callable[[ModuleOp], None]
+"""Adds annotations to those of JAX."""
 
 
 def nearest_for_jax(tensor: GlobalTensor, mesh: Mesh) -> Sharding:
@@ -87,7 +90,10 @@ def _restate_on_main_mesh(module: ModuleOp) -> None:
 
 
 def partition_for_jax(
-    original: ModuleOp, partition: PartitionPass, facts: dict[str, Any]
+    original: ModuleOp,
+    partition: PartitionPass,
+    facts: dict[str, Any],
+    annotate: Annotate | None = None,
 ) -> ModuleOp:
     """Where we choose a sharding that does not suit JAX, the nearest that does is fixed."""
     ctx, annotated, main = make_context(), original.clone(), find_function(original, "main")
@@ -96,6 +102,8 @@ def partition_for_jax(
     undecided = {number for number, is_stated in enumerate(stated) if not is_stated}
     shapes = _mesh_shapes(main, facts)
     SdyToMeshPass().apply(ctx, annotated)
+    if annotate:
+        annotate(annotated)
     while True:
         partition.apply(ctx, module := annotated.clone())
         interface, meshes = read_interface(find_function(module, "main")), meshes_of(module)

@@ -8,7 +8,7 @@ from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.frontends.jax.custom_partitioning import with_user_partitions
-from mesh_dialect.frontends.jax.partitioning import partition_for_jax
+from mesh_dialect.frontends.jax.partitioning import Annotate, partition_for_jax
 from mesh_dialect.frontends.jax.wrapping import ManualProgram
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.machine.files import preset_for
@@ -22,7 +22,9 @@ def partition_pass_for(device: Any, options: dict[str, Any]) -> PartitionPass:
 
 
 class Program:
-    def __init__(self, traced: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self, traced: Any, options: dict[str, Any], annotate: Annotate | None = None
+    ) -> None:
         lowered = traced.lower()
         devices = list(lowered._lowering._device_list or ())
         if not devices:
@@ -34,7 +36,7 @@ class Program:
             lowered = with_user_partitions(traced, lowered, self.partition)
             text = lowered.as_text(debug_info=True)
         self.facts, original = lowered._lowering.compile_args, read_module(text, "<jax>")
-        self.module = partition_for_jax(original, self.partition, self.facts)
+        self.module = partition_for_jax(original, self.partition, self.facts, annotate)
         self.lowered, self.manual = lowered, None
         if is_partitioned(find_function(self.module, "main")):
             self.manual = ManualProgram(self.module, len(devices), platform)

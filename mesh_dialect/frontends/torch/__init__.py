@@ -1,10 +1,12 @@
 """`partition_torch`: torch-mlir exports a module or a function, we partition it, and run it."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from mesh_dialect.backends.choice import BACKENDS
 from mesh_dialect.diagnostics import MeshError, Position, errors_at
+from mesh_dialect.machine.machine import Machine
 from mesh_dialect.passes.annotate.plan import Entry, Plan, read_entry
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.sharding.mesh import Mesh
@@ -18,12 +20,19 @@ def _entry(pattern: str, spec: Sequence[Any], mesh: Mesh) -> Entry:
         return read_entry({"name": pattern, "sharding": split}, "argument", mesh, _PLACE)
 
 
+def _plan(mesh: Mesh, entries: list[Entry], names: list[str]) -> Plan:
+    sides = {"argument": entries, "result": []}
+    return Plan(_PLACE, "main", "mesh", mesh, {"argument": names, "result": []}, sides)
+
+
 def partition_torch(
     model: Any,
     /,
     *example_args: Any,
-    mesh: Mesh | Mapping[str, int],
-    shardings: Mapping[str, Sequence[Any]],
+    mesh: Mesh | Mapping[str, int] | None = None,
+    shardings: Mapping[str, Sequence[Any]] | None = None,
+    devices: int | None = None,
+    machine: Machine | str | None = None,
     backend: str = "sim",
     pass_options: dict[str, Any] | None = None,
     **example_kwargs: Any,
@@ -33,18 +42,20 @@ def partition_torch(
     `shardings` maps patterns of the names of parameters and inputs to the mesh axes of each
     dimension, as in `{"*.up_proj.weight": ["model"], "*.down_proj.weight": [None, "model"]}`.
     The first pattern that matches counts, and a tensor that none matches is replicated.
+    With `devices` and a `machine`, `mesh-autoshard` chooses the mesh and all that is not given.
     """
     from mesh_dialect.frontends.torch.function import TorchFunction
 
     if backend not in BACKENDS:
         raise MeshError(f"unknown back end {backend!r}; there are {', '.join(BACKENDS)}")
-    grid = mesh if isinstance(mesh, Mesh) else Mesh(mesh.values(), axis_names=mesh)
-    listed = [_entry(pattern, spec, grid) for pattern, spec in (*shardings.items(), ("*", ()))]
-    entries = {"argument": listed, "result": []}
-
-    def plan(names: list[str]) -> Plan:
-        return Plan(_PLACE, "main", "mesh", grid, {"argument": names, "result": []}, entries)
-
-    function = TorchFunction(model, plan, PartitionPass(**(pass_options or {})), backend)
+    if (mesh is None) != (shardings is None) or (mesh is None and devices is None):
+        raise TypeError("give a `mesh` and `shardings`, or `devices` and a `machine`")
+    plan = None
+    if mesh is not None and shardings is not None:
+        grid = mesh if isinstance(mesh, Mesh) else Mesh(mesh.values(), axis_names=mesh)
+        given = [*shardings.items(), *[("*", ())] * (devices is None)]
+        plan = partial(_plan, grid, [_entry(pattern, spec, grid) for pattern, spec in given])
+    partition = PartitionPass(**{"machine": machine, **(pass_options or {})})
+    function = TorchFunction(model, plan, devices, partition, backend)
     function.prepare(*example_args, **example_kwargs)
     return function

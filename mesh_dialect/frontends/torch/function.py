@@ -18,6 +18,8 @@ from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.frontends.reporting import report_on
 from mesh_dialect.passes.annotate import annotate
 from mesh_dialect.passes.annotate.plan import Plan
+from mesh_dialect.passes.autoshard import autoshard
+from mesh_dialect.passes.autoshard.exporting import Spec
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.runtime.inputs import prepared_inputs
 from mesh_dialect.runtime.program import Program
@@ -58,13 +60,29 @@ class TorchFunction:
     """Called like the model, whose current weights it reads. `module` is the per-device program."""
 
     def __init__(
-        self, model: Any, plan: Callable[[list[str]], Plan], partition: PartitionPass, backend: str
+        self,
+        model: Any,
+        plan: Callable[[list[str]], Plan] | None,
+        devices: int | None,
+        partition: PartitionPass,
+        backend: str,
     ) -> None:
         self._model, self._plan, self._partition, self._backend = model, plan, partition, backend
         self._is_module = isinstance(model, torch.nn.Module)
         self._signature = inspect.signature(model.forward if self._is_module else model)
         self._programs: dict[Any, tuple[Program, _Rebuild]] = {}
-        self.module = ModuleOp([])
+        self._devices, self.module = devices, ModuleOp([])
+        self.mesh: dict[str, int] | None = None
+        self.shardings: dict[str, Spec] | None = None
+        self.explanation: str | None = None
+        """With `devices`: what was found last, as `partition_torch` takes it, and why."""
+
+    def _autosharded(self, module: ModuleOp, names: list[str], devices: int) -> ModuleOp:
+        found = autoshard(find_function(module, "main"), devices, self._partition, is_even=True)
+        chosen, self.explanation = found.shardings, found.explanation
+        self.mesh = dict(zip(chosen.axis_names, chosen.mesh.static_shape, strict=True))
+        self.shardings = {names[i]: spec for i, spec in chosen.specs("argument").items()}
+        return found.annotated.copy.module
 
     def _export(self, leaves: list[Any], tree: Any) -> tuple[ModuleOp, _Rebuild]:
         """A function of the tensors among `leaves`, and how to rebuild its result."""
@@ -120,7 +138,11 @@ class TorchFunction:
         key = repr(tree), modes, *kinds
         if key not in self._programs:
             module, rebuild = self._export(leaves, tree)
-            annotate(module, self._plan([_name(p) for p, leaf in paths if torch.is_tensor(leaf)]))
+            names = [_name(path) for path, leaf in paths if torch.is_tensor(leaf)]
+            if self._plan:
+                annotate(module, self._plan(names))
+            if self._devices is not None:
+                module = self._autosharded(module, names, self._devices)
             self._partition.apply(make_context(), module)
             self._programs[key] = Program(module, "main"), rebuild
         program, rebuild = self._programs[key]

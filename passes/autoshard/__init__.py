@@ -1,0 +1,137 @@
+"""`mesh-autoshard`: from a plain program and a number of devices to a mesh and annotations."""
+
+import sys
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from mesh_dialect.diagnostics import MeshError, warn
+from mesh_dialect.dialects.definitions import terminator_of
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.symbols import meshes_of, symbol_names, unused_name
+from mesh_dialect.limits import MAX_DEVICES
+from mesh_dialect.passes.annotate.naming import entry_function
+from mesh_dialect.passes.autoshard import tuning
+from mesh_dialect.passes.autoshard.annotating import Annotated, annotate
+from mesh_dialect.passes.autoshard.explaining import explain_choice, explain_failure
+from mesh_dialect.passes.autoshard.exporting import Shardings
+from mesh_dialect.passes.autoshard.program import MESH_NAME, Program
+from mesh_dialect.passes.autoshard.search import best_meshes, devices_that_would_do
+from mesh_dialect.passes.autoshard.trials import Figures
+from mesh_dialect.passes.base import move_contents
+from mesh_dialect.passes.partition import PartitionPass
+from mesh_dialect.passes.solver.annotations import producer_claim
+from mesh_dialect.passes.stage import StagePass
+from mesh_dialect.passes.support.importing import convert_annotations
+from mesh_dialect.progress import Progress
+from mesh_dialect.units import format_bytes, format_seconds
+
+
+@dataclass(frozen=True)
+class Found:
+    annotated: Annotated
+    shardings: Shardings
+    explanation: str
+    without_inner: Figures
+    """Of partitioning with only the arguments and results annotated."""
+
+
+def autoshard(
+    function: FuncOp,
+    devices: int | None,
+    options: PartitionPass,
+    is_even: bool = False,
+    keeps_mesh: bool = False,
+) -> Found:
+    """Its module stays as it is. `is_even` keeps to what JAX's arrays can hold,
+    and `keeps_mesh` to the mesh of the annotations that there are."""
+    if options.target is None:
+        raise MeshError("give a machine, as in machine=h100-80gb", function)
+    if devices is not None and not 1 <= devices <= MAX_DEVICES:
+        raise MeshError(f"devices must be between 1 and {MAX_DEVICES}", function)
+    with Progress().stage("reading the program"):
+        program = Program(function, devices, options, is_even, keeps_mesh)
+        trials = best_meshes(program)
+        annotated, without_inner = annotate(program, trials[0])
+        if annotated.figures.excess_bytes:
+            advice = devices_that_would_do(program, trials[0])
+            raise MeshError(explain_failure(program, trials, annotated.figures, advice), function)
+    meshes = meshes_of(annotated.copy.module)
+    shardings = Shardings(function, trials[0].mesh, annotated.interface, meshes)
+    explanation = explain_choice(program, trials, annotated.figures)
+    return Found(annotated, shardings, explanation, without_inner)
+
+
+def _stated(function: FuncOp) -> dict[str, set[int]]:
+    results = terminator_of(function.body).operands
+    return {
+        "argument": {argument.index for argument in function.args if producer_claim(argument)},
+        "result": {i for i, value in enumerate(results) if isinstance(value.owner, ShardOp)},
+    }
+
+
+def _warn_of_inner_annotations(found: Found, files: str) -> None:
+    plain, best = found.without_inner, found.annotated.figures
+    if plain.excess_bytes or plain.seconds > best.seconds * tuning.SAME_TIME:
+        warn(
+            f"{files} cannot hold the annotations inside the function; without them a step takes "
+            f"{format_seconds(plain.seconds)} and {format_bytes(plain.peak_bytes)}",
+            found.shardings.function,
+        )
+
+
+@dataclass(frozen=True)
+class AutoshardPass(StagePass):
+    """Chooses a mesh and every sharding, for the least estimated step time within memory.
+
+    It adds the few annotations from which `mesh-partition`, given the same options, finds that
+    plan. Those that the program has are kept. It prints the best meshes to standard error.
+    """
+
+    name = "mesh-autoshard"
+
+    devices: int | None = None
+    """How many there are. A program with annotations has as many as their mesh."""
+    function: str | None = None
+    """The one to shard, if the module has several public functions and no @main."""
+    write_plan: str | None = None
+    """A path, for the shardings of the arguments and results as a TOML plan."""
+    write_specs: str | None = None
+    """A path, for the same as `PartitionSpec`s in Python. They are then all split evenly."""
+    quiet: bool = False
+    """Do not print the meshes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.machine is None:
+            raise ValueError("give a machine, as in machine=h100-80gb")
+        if self.devices is not None and not 1 <= self.devices <= MAX_DEVICES:
+            raise ValueError(f"devices must be between 1 and {MAX_DEVICES}")
+
+    def applies_to(self, module: ModuleOp) -> bool:
+        return True
+
+    def rewrite(self, ctx: Context, module: ModuleOp) -> None:
+        convert_annotations(ctx, module)
+        function = entry_function(module, self.function, module)
+        options = PartitionPass(**{f.name: getattr(self, f.name) for f in fields(StagePass)})
+        found = autoshard(function, self.devices, options, is_even=bool(self.write_specs))
+        files = {}
+        if self.write_plan:
+            name = unused_name(MESH_NAME, symbol_names(module))
+            files[self.write_plan] = found.shardings.as_plan(name, _stated(function))
+        if self.write_specs:
+            files[self.write_specs] = found.shardings.as_python()
+        for path, text in files.items():
+            try:
+                Path(path).write_text(text, encoding="utf-8")
+            except OSError as error:
+                raise MeshError(f"cannot write {path}: {error.strerror}", function) from None
+        if files:
+            _warn_of_inner_annotations(found, " and ".join(files))
+        if not self.quiet:
+            print(found.explanation, file=sys.stderr)
+        move_contents(found.annotated.copy.module, module)

@@ -1,0 +1,37 @@
+"""Carrying a plan over to another mesh, where it is a start for the solver."""
+
+from functools import cache
+
+from mesh_dialect.passes.solver.choices import Choice, Signature
+from mesh_dialect.passes.solver.graph import Assignment
+from mesh_dialect.passes.solver.problem import Problem
+from mesh_dialect.passes.solver.search import Solution
+from mesh_dialect.sharding.mesh import Axes, Axis
+
+
+def carried_over(solution: Solution, problem: Problem, axes_of: dict[int, Axes]) -> Assignment:
+    """`problem` is of the same program. Each axis hands its role on to those in `axes_of`."""
+    is_same = solution.problem.costs.mesh == problem.costs.mesh and all(
+        axes == (Axis(number),) for number, axes in axes_of.items()
+    )
+
+    def renamed(axes: Axes) -> Axes:
+        return tuple(new for old in axes if old.before == 1 for new in axes_of.get(old.number, ()))
+
+    @cache
+    def nearest(old: Choice, signature: Signature) -> Choice:
+        shares = old.shares if is_same else tuple(map(renamed, old.shares))
+        keeps_parts = is_same or not any(axis.size for axes in old.shares for axis in axes)
+        if keeps_parts and (choice := signature.choice(shares, old.kind)):
+            return choice
+        choice = signature.replicated
+        for port, sharding in enumerate(old.shardings):
+            for dimension, axes in enumerate(sharding.split):
+                choice = choice.extended(port, dimension, renamed(axes))
+        return choice
+
+    plan = dict(problem.propagated)
+    for old, node in zip(solution.problem.graph.nodes, problem.graph.nodes, strict=True):
+        if node.allows(choice := nearest(solution.assignment[old], node.signature)):
+            plan[node] = choice
+    return plan

@@ -1,0 +1,101 @@
+"""Saying why: the best meshes side by side, or what keeps the program from fitting."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from xdsl.ir import BlockArgument
+
+from mesh_dialect.dialects.properties import name_of
+from mesh_dialect.ir.cause import place_of
+from mesh_dialect.passes.annotate.naming import value_names
+from mesh_dialect.passes.autoshard.program import Program
+from mesh_dialect.passes.autoshard.trials import Figures, Trial
+from mesh_dialect.passes.solver.graph import Value
+from mesh_dialect.passes.solver.memory import Footprint, usage_of
+from mesh_dialect.sharding.mesh import Mesh, format_shape
+from mesh_dialect.units import format_bytes, format_seconds
+
+_MESHES_SHOWN, _TENSORS_SHOWN = 5, 5
+_NOTABLE_WAITING = 0.2
+"""Of the step time."""
+_NOTABLE_EXTRA_COMPUTE = 1.1
+
+
+def _table(rows: Sequence[Sequence[str]], text_columns: Sequence[int]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = [str.ljust if i in text_columns else str.rjust for i in range(len(widths))]
+    cells = (zip(aligned, row, widths, strict=True) for row in rows)
+    return [
+        "  " + "  ".join(fit(text, width) for fit, text, width in row).rstrip() for row in cells
+    ]
+
+
+def _bound(mesh: Mesh, figures: Figures, least_compute: float) -> str:
+    if figures.excess_bytes:
+        return f"memory, {format_bytes(figures.excess_bytes)} too much"
+    if figures.seconds - figures.compute_seconds > _NOTABLE_WAITING * figures.seconds:
+        numbers = figures.busiest_axes
+        names = [mesh.axis_names[n] if mesh.axis_names else f"axis {n}" for n in numbers]
+        return f"communication along {', '.join(names)}" if names else "communication"
+    is_uneven = figures.compute_seconds > _NOTABLE_EXTRA_COMPUTE * least_compute
+    return "compute, which it splits less well" if is_uneven else "compute"
+
+
+def _meshes(trials: Sequence[Trial], first: Figures) -> list[str]:
+    rows = [("mesh", "step", "compute", "waiting", "memory", "bound by")]
+    listed = [first, *(trial.figures for trial in trials[1:_MESHES_SHOWN])]
+    least = min(figures.compute_seconds for figures in listed)
+    for trial, figures in zip(trials, listed, strict=False):
+        step, compute = figures.seconds, figures.compute_seconds
+        times = map(format_seconds, (step, compute, max(step - compute, 0)))
+        memory, bound = format_bytes(figures.peak_bytes), _bound(trial.mesh, figures, least)
+        rows.append((format_shape(trial.mesh.shape), *times, memory, bound))
+    return _table(rows, (0, 5))
+
+
+def _setting(program: Program) -> str:
+    machine, limit, count = program.options.target, program.options.limit, program.devices
+    assert machine is not None and limit is not None
+    return f"{count} {machine.name} device{'s' * (count > 1)} of {format_bytes(limit)}"
+
+
+def explain_choice(program: Program, trials: Sequence[Trial], chosen: Figures) -> str:
+    name, shape = program.original.function.sym_name.data, format_shape(trials[0].mesh.shape)
+    title = f"@{name} on {_setting(program)} takes mesh {shape}. Estimates for each device:"
+    return "\n".join([title, *_meshes(trials, chosen)])
+
+
+def _largest_at_peak(program: Program, trial: Trial) -> list[str]:
+    solution = trial.solution
+    graph, held = solution.problem.graph, Counter[Value]()
+    live, drops = Footprint(graph, solution.assignment).within(program.options.limit or 0)
+    peak = int(live.argmax())
+    for value in graph.values:
+        usage = usage_of(value, solution.assignment)
+        held[value] = sum(size for size, a, b in usage.holdings if a <= peak <= b)
+        freed = (each for drop in usage.drops if drop in drops for each in drop.freed)
+        held[value] -= sum(size for size, a, b in freed if a <= peak <= b)
+    names, rows = value_names(program.original.function, "argument"), []
+    for value, size in (+held).most_common(_TENSORS_SHOWN):
+        assert value.producer is not None
+        ssa, op = value.ssa, value.producer.op
+        is_argument = isinstance(ssa, BlockArgument) and graph.root.values.get(ssa) is value
+        source = f"from {name_of(op)} at {place_of(op)}"
+        if is_argument and ssa.block is graph.root.function.body.block:
+            source = f"argument {names[ssa.index][0]!r}"
+        sharding = solution.assignment[value.producer].shardings[value.port]
+        rows.append((format_bytes(size), f"{ssa.type} as {sharding}", source))
+    return _table(rows, (1, 2))
+
+
+def explain_failure(program: Program, trials: Sequence[Trial], chosen: Figures, advice: str) -> str:
+    name, shape = program.original.function.sym_name.data, format_shape(trials[0].mesh.shape)
+    return "\n".join(
+        [
+            f"no plan that we found fits @{name} on {_setting(program)}: the least memory is "
+            f"{format_bytes(chosen.peak_bytes)}, on mesh {shape}; {advice}",
+            *_meshes(trials, chosen),
+            "The largest tensors at the peak, on one device:",
+            *_largest_at_peak(program, trials[0]),
+        ]
+    )

@@ -1,0 +1,100 @@
+"""The shardings of the arguments and results, as a plan file and as JAX's `PartitionSpec`s."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xdsl.dialects.func import FuncOp
+
+from mesh_dialect.analysis.donation import donated
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.interface import GlobalTensor, Interface
+from mesh_dialect.passes.annotate.naming import matches, value_names
+from mesh_dialect.passes.annotate.plan import SIDES
+from mesh_dialect.passes.autoshard.program import suits_callers
+from mesh_dialect.passes.solver.meshes import restate_on_mesh
+from mesh_dialect.sharding.mesh import Mesh
+from mesh_dialect.sharding.sharding import Sharding
+
+Spec = tuple[str | tuple[str, ...] | None, ...]
+"""The entries of a `PartitionSpec`."""
+
+
+def _toml(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+@dataclass(frozen=True)
+class Shardings:
+    function: FuncOp
+    """As the user wrote it."""
+    mesh: Mesh
+    interface: Interface
+    meshes: dict[str, Mesh]
+    """Those that the interface names."""
+
+    @property
+    def axis_names(self) -> tuple[str, ...]:
+        return self.mesh.axis_names or tuple(f"axis{n}" for n in range(self.mesh.rank))
+
+    def _tensors(self, side: str) -> Iterator[tuple[int, GlobalTensor]]:
+        listed = self.interface.arguments if side == "argument" else self.interface.results
+        return ((i, tensor) for i, tensor in enumerate(listed) if tensor is not None)
+
+    def specs(self, side: str) -> dict[int, Spec]:
+        """By position. Raises a MeshError where the user's own annotation is beyond JAX."""
+        specs = {}
+        for i, tensor in self._tensors(side):
+            own = self.meshes[tensor.placement.mesh]
+            sharding, holders = restate_on_mesh(self.mesh, own, tensor.placement.sharding)
+            if holders or sharding.partial or not suits_callers(self.mesh, sharding, tensor.shape):
+                message = f"no PartitionSpec says {tensor}, the annotation of {side} {i}"
+                raise MeshError(message, self.function)
+            specs[i] = self.spec_of(sharding)
+        return specs
+
+    def spec_of(self, sharding: Sharding) -> Spec:
+        split = (tuple(self.axis_names[axis.number] for axis in axes) for axes in sharding.split)
+        return tuple(names if len(names) > 1 else next(iter(names), None) for names in split)
+
+    def as_python(self) -> str:
+        lines = ["from jax.sharding import PartitionSpec as P", ""]
+        lines.append(f"MESH = {dict(zip(self.axis_names, self.mesh.static_shape, strict=True))!r}")
+        if self.mesh.device_ids:
+            lines.append(f"DEVICE_IDS = {self.mesh.device_ids!r}")
+        for side in SIDES:
+            names = value_names(self.function, side)
+            firsts = [own[0] for own in names]
+            lines.append(f"{side.upper()}S = {{")
+            for i, spec in self.specs(side).items():
+                name = names[i][0 if firsts.count(firsts[i]) == 1 else -1]
+                lines.append(f"    {name!r}: P({', '.join(map(repr, spec))}),")
+            lines.append("}")
+        return "\n".join(lines) + "\n"
+
+    def as_plan(self, mesh_name: str, stated: dict[str, set[int]]) -> str:
+        """It leaves out what the program has `stated` itself."""
+        mesh, ties = self.mesh, donated(self.function)
+        lines = [f"function = {_toml(self.function.sym_name.data)}", "", "[mesh]"]
+        fields = {"name": mesh_name, "shape": mesh.shape, "axis_names": mesh.axis_names}
+        fields |= {key: getattr(mesh, key) for key in ("device_ids", "bandwidths", "latencies")}
+        lines += (f"{key} = {_toml(value)}" for key, value in fields.items() if value)
+        for side in SIDES:
+            names = value_names(self.function, side)
+            for i, tensor in self._tensors(side):
+                if i in stated[side]:
+                    continue
+                name, sharding = names[i][0], tensor.placement.sharding
+                is_unique = sum(matches(name, own) for own in names) == 1
+                spec = [[] if axes is None else axes for axes in self.spec_of(sharding)]
+                if not mesh.axis_names:
+                    spec = [[a.number for a in axes] for axes in sharding.split]
+                lines += (
+                    "",
+                    f"[[{side}]]",
+                    f"name = {_toml(name)}" if is_unique else f"position = {i}",
+                )
+                lines.append(f"sharding = {_toml(spec)}")
+        if ties:
+            lines += "", "[[tie]]", f"argument = {[*ties]}", f"result = {[*ties.values()]}"
+        return "\n".join(lines) + "\n"

@@ -1,0 +1,230 @@
+"""The user's function, and copies of it on other meshes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+from math import prod
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from mesh_dialect.analysis.calls import callees_first, defined_functions, find_function
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.attributes import Placement, ShardingAttr
+from mesh_dialect.ir.interface import is_partitioned
+from mesh_dialect.ir.manual import BoundaryOp
+from mesh_dialect.ir.mesh_op import MeshOp
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.shardings import SHARDINGS
+from mesh_dialect.ir.symbols import find_mesh, symbol_names, symbols_used_by, unused_name
+from mesh_dialect.passes.autoshard.shapes import MeshShape, shape_of_mesh
+from mesh_dialect.passes.partition import PartitionPass
+from mesh_dialect.passes.solver.choices import Choice
+from mesh_dialect.passes.solver.costs import COLLECTIVE
+from mesh_dialect.passes.solver.functions import CallGraph
+from mesh_dialect.passes.solver.graph import Frame, Role
+from mesh_dialect.passes.solver.meshes import restate_on_mesh
+from mesh_dialect.passes.solver.problem import Problem, build_problem
+from mesh_dialect.passes.solver.search import Solution
+from mesh_dialect.passes.stage import SIMPLIFICATIONS
+from mesh_dialect.passes.support.importing import import_annotations
+from mesh_dialect.sharding.mesh import Mesh, Shape, format_shape, same_devices
+from mesh_dialect.sharding.sharding import Sharding, divides
+
+MESH_NAME = "mesh"
+_AXIS_NAMES = "xyz"
+
+
+def _payload_ops(entry: FuncOp) -> Iterator[Operation]:
+    ops = (op for function in callees_first(entry) for op in function.walk())
+    return (op for op in ops if not isinstance(op, ShardOp))
+
+
+def _defined(op: Operation) -> list[SSAValue]:
+    return [*op.results, *(a for region in op.regions for b in region.blocks for a in b.args)]
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A module that may be changed."""
+
+    module: ModuleOp
+    function: FuncOp
+    origins: dict[SSAValue, SSAValue]
+    """For a value that the user wrote: that value in the user's module."""
+
+    @staticmethod
+    def of(function: FuncOp, original: FuncOp | None = None) -> "Copy":
+        """`original` is the user's, where that is another lowering of the same program."""
+        module, original = function.parent_op(), original or function
+        assert isinstance(module, ModuleOp)
+        own, theirs = ([*_payload_ops(each)] for each in (function, original))
+        if [op.name for op in own] != [op.name for op in theirs]:
+            own, theirs = [function], [original]
+        pairs = (
+            zip(_defined(a), _defined(b), strict=False) for a, b in zip(own, theirs, strict=True)
+        )
+        return Copy(module, function, dict(chain.from_iterable(pairs)))
+
+    def cloned(self) -> "Copy":
+        copies: dict[SSAValue, SSAValue] = {}
+        module = self.module.clone(copies)
+        origins = {new: self.origins[old] for old, new in copies.items() if old in self.origins}
+        return Copy(module, find_function(module, self.function.sym_name.data), origins)
+
+    def prepared(self) -> "Copy":
+        """A clone of the function and its callees alone, as the solver reads them."""
+        copy = self.cloned()
+        functions, pending = defined_functions(copy.module), [copy.function.sym_name.data]
+        while pending:
+            if function := functions.pop(pending.pop(), None):
+                pending += symbols_used_by(function)
+        for op in [
+            *functions.values(),
+            *(op for op in copy.module.ops if isinstance(op, ModuleOp)),
+        ]:
+            Rewriter.erase_op(op)
+        copy.function.sym_visibility = None
+        import_annotations(Context(), copy.module)
+        for simplify in SIMPLIFICATIONS:
+            simplify(callees_first(copy.function)[::-1])
+        return copy
+
+    def declare(self, mesh: Mesh) -> MeshOp:
+        """Unless the module has that mesh already."""
+        declared = (op for op in self.module.ops if isinstance(op, MeshOp))
+        if (declaration := next((op for op in declared if op.value == mesh), None)) is None:
+            declaration = MeshOp(unused_name(MESH_NAME, symbol_names(self.module)), mesh)
+            declaration.location = self.function.location
+            Rewriter.insert_op(declaration, InsertPoint.at_start(self.module.body.block))
+        return declaration
+
+    def annotations(self) -> list[ShardOp]:
+        ops = (op for function in callees_first(self.function) for op in function.walk())
+        return [op for op in ops if isinstance(op, ShardOp)]
+
+    def move_to(self, mesh: Mesh) -> MeshOp:
+        """States the annotations on `mesh`, where that can give each device the same tile."""
+        name = (declaration := self.declare(mesh)).sym_name.data
+        for op in self.annotations():
+            old = find_mesh(op, op.placement.mesh)
+            sharding, holders = restate_on_mesh(mesh, old, op.placement.sharding)
+            if holders is None and op.placement.mesh != name:
+                op.shard = ShardingAttr.of(Placement(name, sharding))
+        return declaration
+
+    def placements(self, solution: Solution) -> dict[SSAValue, Placement]:
+        """Of the user's values. One in a function that is split in several ways has none."""
+
+        def frames(frame: Frame) -> Iterator[Frame]:
+            yield frame
+            for callee in frame.callees.values():
+                yield from frames(callee)
+
+        found: dict[SSAValue, set[Placement]] = {}
+        for frame in frames(solution.problem.graph.root):
+            for ssa, value in frame.values.items():
+                if value.producer and ssa in self.origins:
+                    placement = solution.placement(value.producer, value.port)
+                    found.setdefault(self.origins[ssa], set()).add(placement)
+        return {value: own.pop() for value, own in found.items() if len(own) == 1}
+
+
+def suits_callers(mesh: Mesh, sharding: Sharding, shape: Shape) -> bool:
+    """Whether it has whole axes, as plans and `PartitionSpec`s name them, that divide `shape`."""
+    cuts = zip(sharding.split, shape, strict=False)
+    return not any(axis.size for axis in sharding.axes) and all(divides(mesh, *cut) for cut in cuts)
+
+
+def _smaller_tiles_first(choice: Choice) -> int:
+    """Only breaks ties: slicing is free, so an argument could always arrive replicated."""
+    return choice.signature.ports[-1].tile_bytes(choice.ids[-1]) * COLLECTIVE
+
+
+class Program:
+    """`function` has our own annotations, if any. `is_even` bars padded arguments and results."""
+
+    def __init__(
+        self,
+        function: FuncOp,
+        devices: int | None,
+        options: PartitionPass,
+        is_even: bool,
+        keeps_mesh: bool = False,
+    ) -> None:
+        if is_partitioned(function) or SHARDINGS in function.attributes:
+            name = function.sym_name.data
+            raise MeshError(f"@{name} is already partitioned; give the original", function)
+        self.original, self.options, self.is_even = Copy.of(function), options, is_even
+        self.base = self.original.prepared()
+        CallGraph(self.base.module).roots()  # It refuses per-device code.
+        ops = [op for f in callees_first(self.base.function) for op in f.walk()]
+        naming = [op for op in ops if isinstance(op, ShardOp | BoundaryOp)]
+        self._claims = {
+            (find_mesh(op, op.shard.placement.mesh), op.shard.placement.sharding): op
+            for op in naming
+        }
+        self.given = self._given_mesh(devices)
+        """The mesh that the user's annotations name."""
+        self.devices = self.given.size if self.given else devices or 1
+        self.is_mesh_fixed = self.given is not None and (
+            keeps_mesh
+            or bool(self.given.bandwidths or self.given.latencies)
+            or any(isinstance(op, BoundaryOp) for op in naming)
+        )
+
+    def _given_mesh(self, devices: int | None) -> Mesh | None:
+        first = None
+        for (mesh, _), op in self._claims.items():
+            name, first = f"@{op.shard.placement.mesh}", first or mesh
+            if not mesh.is_static:
+                raise MeshError(f"cannot estimate a step on {name}, whose shape has a `?`", op)
+            if not same_devices(mesh, first):
+                message = f"{name} has other devices than an earlier annotation's mesh"
+                raise MeshError(f"{message}; mesh-autoshard does not plan stages", op)
+            if devices not in (None, mesh.size):
+                raise MeshError(
+                    f"devices is {devices}, but this annotation is on {name}, which has the "
+                    f"{mesh.size} devices of {format_shape(mesh.shape)}; change one of them",
+                    op,
+                )
+        if first is None and devices is None:
+            raise MeshError("give the number of devices, as in devices=8", self.original.function)
+        return first
+
+    def mesh_of(self, shape: MeshShape) -> Mesh | None:
+        """None if the user's annotations cannot be stated with whole axes of that shape."""
+        if self.given is None:
+            return Mesh(shape, axis_names=_AXIS_NAMES[: len(shape)])
+        if prod(shape) == 1 or shape == shape_of_mesh(self.given):
+            return self.given
+        mesh = Mesh(shape, self.given.device_ids, _AXIS_NAMES[: len(shape)])
+        restated = (restate_on_mesh(mesh, *claim) for claim in self._claims)
+        is_exact = all(not moved and not any(a.size for a in s.axes) for s, moved in restated)
+        return mesh if is_exact and not self.is_mesh_fixed else None
+
+    def grown(self, mesh: Mesh, larger: Mesh) -> "Program":
+        """With the user's annotations on the same axes, which are longer now."""
+        declaration = (copy := self.original.cloned()).move_to(mesh)
+        Rewriter.replace_op(declaration, MeshOp(declaration.sym_name.data, larger))
+        return Program(copy.function, larger.size, self.options, self.is_even)
+
+    def _suits_callers(self, choice: Choice) -> bool:
+        shape = choice.signature.ports[-1].shape if self.is_even else ()
+        return suits_callers(choice.signature.mesh, choice.shardings[-1], shape)
+
+    def problem(self, copy: Copy, declaration: MeshOp, limit: int | None) -> Problem:
+        options = self.options.for_solver._replace(
+            mesh=declaration, memory_limit=limit, is_rough=True
+        )
+        problem = build_problem(CallGraph(copy.module), copy.function, options)
+        for node in problem.graph.nodes:
+            if node.role in (Role.ARGUMENT, Role.RESULT) and node.fixed is None:
+                node.constrain(self._suits_callers)
+                node.kernel_cost = node.kernel_cost or _smaller_tiles_first
+                if not node.allows(problem.propagated[node]):
+                    problem.propagated[node] = node.signature.replicated
+        return problem

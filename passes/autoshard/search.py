@@ -1,0 +1,158 @@
+"""The search over meshes. Each further axis starts from the best plan that has one axis fewer."""
+
+from collections.abc import Iterable
+
+from mesh_dialect.passes.autoshard import tuning
+from mesh_dialect.passes.autoshard.program import Program
+from mesh_dialect.passes.autoshard.shapes import (
+    MeshShape,
+    neighbours,
+    refinements,
+    shape_of_mesh,
+    shapes_of_rank,
+)
+from mesh_dialect.passes.autoshard.trials import Attempt, Trial, solver_rank
+from mesh_dialect.progress import Progress
+from mesh_dialect.sharding.mesh import Mesh, format_shape
+from mesh_dialect.units import format_bytes, format_seconds
+
+
+def _preference(trial: Trial) -> tuple[int, float]:
+    """The user's own mesh wins a close race, and else the one with fewer axes."""
+    excess, seconds = trial.figures.rank
+    axes = 0 if trial.is_given else len(shape_of_mesh(trial.mesh))
+    return excess, seconds * (1 + tuning.WORTH_AN_AXIS * axes)
+
+
+def best_meshes(program: Program) -> list[Trial]:
+    """A trial for each mesh that was solved, the best first."""
+    return _Search(program).run()
+
+
+class _Search:
+    def __init__(self, program: Program) -> None:
+        self.program, self.budget = program, tuning.SEARCH_BUDGET
+        self.trials: dict[Mesh, Trial] = {}
+        self.ops = 0
+
+    def run(self) -> list[Trial]:
+        given = self.program.given
+        for rank in range(1, tuning.MOST_AXES + 1):
+            self._search_rank(rank)
+        if given and given not in self.trials:
+            self._solve(Attempt(self.program, given))
+        if self.ops <= tuning.MOST_OPS_TO_POLISH:
+            for trial in self._ranked()[: tuning.POLISHED_MESHES]:
+                self._solve(Attempt(self.program, trial.mesh, is_thorough=True), [trial])
+        self._mirror(self._ranked()[0])
+        return self._ranked()
+
+    def _mirror(self, best: Trial) -> None:
+        """Swapping two axes may cost the same, and yet overlap better."""
+        if len(set(shape := shape_of_mesh(best.mesh))) < len(shape):
+            (attempt := Attempt(self.program, best.mesh)).start_from([best], skipped=1)
+            own = solver_rank(best.solution.problem, best.solution.assignment)
+            if attempt.rank and attempt.rank <= (own[0], own[1] * (1 + tuning.WORTH_AN_AXIS)):
+                self._solve(attempt)
+
+    def _ranked(self) -> list[Trial]:
+        return sorted(self.trials.values(), key=_preference)
+
+    def _meshes(self, shapes: Iterable[MeshShape]) -> list[Mesh]:
+        meshes = filter(None, map(self.program.mesh_of, shapes))
+        return [mesh for mesh in meshes if mesh not in self.trials]
+
+    def _effort(self, rank: int) -> int:
+        return (self.ops + tuning.SETUP_OPS) * tuning.GROWTH_PER_AXIS ** (rank - 1)
+
+    def _can_afford(self, rank: int) -> bool:
+        return self._effort(rank) <= self.budget or bool(self._ranked()[0].figures.excess_bytes)
+
+    def _search_rank(self, rank: int) -> None:
+        meshes = self._meshes(shapes_of_rank(self.program.devices, rank))
+        if not self.trials:  # The user's own mesh, if no coarser one can hold the annotations.
+            for mesh in sorted(meshes, key=lambda mesh: mesh != self.program.given)[:1]:
+                self._solve(Attempt(self.program, mesh))
+        if not (meshes := [mesh for mesh in meshes if mesh not in self.trials]):
+            return
+        best, machine = self._ranked()[0], self.program.options.target
+        assert machine is not None
+        shape, is_small = (
+            shape_of_mesh(best.mesh),
+            len(meshes) * self._effort(rank) <= tuning.SMALL_BUDGET,
+        )
+        # If the last axis did not pay, the next is not likely to.
+        probes = self._meshes(refinements(shape, machine)) if len(shape) == rank - 1 else []
+        for mesh in dict.fromkeys(probes + meshes * is_small):
+            if is_small or self._can_afford(rank):
+                self._solve(Attempt(self.program, mesh), self._starts(rank))
+        self._climb(rank)
+
+    def _starts(self, rank: int) -> list[Trial]:
+        """The best plan of this rank, and the best of a lower one."""
+        by_rank = {min(rank - len(shape_of_mesh(t.mesh)), 1): t for t in self._ranked()[::-1]}
+        return list(by_rank.values())
+
+    def _climb(self, rank: int) -> None:
+        """While the best plan is cheaper on a mesh like its own, that mesh is solved."""
+        while (
+            self._can_afford(rank)
+            and len(shape := shape_of_mesh((best := self._ranked()[0]).mesh)) == rank
+        ):
+            meshes = self._meshes(own for own in neighbours(shape) if 1 not in own)
+            attempts = [Attempt(self.program, mesh) for mesh in meshes]
+            for attempt in attempts:
+                attempt.start_from([best])
+            if not (nearby := min(attempts, key=lambda each: each.rank or (), default=None)):
+                return
+            assert nearby.rank is not None
+            if nearby.rank >= solver_rank(best.solution.problem, best.solution.assignment):
+                return
+            self._solve(nearby)
+            if self._ranked()[0] is best:
+                return
+
+    def _solve(self, attempt: Attempt, starts: Iterable[Trial] = ()) -> None:
+        mesh, text = attempt.mesh, f"solving mesh {format_shape(attempt.mesh.shape)}"
+        if self.trials and not (best := self._ranked()[0]).figures.excess_bytes:
+            seconds = format_seconds(best.figures.seconds)
+            text += f"; the best so far is {format_shape(best.mesh.shape)}, at {seconds}"
+        Progress.say(text)
+        attempt.start_from(starts)
+        self.ops, trial = len(attempt.problem.graph.nodes), attempt.solved()
+        self.budget -= self._effort(max(len(shape_of_mesh(mesh)), 1))
+        self.trials[mesh] = min(trial, self.trials.get(mesh, trial), key=_preference)
+
+
+def _doubled(mesh: Mesh, times: int) -> list[Mesh]:
+    """In each of its axes."""
+    shapes = (
+        [size << times * (n == number) for n, size in enumerate(mesh.static_shape)]
+        for number, own in enumerate(mesh.static_shape)
+        if own > 1 or mesh.size == 1
+    )
+    return [Mesh(shape, axis_names=mesh.axis_names) for shape in shapes]
+
+
+def devices_that_would_do(program: Program, trial: Trial) -> str:
+    """Advice, from solving on twice the devices until the plan fits or stops shrinking."""
+    if program.is_mesh_fixed:
+        return "the program fixes its mesh, so more devices were not tried"
+    while (figures := trial.figures).excess_bytes:
+        # Memory shrinks no faster than the devices grow.
+        shortfall = figures.peak_bytes // (figures.peak_bytes - figures.excess_bytes)
+        times = max(shortfall.bit_length() - 1, 1)
+        if trial.mesh.size << times > tuning.MOST_DEVICES_TO_ADVISE:
+            break
+        Progress.say(f"nothing fits; trying {trial.mesh.size << times} devices")
+        attempts = [Attempt(program.grown(trial.mesh, m), m) for m in _doubled(trial.mesh, times)]
+        for attempt in attempts:
+            attempt.start_from([trial])
+        attempt = min(attempts, key=lambda each: each.rank or ())
+        program, trial = attempt.program, attempt.solved()
+        if trial.figures.peak_bytes > figures.peak_bytes * tuning.STILL_SHRINKING:
+            break
+    needs = f"{format_bytes(trial.figures.peak_bytes)} each"
+    if trial.figures.excess_bytes:
+        return f"more devices do not seem to help, since {trial.mesh.size} still need {needs}"
+    return f"{trial.mesh.size} devices would do, with {needs}"

@@ -1,0 +1,24 @@
+"""How far `mesh-autoshard` looks. Budgets count ops, so that results are deterministic."""
+
+MOST_AXES = 3
+WORTH_AN_AXIS = 0.003
+"""The share of the step time that a further mesh axis must save, since it is more to read."""
+GROWTH_PER_AXIS = 3
+"""How many times longer the solver takes with each further axis."""
+SETUP_OPS = 100
+"""What a mesh costs the solver apart from the program's ops."""
+SMALL_BUDGET = 9_000
+"""All meshes of a rank are solved if their ops, grown by the axes, are no more than this."""
+SEARCH_BUDGET = 22_000
+"""Otherwise the search ends after so many, once it has a plan that fits."""
+AXIS_MAPS = 2
+"""The ways in which a plan's axes are tried on another mesh."""
+MOST_OPS_TO_POLISH, POLISHED_MESHES = 400, 2
+"""In a program of up to so many ops, the best few meshes get the solver's whole search."""
+SAME_TIME = 1.001
+"""Partitioning the annotated program may take this many times the step time that was found."""
+ANNOTATIONS_BY_ROUND = (1, 4, 16, None)
+"""How many more tensors inside get an annotation while it takes longer. None is all that differ."""
+MOST_DEVICES_TO_ADVISE = 1 << 16
+STILL_SHRINKING = 0.95
+"""Where nothing fits, the devices are doubled while that takes the memory below this share."""
