@@ -326,9 +326,9 @@ class GraphReader:
             if is_tensor(ssa):
                 value = values[port] = self._value(frame, ssa, op)
                 depth, is_constant = max(depth, value.depth + 1), is_constant and not value.producer
-        splat = rule.splat
-        if rule.repeats in values:
-            splat = instance.splat(op, {rule.repeats: values[rule.repeats].splat})
+        splat, source = rule.splat, rule.repeats
+        if source is not None and source in values:
+            splat = instance.splat(op, {source: values[source].splat})
         if (
             is_constant
             and len(op.results) == 1
