@@ -14,6 +14,7 @@ from mesh_dialect.analysis.fusion import Fusion, Role
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.descriptions.movement import Gather, Scatter, Slice, Update
 from mesh_dialect.ir.collectives import AllSliceOp
+from mesh_dialect.ir.types import shape_of
 
 
 @dataclass
@@ -60,6 +61,8 @@ class Kernels:
                 continue
             if root is op and fusion.only_points(op) and (is_free or op not in kernels):
                 continue
+            if is_free and not shape_of(op.results[0]) and fusion.only_points(root):
+                continue  # An offset is no work.
             kernel = kernels[root]
             if isinstance(description, Update | Scatter):
                 target = fusion.updated_operand(op)
