@@ -85,7 +85,7 @@ def test_jits_own_shardings_make_stages_and_keys_cross():
         key, own = jax.random.split(key)
         return w + jax.random.uniform(own, w.shape), key
 
-    single = jax.sharding.SingleDeviceSharding(jax.devices()[7])
+    single = jax.device_put(0, jax.devices()[7]).sharding
     arguments = W, jax.random.key(3)
     function = partition_jit(
         noisy,

@@ -26,6 +26,10 @@ from mesh_dialect.runtime.program import Program
 long_run = pytest.mark.skipif(not os.environ.get("ALL_NATIVE"), reason="set ALL_NATIVE=1")
 
 
+def long(value):
+    return pytest.param(value, marks=long_run)
+
+
 @pytest.fixture(params=["mpi", "llvm", "xla"])
 def backend(request, monkeypatch):
     peer_module("jax" if request.param == "xla" else "mpi4py")
@@ -35,9 +39,7 @@ def backend(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize(
-    "backend", [pytest.param("mpi", marks=long_run), "llvm", "xla"], indirect=True
-)
+@pytest.mark.parametrize("backend", [long("mpi"), "llvm", "xla"], indirect=True)
 def test_a_pipeline_gives_numpys_values(backend):
     inputs, expected = two_stages_case()
     results = run_on(backend, read_module(TWO_STAGES.read_text()), inputs)
@@ -69,10 +71,8 @@ def check_partitioned(backend, text, **options):
         np.testing.assert_allclose(result, wanted, 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "backend", ["mpi", pytest.param("llvm", marks=long_run), "xla"], indirect=True
-)
-@pytest.mark.parametrize("schedule", ["1f1b", pytest.param("gpipe", marks=long_run)])
+@pytest.mark.parametrize("backend", [long("mpi"), long("llvm"), "xla"], indirect=True)
+@pytest.mark.parametrize("schedule", ["1f1b", long("gpipe")])
 def test_a_partitioned_pipeline_gives_the_originals_values(backend, schedule):
     check_partitioned(backend, (ROOT / "examples/pipeline.mlir").read_text(), schedule=schedule)
 

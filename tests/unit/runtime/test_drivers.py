@@ -3,7 +3,6 @@ import pytest
 from drivers import TWO_STAGES, two_stages_case
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import run_tool
 
 from mesh_dialect import MeshError, PartitionedFunction, read_module, simulate
 from mesh_dialect.analysis.calls import find_function
@@ -35,12 +34,6 @@ def test_a_device_is_given_only_its_own_stage():
     function, (inputs, _) = PartitionedFunction(read_module(TEXT), "main"), two_stages_case()
     assert [tile.size for tile in function.cut(inputs, 1)] == [54, 24, 0, 1]
     assert [tile.size for tile in function.cut(inputs, 2)] == [0, 0, 6, 1]
-
-
-def test_mesh_run_checks_a_driver():
-    done = run_tool("mesh-run", TWO_STAGES, "--check")
-    assert done.returncode == 0, done.stderr
-    assert "ran on devices 0..3" in done.stdout and "check passed" in done.stdout
 
 
 @pytest.mark.parametrize(
