@@ -27,9 +27,10 @@ from mesh_dialect.rules.rows import Frame, Run, spaced
 from mesh_dialect.rules.rule import ALL_KINDS, MOVES_DATA, Linear, Rule, Send, Split
 from mesh_dialect.sharding.mesh import Axes
 
-_FEW_ROWS = 32
+_FEW_ROWS = range(3, 33)
 """One of so few rows, like a pipeline's stage, can cost as much to send as all tiles to reshard.
-It is broadcast. One of more stays a selection, which may join other partial values for free."""
+It is broadcast. One of more stays a selection, which may join other partial values for free, and
+so does one of two, whose reduction costs no more."""
 
 
 def _known(number: Number) -> int | None:
@@ -204,8 +205,7 @@ def slice_(op: Operation, movement: Slice) -> Rule:
             shifted[d] = Run(range(size), spaced(start, size))
     halo = _halo(op, 0, shifted, kept)
     has_holder = bool(looked_up) and all(
-        ranges[d][0] is not None and ranges[d][1] == 1 and (shape[d] or 0) <= _FEW_ROWS
-        for d in looked_up
+        ranges[d][0] is not None and ranges[d][1] == 1 and shape[d] in _FEW_ROWS for d in looked_up
     )
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:

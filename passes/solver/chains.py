@@ -15,7 +15,16 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.descriptions.arithmetic import Window
 from mesh_dialect.descriptions.control import Use
-from mesh_dialect.descriptions.movement import Concat, Gather, Movement, Pad, Scatter, Slice, Update
+from mesh_dialect.descriptions.movement import (
+    Concat,
+    Gather,
+    Movement,
+    Pad,
+    Reverse,
+    Scatter,
+    Slice,
+    Update,
+)
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.linalg.structured import indexing_maps
 from mesh_dialect.ir.regions import captured_values
@@ -117,6 +126,17 @@ def _lines_up(reading: Reading) -> bool:
     return False
 
 
+def _covers_its_input(rule: Rule, window: Operation) -> bool:
+    """A window on a small part of a tensor is better off with tiles of that part."""
+    return all(
+        along.size < 2 * (shape_of(window.operands[0])[along.dimension] or 0)
+        or all(_is_large(runs[i].source, along.size) for runs in halo.reads)
+        for halo in rule.exchanges
+        if isinstance(halo, Halo)
+        for i, along in enumerate(halo.dimensions)
+    )
+
+
 class ChainFinder:
     """For one block. A movement or a splat that others use too is copied into the chain."""
 
@@ -169,8 +189,10 @@ class ChainFinder:
             if op is not start and not self._is_uniform(op):
                 if (layers := self.layers(op) if op in self.shifted else None) is None:
                     continue
+                is_alone = op.results[0].uses.get_length() == len(uses[op])
+                if not is_alone and isinstance(describe(op), Reverse):
+                    continue  # A copy would send every tile a second time.
                 if layers.is_pointwise:
-                    is_alone = op.results[0].uses.get_length() == len(uses[op])
                     if not (op in pointwise and is_alone and computing >= dict(uses[op]).keys()):
                         continue
                     computing.add(op)
@@ -263,10 +285,8 @@ class ChainFinder:
             return pool_gradient_rule(window, chain, crops), ports
         description = describe(window)
         assert isinstance(description, Window)
-        pairs = zip(shape_of(inputs[0]), shape_of(window.operands[0]), strict=True)
-        if description.encode is None or any((old or 0) >= 2 * (new or 0) for old, new in pairs):
-            return None, ports
-        return window_rule(window, description, chain), ports
+        rule = window_rule(window, description, chain) if description.encode else None
+        return rule if rule and _covers_its_input(rule, window) else None, ports
 
     def _own(self, found: _Found) -> bool:
         """Copies the ops that others use too. Returns whether there were any."""

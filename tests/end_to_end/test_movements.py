@@ -63,7 +63,9 @@ def test_a_generated_program_gives_jaxs_values_at_the_solvers_price(seed):
         assert_same_values(run.results, quickly(*inputs), 1e-4)
     except AssertionError:  # XLA gets some of these wrong when it compiles them as a whole.
         assert_same_values(run.results, function(*map(jnp.asarray, inputs)), 1e-4)
-    assert price_of(solution) == pytest.approx(float(run.bytes_sent), abs=0.01)
+    price, sent = price_of(solution), pytest.approx(float(run.bytes_sent), abs=0.01)
+    # If all windows fall into holes, the image's reshard is priced and then erased.
+    assert price == sent or (price > run.bytes_sent and not np.any(run.results[0]))
     if text:
         assert summarize(staged(text), "main").bytes_sent <= run.bytes_sent
 
@@ -168,6 +170,11 @@ def test_the_gradient_of_an_update_gathers_nothing(rows, dimension):
     split = jax.NamedSharding(mesh, jax.P(*[None] * dimension, "x"))
     _, collectives = split_along(jax.grad(loss), [normal(40, 7, 4)], dimension, 4, split)
     assert set(collectives) <= {"shift"}
+
+
+@pytest.mark.parametrize(("seed", "xlas_bytes"), [(259, 936), (264, 1616)])
+def test_a_window_takes_a_strided_slice_and_a_shared_reverse_runs_once(seed, xlas_bytes):
+    assert checked(program(seed).text).bytes_sent <= xlas_bytes
 
 
 @pytest.mark.parametrize("size", [40, 37])

@@ -28,7 +28,8 @@ func.func @main(%a: {ROWS}, %b: {ROW}) -> {ROW} {{
   %zero = arith.constant dense<0.0> : {ROW}
   %c = arith.constant dense<{constant:e}> : {ROW}
   %sum = linalg.reduce {{ arith.addf }} ins(%rows : {ROWS}) outs(%zero : {ROW}) dimensions = [0]
-  %row = tensor.extract_slice %rows[5, 0] [1, 2] [1, 1] : {ROWS} to {ROW}
+  %five = arith.constant 5 : index
+  %row = tensor.extract_slice %rows[%five, 0] [1, 2] [1, 1] : {ROWS} to {ROW}
   %0 = {op}
   %1 = mesh.shard %0 to <@m, [[]], partial = sum[0]> : {ROW}
   return %1 : {ROW}
