@@ -140,7 +140,7 @@ def _levels(tables: list[_Table]) -> Iterator[Level]:
 def _fields(name: str, top: _Table) -> Fields:
     top.allow(
         *("memory", "memory_bandwidth", "memory_efficiency", "matrix_flops", "matrix_efficiency"),
-        *("vector_flops", "kernel_latency", "overlap", "links"),
+        *("vector_flops", "kernel_latency", "overlap", "matrix_overlap", "links"),
     )
     (rates,) = top.tables("matrix_flops", "[matrix_flops]")
     for key in rates.entries:
@@ -160,6 +160,7 @@ def _fields(name: str, top: _Table) -> Fields:
         "links": tuple(_levels(top.tables("links", "[[links]]"))),
         "kernel_latency": top.get("kernel_latency", _seconds, 0.0),
         "overlap": top.get("overlap", _within(0, 1), 0.0),
+        "matrix_overlap": top.get("matrix_overlap", _within(0, 1), 0.0),
     }
 
 

@@ -27,6 +27,8 @@ class Machine:
     """Seconds that any kernel or collective takes to start."""
     overlap: float = 0.0
     """The share of a collective's time in which the device can run kernels that do not need it."""
+    matrix_overlap: float = 0.0
+    """The share of a dot's other work, such as its loads, that can run beside its matrix FLOPs."""
 
     @staticmethod
     def load(source: str | os.PathLike[str]) -> Machine:
@@ -51,7 +53,7 @@ class Machine:
             return 0.0
         vector = max(vector_flops / self.vector_flops, bytes_moved / self.memory_bandwidth)
         matrix = matrix_flops / self.matrix_rate(element_name) if matrix_flops else 0.0
-        return self.kernel_latency + matrix + vector
+        return self.kernel_latency + matrix + vector - self.matrix_overlap * min(matrix, vector)
 
     def link(self, mesh: Mesh, axes: Iterable[Axis | int], collective: str = "all_reduce") -> Link:
         """For a collective over `axes` of `mesh`, whose device ids say where each device sits."""

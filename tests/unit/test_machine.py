@@ -51,6 +51,13 @@ def test_a_kernel_pays_for_its_start_its_flops_and_its_bytes(load):
     assert machine.kernel_seconds(0, 0, "f32", 0) == 0
 
 
+def test_a_dots_loads_can_hide_behind_its_flops(load):
+    machine = load("matrix_overlap = 0.75\n" + NODES)
+    one_second = machine.memory_bandwidth
+    assert machine.kernel_seconds(2e14, 0, "bf16", one_second) == pytest.approx(2.25 + 2e-6)
+    assert machine.kernel_seconds(1e14, 0, "bf16", 2 * one_second) == pytest.approx(2.25 + 2e-6)
+
+
 @pytest.mark.parametrize(
     "mesh, axes, collective, gigabytes, microseconds",
     [
