@@ -4,8 +4,10 @@ As in XLA, a fused tensor takes no memory but keeps alive what it is computed fr
 overwrite an operand that nothing reads later, and an argument stays unless it is donated.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -13,9 +15,14 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from mesh_dialect.analysis.calls import callee_of, callees_first
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.fusion import Fusion, forwarded
+from mesh_dialect.analysis.pipeline import Stage, pipeline_of
+from mesh_dialect.analysis.pipeline_memory import StageMemory, memory_by_stage
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.analysis.trips import unchanged_carry
 from mesh_dialect.descriptions.control import CONTROL_FLOW, is_control_flow
+
+_DEEPEST_EXACT_CALL = 4
+"""Each level may walk a callee again. Deeper calls, and so recursive ones, keep an upper bound."""
 
 
 @dataclass
@@ -46,10 +53,12 @@ class Liveness:
 
         Unless `compiled`, every op writes new buffers, as in an interpreter.
         """
-        self.fusion = Fusion()
+        self.fusion, self.pipeline_of = Fusion(), cache(pipeline_of)
         self._size_of, self._compiled, self._scratch_of = size_of, compiled, scratch_of
-        self._entries: dict[FuncOp, _Usage] = {}
+        self._entries: dict[tuple[FuncOp, frozenset[int]], _Usage] = {}
+        self._drivers: dict[FuncOp, dict[Stage, StageMemory]] = {}
         self._callees: dict[FuncOp, _Usage] = {}
+        self._depth = 0
         self._sizes: dict[int, tuple[int, Attribute]] = {}
 
     def _size(self, value: SSAValue) -> int:
@@ -64,21 +73,40 @@ class Liveness:
         return sum(map(self._size, values))
 
     def live_bytes(self, function: FuncOp) -> dict[Operation, int]:
-        return dict(reversed(self._of(function).live.items()))
+        """The most held while each op runs, in program order. A driver has `stages` instead."""
+        return dict(reversed(self._of(function, frozenset(donated(function))).live.items()))
 
     def peak_bytes(self, function: FuncOp) -> int:
-        return self._of(function).peak
+        if fullest := self.fullest_stage(function):
+            return fullest.peak_bytes
+        return self._of(function, frozenset(donated(function))).peak
 
-    def _of(self, entry: FuncOp) -> _Usage:
-        if entry not in self._entries:
+    def stages(self, function: FuncOp) -> dict[Stage, StageMemory]:
+        """Empty unless `function` is a driver."""
+        if function not in self._drivers:
+            pipeline = self.pipeline_of(function)
+            self._drivers[function] = (
+                memory_by_stage(pipeline, cache(self._task)) if pipeline else {}
+            )
+        return self._drivers[function]
+
+    def fullest_stage(self, function: FuncOp) -> StageMemory | None:
+        return max(self.stages(function).values(), key=lambda own: own.peak_bytes, default=None)
+
+    def _task(self, task: FuncOp, given_up: frozenset[int]) -> tuple[Operation, int]:
+        usage = self._of(task, given_up)
+        return max(reversed(usage.live), key=usage.live.__getitem__), usage.peak
+
+    def _of(self, entry: FuncOp, given_up: frozenset[int]) -> _Usage:
+        if (entry, given_up) not in self._entries:
             for function in callees_first(entry, self._callees):
                 if function is not entry:
                     self._callees[function] = self._blocks(list(function.body.blocks))
-            blocks, given_up = list(entry.body.blocks), donated(entry)
+            blocks = list(entry.body.blocks)
             arguments = blocks[0].args if blocks and self._compiled else ()
             kept = {argument for argument in arguments if argument.index not in given_up}
-            self._entries[entry] = self._blocks(blocks, kept)
-        return self._entries[entry]
+            self._entries[entry, given_up] = self._blocks(blocks, kept)
+        return self._entries[entry, given_up]
 
     def _overwritten(self, op: Operation, dying: set[SSAValue]) -> int:
         """The bytes of a result that takes the place of a buffer which `op` is the last to read."""
@@ -144,6 +172,8 @@ class Liveness:
                 elif (called := callee_of(op)) and (callee := self._callees.get(called)):
                     # Both bound it from above: the operands are kept, or the callee has copies.
                     live = max(held, min(held + callee.temporaries, after + callee.peak))
+                    if live > usage.peak:
+                        live = min(live, held + self._growth(op, called, last_uses))
                 usage.live[op] = live
                 usage.peak = max(usage.peak, live)
                 usage.temporaries = max(usage.temporaries, live - held_arguments)
@@ -151,13 +181,19 @@ class Liveness:
                 held -= self._total(alive.intersection(block.args))
         return usage
 
+    def _growth(self, call: Operation, callee: FuncOp, dying: set[SSAValue]) -> int:
+        """What a call adds at its peak, if it may overwrite some operands and must keep others."""
+        reads = Counter(call.operands)
+        given_up = frozenset(n for n, v in enumerate(call.operands) if v in dying and reads[v] < 2)
+        if not (given_up and self._compiled) or self._depth >= _DEEPEST_EXACT_CALL:
+            return self._callees[callee].temporaries
+        self._depth += 1
+        peak = self._of(callee, given_up).peak
+        self._depth -= 1
+        return max(peak - self._total(callee.args), 0)
+
     def _is_free(self, op: Operation) -> bool:
         return self._compiled and self.fusion.is_free(op)
-
-
-def live_bytes(function: FuncOp) -> dict[Operation, int]:
-    """The most bytes held while each op runs, in program order, loop bodies and branches too."""
-    return Liveness().live_bytes(function)
 
 
 def peak_bytes(function: FuncOp) -> int:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 
 from mesh_dialect.analysis.calls import callee_of, reachable_ops
 from mesh_dialect.analysis.counters import Number, evaluate
@@ -25,6 +25,9 @@ from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of, is_tensor, known_product, shape_of
 from mesh_dialect.limits import MAX_OPS_THROUGH_CALLS
 from mesh_dialect.sharding.mesh import Mesh, same_devices
+
+_FEWEST_FOLDED_TRIPS = 64
+"""Fewer cost little, and can be drawn one by one."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -83,6 +86,16 @@ def access_of(step: Step) -> Access:
     return Access((step.result,), ())
 
 
+class Fold(NamedTuple):
+    """The steps from `start` to `stop` are one trip of a loop, and stand for `trips` like it."""
+
+    start: int
+    stop: int
+    trips: int
+    successors: dict[Slot, Slot]
+    """For each slot that the trip is handed, the one that it hands on in that place."""
+
+
 @dataclass(frozen=True)
 class Schedule:
     meshes: dict[str, Mesh]
@@ -90,6 +103,7 @@ class Schedule:
     arguments: tuple[Slot, ...]
     steps: tuple[Step, ...]
     results: tuple[Slot, ...]
+    folds: tuple[Fold, ...] = ()
 
     @cached_property
     def devices(self) -> list[int]:
@@ -111,9 +125,27 @@ class Schedule:
         return released[::-1]
 
 
+def _trips_to_settle(body: Block) -> int | None:
+    """After so many, all trips are alike. None if the body branches, or swaps carried values."""
+    if body.last_op is None or any(op.regions for op in body.ops):
+        return None
+    handed_on = {
+        argument: value
+        for argument, value in zip(body.args[1:], body.last_op.operands, strict=True)
+        if isinstance(value, BlockArgument) and value.block is body and value is not argument
+    }
+    waiting, trips = set(handed_on), 2
+    while waiting:
+        if waiting == (waiting := {each for each in waiting if handed_on[each] in waiting}):
+            return None
+        trips += 1
+    return trips
+
+
 class _Unroller:
-    def __init__(self, driver: FuncOp) -> None:
-        self.driver = driver
+    def __init__(self, driver: FuncOp, fold: bool) -> None:
+        self.driver, self._may_fold = driver, fold
+        self.folds: list[Fold] = []
         self.meshes: dict[str, Mesh] = {}
         self.steps: list[Step] = []
         self.in_flight: dict[Slot, TransferOp] = {}
@@ -164,10 +196,7 @@ class _Unroller:
             start, stop, step = map(int, self._numbers(op, operands[:3]))
             if step <= 0:
                 raise MeshError(f"the step of scf.for must be positive, got {step}", op)
-            body, carried = op.regions[0].block, operands[3:]
-            for count in range(start, stop, step):
-                carried = self.run(body, [Slot(body.args[0].type, None, count), *carried])
-            return carried
+            return self._loop(op.regions[0].block, range(start, stop, step), operands[3:])
         if op.name == "scf.if":
             region = op.regions[0 if self._numbers(op, operands)[0] else 1]
             return self.run(region.block, ()) if region.blocks else ()
@@ -175,6 +204,28 @@ class _Unroller:
             raise MeshError(f"{op.name} cannot stand in a driver; move it into a task", op)
         with errors_at(op, f"{op.name}: "):
             return [Slot(op.results[0].type, None, evaluate(op, self._numbers(op, operands)))]
+
+    def _loop(self, body: Block, counts: range, carried: list[Slot]) -> list[Slot]:
+        def run(counts: range, carried: list[Slot]) -> list[Slot]:
+            for count in counts:
+                carried = self.run(body, [Slot(body.args[0].type, None, count), *carried])
+            return carried
+
+        ends = _trips_to_settle(body) if self._may_fold else None
+        if ends is None or (trips := len(counts) - 2 * ends) < _FEWEST_FOLDED_TRIPS:
+            return run(counts, carried)
+        before, start = run(counts[:ends], carried), len(self.steps)
+        in_flight, after = len(self.in_flight), run(counts[ends : ends + 1], before)
+        if len(self.in_flight) > in_flight:  # What nothing reads piles up from trip to trip.
+            return run(counts[ends + 1 :], after)
+        if any(
+            s.constant is not None and s is not old for old, s in zip(before, after, strict=True)
+        ):
+            return run(counts[ends + 1 :], after)  # What follows may depend on that number.
+        self.folds.append(
+            Fold(start, len(self.steps), trips, dict(zip(before, after, strict=True)))
+        )
+        return run(counts[-ends:], after)
 
     def _numbers(self, op: Operation, slots: Sequence[Slot]) -> list[Number]:
         numbers = [slot.constant for slot in slots if slot.constant is not None]
@@ -220,8 +271,11 @@ class _Unroller:
         return result
 
 
-def unroll(driver: FuncOp) -> Schedule:
-    """Raises a MeshError if `driver` is not well formed."""
+def unroll(driver: FuncOp, *, fold: bool = False) -> Schedule:
+    """Raises a MeshError if `driver` is not well formed.
+
+    With `fold`, a long loop gives only a few trips. That serves estimates, but cannot be run.
+    """
     if (interface := read_interface(driver)) is None or len(driver.body.blocks) != 1:
         cause = f"so it needs one block, and a `{INTERFACE}` that places its arguments"
         raise MeshError(f"@{driver.sym_name.data} is a driver, {cause}", driver)
@@ -229,7 +283,7 @@ def unroll(driver: FuncOp) -> Schedule:
     tensors = interface.arguments + interface.results
     if any(is_tensor(v) and tensor is None for v, tensor in zip(values, tensors, strict=True)):
         raise MeshError(f"a driver's `{INTERFACE}` must place each of its tensors", driver)
-    unroller = _Unroller(driver)
+    unroller = _Unroller(driver, fold)
     for name in (*interface.meshes, *(tensor.placement.mesh for tensor in tensors if tensor)):
         unroller.mesh(name)
     arguments = tuple(
@@ -240,4 +294,5 @@ def unroll(driver: FuncOp) -> Schedule:
     for number, (slot, tensor) in enumerate(zip(results, interface.results, strict=True)):
         unroller.read(slot, tensor.placement.mesh if tensor else None, f"result {number}", end)
     unread = [Receive(op, slot) for slot, op in unroller.in_flight.items()]
-    return Schedule(unroller.meshes, arguments, (*unroller.steps, *unread), tuple(results))
+    steps = (*unroller.steps, *unread)
+    return Schedule(unroller.meshes, arguments, steps, tuple(results), tuple(unroller.folds))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -16,6 +16,8 @@ from xdsl.ir import Operation, Region
 from mesh_dialect.analysis.calls import callee_of, callees_first, defined_functions
 from mesh_dialect.analysis.flops import flops_of
 from mesh_dialect.analysis.memory import Liveness
+from mesh_dialect.analysis.pipeline import Pipeline, Stage, TransferSeconds
+from mesh_dialect.analysis.pipeline_timing import Bar, Timeline
 from mesh_dialect.analysis.timing import StepTime, Timer
 from mesh_dialect.analysis.transfers import Transfer, transfer_of
 from mesh_dialect.analysis.trips import region_runs, trip_count
@@ -44,7 +46,7 @@ class Caveat:
 
 @dataclass(frozen=True)
 class Summary:
-    """Per device. Of several branches, each figure counts the one where it is highest."""
+    """Per device. Of several branches or stages, each figure counts the one where it is highest."""
 
     bytes_sent: Fraction
     collectives: int
@@ -59,6 +61,8 @@ class Summary:
 
     step: StepTime | None = None
     """None without a machine."""
+    stages: Sequence[StageSummary] = ()
+    """Empty but for a driver."""
 
     @property
     def step_seconds(self) -> float | None:
@@ -72,6 +76,23 @@ class Summary:
         return {name: math.ceil(getattr(self, name)) for name in FIGURES}
 
 
+@dataclass(frozen=True)
+class StageSummary:
+    stage: Stage
+    summary: Summary
+    argument_bytes: int
+    activation_bytes: int
+    """The most that it keeps for microbatches in flight."""
+    bars: Sequence[Bar] = field(repr=False)
+    duration: float
+    """Of the step, in seconds. Without a machine, it and the bars count FLOPs instead."""
+
+    @property
+    def idle_share(self) -> float | None:
+        busy = sum(bar.busy_seconds for bar in self.bars)
+        return max(1 - busy / self.duration, 0.0) if self.duration else None
+
+
 @dataclass
 class _Body:
     """What a function holds itself, each with the times that it runs in one call."""
@@ -81,6 +102,7 @@ class _Body:
     caveats: list[Caveat] = field(default_factory=list)
     totals: _Totals = field(default_factory=dict)
     inexact: set[str] = field(default_factory=set)
+    stages: dict[Stage, _Totals] = field(default_factory=dict)
 
     def doubt(self, op: Operation, message: str, figures: Collection[str]) -> None:
         if affected := tuple(name for name in FIGURES if name in figures):
@@ -93,22 +115,34 @@ class Costs:
 
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine, self.liveness = machine, Liveness()
-        self._timer = machine and Timer(machine, self.liveness.fusion)
+        self._timer = machine and Timer(machine, self.liveness.fusion, self.liveness.pipeline_of)
         self._bodies: dict[FuncOp, _Body] = {}
 
     def summary(self, function: FuncOp) -> Summary:
-        body = self._body(function)
-        totals = defaultdict(int, body.totals)
-        return Summary(
-            Fraction(totals["bytes_sent"]),
-            totals["collectives"],
-            self.liveness.peak_bytes(function),
-            totals["dot_flops"],
-            totals["convolution_flops"],
-            None if totals[_UNTIMED] else float(totals[_SECONDS]),
-            tuple(name for name in FIGURES if name in body.inexact),
-            self._timer and self._timer.step(function),
-        )
+        body, step = self._body(function), self._timer and self._timer.step(function)
+        inexact = tuple(name for name in FIGURES if name in body.inexact)
+        pipeline, peak = self.liveness.pipeline_of(function), self.liveness.peak_bytes(function)
+        stages = list(self._stages(pipeline, inexact, step)) if pipeline else []
+        return _summary(body.totals, peak, inexact, step, stages)
+
+    def _stages(
+        self, pipeline: Pipeline, inexact: tuple[str, ...], step: StepTime | None
+    ) -> Iterator[StageSummary]:
+        if step is None:
+            free = dict.fromkeys(pipeline.crossings, TransferSeconds(0, 0))
+            timeline = Timeline(pipeline, self._flops, free, overlap=1)
+            bars, duration = timeline.bars, timeline.seconds
+        else:
+            bars, duration = {stage: own.bars for stage, own in step.stages.items()}, step.seconds
+        for stage, memory in self.liveness.stages(pipeline.driver).items():
+            totals = self._bodies[pipeline.driver].stages[stage]
+            summary = _summary(totals, memory.peak_bytes, inexact, step and step.stages[stage])
+            held = memory.argument_bytes, memory.activation_bytes
+            yield StageSummary(stage, summary, *held, bars[stage], duration)
+
+    def _flops(self, task: FuncOp) -> float:
+        totals = self._bodies[task].totals
+        return float(totals.get("dot_flops", 0) + totals.get("convolution_flops", 0))
 
     def reached(self, function: FuncOp) -> dict[FuncOp, int]:
         """`function` and its callees, with the times that each runs."""
@@ -136,12 +170,42 @@ class Costs:
     def _body(self, entry: FuncOp) -> _Body:
         for function in callees_first(entry, self._bodies):
             body = _Body()
-            body.totals = self._region(body, function.body, 1)
+            pipeline = self.liveness.pipeline_of(function)
+            body.totals = (
+                self._driver(body, pipeline) if pipeline else self._region(body, function.body, 1)
+            )
             values = (v for op in function.walk() for v in op.results or op.operands)
             if is_dynamic(function.args) or is_dynamic(values):
                 body.doubt(function, "each `?` size counts as 1", ["peak_bytes"])
             self._bodies[function] = body
         return self._bodies[entry]
+
+    def _driver(self, body: _Body, pipeline: Pipeline) -> _Totals:
+        # The devices of a stage run the same tasks, but need not send equal parts of a transfer.
+        sent, joined = Counter[int](), Counter[int]()
+        body.stages = {stage: defaultdict(int) for stage in pipeline.stages}
+        for crossing in pipeline.crossings:
+            op, runs, seconds = crossing.op, crossing.runs, crossing.seconds(self.machine)
+            for device, size in crossing.bytes_by_device.items():
+                sent[device] += size * runs
+                joined[device] += crossing.collectives_by_device[device] * runs
+            most = Fraction(max(crossing.bytes_by_device.values()))
+            body.transfers[Transfer(op, "transfer", most, seconds and sum(seconds))] = runs
+            for end, part in zip((op.source, op.target), seconds or (1, 1), strict=True):
+                for stage in pipeline.stages_of[end.mesh]:
+                    body.stages[stage][_SECONDS if seconds else _UNTIMED] += part * runs
+        highest: _Totals = defaultdict(int)
+        for stage, totals in body.stages.items():
+            totals["bytes_sent"] = max(sent[device] for device in stage.devices)
+            totals["collectives"] = max(joined[device] for device in stage.devices)
+            for task, runs in stage.tasks.items():
+                body.calls[task] = runs
+                body.inexact |= self._bodies[task].inexact
+                for name, amount in self._bodies[task].totals.items():
+                    totals[name] += amount * runs
+            for name, amount in totals.items():
+                highest[name] = max(highest[name], amount)
+        return highest
 
     def _region(self, body: _Body, region: Region, runs: int) -> _Totals:
         """The totals of `runs` runs of `region`."""
@@ -192,6 +256,26 @@ class Costs:
                 op, f"the trip count of this {op.name} is not known, so it counts as 1", totals
             )
         return totals
+
+
+def _summary(
+    totals: _Totals,
+    peak_bytes: int,
+    inexact: tuple[str, ...],
+    step: StepTime | None,
+    stages: Sequence[StageSummary] = (),
+) -> Summary:
+    return Summary(
+        Fraction(totals.get("bytes_sent", 0)),
+        totals.get("collectives", 0),
+        peak_bytes,
+        totals.get("dot_flops", 0),
+        totals.get("convolution_flops", 0),
+        None if totals.get(_UNTIMED) else float(totals.get(_SECONDS, 0)),
+        inexact,
+        step,
+        stages,
+    )
 
 
 def _collective(body: _Body, op: CollectiveOp, runs: int, machine: Machine | None) -> _Totals:

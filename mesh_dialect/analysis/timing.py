@@ -3,13 +3,14 @@
 Each block is scheduled once, as a latency-hiding compiler would. The device runs one kernel at a
 time, each group of mesh axes carries one collective at a time, and whichever is idle takes the
 first op in the text whose operands are ready. Nothing moves into or out of a loop or a call.
+The tasks of a driver are timed in that way, and `pipeline_timing` puts them together.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from xdsl.ir import Block, Operation, Region
 from mesh_dialect.analysis.calls import callee_of, callees_first
 from mesh_dialect.analysis.fusion import Fusion, Role, forwarded
 from mesh_dialect.analysis.kernels import Kernel, Kernels
+from mesh_dialect.analysis.pipeline import Pipeline, Stage, TransferSeconds, pipeline_of
+from mesh_dialect.analysis.pipeline_timing import Bar, Timeline
 from mesh_dialect.analysis.transfers import transfer_of
 from mesh_dialect.analysis.trips import region_runs
 from mesh_dialect.descriptions.control import is_branch, is_control_flow
@@ -27,7 +30,7 @@ from mesh_dialect.ir.collectives import AllSliceOp
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.machine.machine import Machine
 
-_DEVICE, _NOWHERE = "device", "nowhere"
+_DEVICE, _NOWHERE, _TRANSFERS = "device", "nowhere", "transfers"
 
 
 class Span(NamedTuple):
@@ -42,16 +45,23 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class StepTime:
+    """For a driver, the parts are those of the stage that is idle the least."""
+
     seconds: float = 0.0
     compute_seconds: float = 0.0
     traffic: Mapping[Hashable, float] = field(default_factory=dict)
     """Seconds in collectives, for each group of mesh axes."""
     spans: Sequence[Span] = field(default=(), repr=False)
+    idle_seconds: float = 0.0
+    """In which a stage waits for another one, or for a transfer to arrive."""
+    bars: Sequence[Bar] = field(default=(), repr=False)
+    """When a stage works."""
+    stages: Mapping[Stage, StepTime] = field(default_factory=dict, repr=False)
 
     @property
     def exposed_seconds(self) -> float:
         """In which the device computes nothing, because of a collective."""
-        return max(self.seconds - self.compute_seconds, 0.0)
+        return max(self.seconds - self.idle_seconds - self.compute_seconds, 0.0)
 
     @property
     def hidden_seconds(self) -> float:
@@ -148,15 +158,43 @@ def _schedule(tasks: Sequence[_Task], overlap: float) -> StepTime:
 class Timer:
     """Schedules each function once, however often it is called."""
 
-    def __init__(self, machine: Machine, fusion: Fusion | None = None) -> None:
-        self._machine, self._fusion = machine, fusion or Fusion()
+    def __init__(
+        self,
+        machine: Machine,
+        fusion: Fusion | None = None,
+        pipelines: Callable[[FuncOp], Pipeline | None] = pipeline_of,
+    ) -> None:
+        """Several estimates of one program can share `fusion`, and a cache of `pipelines`."""
+        self._machine, self._fusion, self._pipeline_of = machine, fusion or Fusion(), pipelines
         self._kernels = Kernels(self._fusion)
         self._functions: dict[FuncOp, StepTime] = {}
 
     def step(self, entry: FuncOp) -> StepTime:
         for function in callees_first(entry, self._functions):
-            self._functions[function] = self._region(function, function.body)
+            pipeline = self._pipeline_of(function)
+            self._functions[function] = (
+                self._driver(pipeline) if pipeline else self._region(function, function.body)
+            )
         return self._functions[entry]
+
+    def _driver(self, pipeline: Pipeline) -> StepTime:
+        machine, tasks = self._machine, self._functions
+        transfers = {c: c.seconds(machine) or TransferSeconds(0, 0) for c in pipeline.crossings}
+        timeline = Timeline(pipeline, lambda task: tasks[task].seconds, transfers, machine.overlap)
+        sending = dict.fromkeys(pipeline.stages, 0.0)
+        for crossing, seconds in transfers.items():
+            for end, part in zip((crossing.op.source, crossing.op.target), seconds, strict=True):
+                for stage in pipeline.stages_of[end.mesh]:
+                    sending[stage] += part * crossing.runs
+        stages = {}
+        for stage, bars in timeline.bars.items():
+            work = _in_turn(pipeline.driver, [(tasks[task], n) for task, n in stage.tasks.items()])
+            idle = max(timeline.seconds - sum(bar.busy_seconds for bar in bars), 0.0)
+            traffic = {**work.traffic, _TRANSFERS: sending[stage]}
+            stages[stage] = StepTime(
+                timeline.seconds, work.compute_seconds, traffic, (), idle, bars
+            )
+        return replace(min(stages.values(), key=lambda own: own.idle_seconds), stages=stages)
 
     def _region(self, op: Operation, region: Region) -> StepTime:
         return _in_turn(op, [(self._block(block), 1) for block in region.blocks])

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.machine.network import NOMINAL_AXIS
 from mesh_dialect.resharding.cost import bytes_sent, seconds_taken
@@ -13,9 +14,9 @@ from mesh_dialect.resharding.cost import bytes_sent, seconds_taken
 
 @dataclass(frozen=True)
 class Transfer:
-    """One run of a collective."""
+    """One run of a collective, or of a `mesh.transfer`."""
 
-    op: CollectiveOp
+    op: CollectiveOp | TransferOp
     kind: str
     bytes_sent: Fraction
     seconds: float | None

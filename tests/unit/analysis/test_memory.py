@@ -118,3 +118,18 @@ def test_a_call_holds_what_its_body_would_in_place():
     call = f"%b = func.call @f(%x) : ({T}) -> {T}"
     assert peak_bytes(main(f"{body} return %b : {T}")) == 3 * SIZE
     assert peak_bytes(main(f"{call} return %b : {T}", before=callee)) == 3 * SIZE
+
+
+def test_a_call_that_may_reuse_one_operand_and_keeps_another_holds_each_once():
+    t = "tensor<100x100xf32>"
+    module = read_module(f"""func.func private @add_to(%sum: {t}, %w: {t}) -> {t} {{
+      %p = stablehlo.dot_general %w, %w, contracting_dims = [1] x [0] : ({t}, {t}) -> {t}
+      %q = stablehlo.add %p, %w : {t}
+      %r = stablehlo.dot_general %q, %w, contracting_dims = [1] x [0] : ({t}, {t}) -> {t}
+      return %r : {t}
+    }}
+    func.func @main(%sum: {t} {{jax.buffer_donor = true}}, %w: {t}) -> {t} {{
+      %r = func.call @add_to(%sum, %w) : ({t}, {t}) -> {t}
+      return %r : {t}
+    }}""")
+    assert peak_bytes(module.body.block.last_op) == 3 * 40_000
