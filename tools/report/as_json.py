@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from mesh_dialect.analysis.summary import Summary
+from mesh_dialect.analysis.summary import StageSummary, Summary
 from mesh_dialect.tools.report.model import Collective, Function, Report, Value
 
 
@@ -18,7 +18,20 @@ def _totals(summary: Summary) -> dict[str, Any]:
         "compute_seconds": step and step.compute_seconds,
         "exposed_seconds": step and step.exposed_seconds,
         "hidden_seconds": step and step.hidden_seconds,
+        "idle_seconds": step and step.idle_seconds,
         "inexact": summary.inexact,
+    }
+
+
+def _stage(own: StageSummary) -> dict[str, Any]:
+    return {
+        "meshes": own.stage.meshes,
+        "devices": own.stage.devices,
+        **_totals(own.summary),
+        "argument_bytes": own.argument_bytes,
+        "activation_bytes": own.activation_bytes,
+        "idle_share": own.idle_share,
+        "tasks": {task.sym_name.data: runs for task, runs in own.stage.tasks.items()},
     }
 
 
@@ -46,6 +59,7 @@ def _function(function: Function) -> dict[str, Any]:
         "peak_line": function.peak and function.peak.line,
         "fallbacks": [note._asdict() for note in function.fallbacks],
         "caveats": [note._asdict() for note in function.caveats],
+        "stages": list(map(_stage, function.summary.stages)),
         "by_kind": {
             kind: {"collectives": runs, "bytes_sent": math.ceil(sent)}
             for kind, (runs, sent) in function.by_kind().items()

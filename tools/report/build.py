@@ -22,7 +22,13 @@ from mesh_dialect.tools.report.describe import Describer
 from mesh_dialect.tools.report.links import set_links
 from mesh_dialect.tools.report.model import Report
 from mesh_dialect.tools.report.source import SourceText
-from mesh_dialect.tools.report.values import Tensors, named_values, placed_values, recorded_tensors
+from mesh_dialect.tools.report.values import (
+    Tensors,
+    named_values,
+    placed_values,
+    recorded_tensors,
+    tensors_in_stages,
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,8 @@ def report_of(source: SourceText, options: Options, progress: Progress) -> Repor
     if options.plan:
         AnnotatePass(options.plan).rewrite(ctx, module)
     with progress.stage("partitioning"):
-        values, unplaced = placed_values(named, _partition(ctx, module, options))
+        tensors = _partition(ctx, module, options)
+        values, unplaced = placed_values(named, tensors_in_stages(named, tensors, module))
     with progress.stage("counting"):
         set_links(module, options.bandwidths, options.latencies)
         entries = {f: describer.function(f) for f in _entries(module, options.entry)}

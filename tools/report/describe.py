@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import groupby
 
 from xdsl.dialects.builtin import ModuleOp
@@ -15,19 +16,27 @@ from mesh_dialect.diagnostics import position_of
 from mesh_dialect.ir.cause import Cause, read_cause
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.interface import is_partitioned, read_interface
+from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.tools.report.model import Collective, Function, MemoryPoint, Note
 from mesh_dialect.tools.report.source import SourceText
+from mesh_dialect.tools.report.stages import drawn_bars
 from mesh_dialect.tools.report.timeline import moments_of
 
 
-def _group(op: CollectiveOp) -> str:
+def _group(op: CollectiveOp | TransferOp) -> str:
+    if isinstance(op, TransferOp):
+        return f"from @{op.source.mesh} to @{op.target.mesh}"
     mesh, size = op.find_mesh(), op.group_size()
     if mesh.axis_names:
         axes = ", ".join(mesh.axis_names[number] for number in op.axes)
     else:
         axes = f"{'axis' if len(op.axes) == 1 else 'axes'} {', '.join(map(str, op.axes))}"
     return f"{op.kind or ''} over {axes} of @{op.mesh_name} ({size or '?'} devices)".lstrip()
+
+
+def _own_cause(op: TransferOp) -> Cause:
+    return Cause("", op.global_shape, op.source, op.target, f"it is read on @{op.target.mesh}")
 
 
 def _line_in(place: str) -> int | None:
@@ -73,18 +82,19 @@ class Describer:
                 for number, transfer in enumerate(steps, 1):
                     op, runs = transfer.op, transfers[transfer]
                     line, origin = self._line(op, cause)
+                    crosses = isinstance(op, TransferOp)
                     yield Collective(
                         transfer.kind,
                         _group(op),
-                        op.mesh_name,
-                        op.axes,
+                        op.source.mesh if crosses else op.mesh_name,
+                        () if crosses else op.axes,
                         runs,
                         transfer.bytes_sent * runs,
                         None if transfer.seconds is None else transfer.seconds * runs,
                         f"{op.input.type} -> {op.result.type}",
                         line,
                         origin,
-                        cause,
+                        cause or (_own_cause(op) if crosses else None),
                         f"step {number} of {len(steps)}" if cause and len(steps) > 1 else "",
                     )
 
@@ -104,6 +114,10 @@ class Describer:
         summary = self.costs.summary(function)
         sending = {transfer.op for transfer in transfers}
         caveats = (Note(self._line(c.op)[0], c.message) for c in self.costs.caveats(function))
+        liveness = self.costs.liveness
+        fullest = liveness.fullest_stage(function)
+        points = fullest.points if fullest else liveness.live_bytes(function).items()
+        line_of = cache(lambda op: self._line(op)[0])
         return Function(
             function.sym_name.data,
             position_of(function),
@@ -113,10 +127,11 @@ class Describer:
             self._fallbacks(function),
             list(dict.fromkeys(caveats)),
             [
-                MemoryPoint(held, op.name, self._line(op)[0], op in sending)
-                for op, held in self.costs.liveness.live_bytes(function).items()
+                MemoryPoint(held, op.name, line_of(op), op in sending or isinstance(op, TransferOp))
+                for op, held in points
             ],
-            moments_of(summary.step, lambda op: self._line(op)[0]) if summary.step else [],
+            moments_of(summary.step, line_of) if summary.step and not summary.stages else [],
+            [drawn_bars(stage, line_of) for stage in summary.stages],
         )
 
 

@@ -28,6 +28,7 @@ _STEP_FIGURES = {
     "compute_seconds": "Compute",
     "exposed_seconds": "Exposed communication",
     "hidden_seconds": "Hidden communication",
+    "idle_seconds": "Idle",
 }
 
 
@@ -61,6 +62,8 @@ def total_rows(functions: Sequence[Function]) -> Iterator[Row]:
         if figure != "seconds" or not functions[0].summary.step:
             yield _row(figure, label, amounts, texts)
     for figure, label in _STEP_FIGURES.items() if functions[0].summary.step else ():
+        if figure == "idle_seconds" and not any(f.summary.stages for f in functions):
+            continue
         amounts = [getattr(function.summary.step, figure) for function in functions]
         texts = [
             format_seconds(amount) + " ?" * bool(function.summary.inexact)
@@ -79,6 +82,7 @@ def _machine_remarks(summary: Summary, machine: Machine) -> dict[str, str]:
         "compute_seconds": f"{step.compute_seconds / (step.seconds or 1):.0%} of the step",
         "exposed_seconds": f"{step.exposed_seconds / (step.seconds or 1):.0%} of the step",
         "hidden_seconds": "runs beside other work",
+        "idle_seconds": f"{step.idle_seconds / (step.seconds or 1):.0%} of the step",
     }
 
 
@@ -88,9 +92,14 @@ def remarks(function: Function, machine: Machine | None) -> dict[str, str]:
     where = (
         f", on line {peak.line}" if peak and peak.line and peak.bytes == summary.peak_bytes else ""
     )
+    if summary.stages:
+        fullest = max(summary.stages, key=lambda own: own.summary.peak_bytes)
+        where = f" in {fullest.stage.name}{where}"
     runs = {kind: count for kind, (count, _) in function.by_kind().items()}
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in runs.items())
-    if sum(runs.values()) > summary.collectives:
+    if summary.stages:
+        kinds += " in all stages" * bool(kinds)
+    elif sum(runs.values()) > summary.collectives:
         kinds += " in all branches; the totals count the most expensive"
     on_machine = _machine_remarks(summary, machine) if machine else {}
     return on_machine | {

@@ -15,6 +15,7 @@ from mesh_dialect.machine.machine import Machine
 from mesh_dialect.sharding.mesh import Mesh, Shape, format_shape
 from mesh_dialect.sharding.tiles import is_padded, local_shape
 from mesh_dialect.tools.report.pictures import Picture, draw
+from mesh_dialect.tools.report.stages import DrawnBar
 from mesh_dialect.tools.report.timeline import Moment
 
 
@@ -82,9 +83,15 @@ class Function:
     fallbacks: list[Note]
     caveats: list[Note]
     memory: list[MemoryPoint]
-    """At each op, in program order."""
+    """At each op, in program order. For a driver, at each task of its fullest stage."""
     timeline: list[Moment]
-    """Empty without a machine."""
+    """Empty without a machine, and for a driver."""
+    schedule: list[list[DrawnBar]]
+    """For each stage of a driver."""
+
+    @property
+    def fallback_title(self) -> str:
+        return "Repeated on many devices" + ", or not pipelined" * bool(self.summary.stages)
 
     @property
     def peak(self) -> MemoryPoint | None:
@@ -158,6 +165,14 @@ class Report:
         tile = format_shape(local_shape(mesh, placement.sharding, shape)) or "a scalar"
         padded = any(map(is_padded, repeat(mesh), placement.sharding.split, shape))
         return f"{tile} per device{', with padding' * padded}"
+
+    def describe_place(self, function: Function) -> str:
+        if stages := function.summary.stages:
+            devices = sum(len(own.stage.devices) for own in stages)
+            return f"on {devices:,} devices in {len(stages)} stage{'s' * (len(stages) > 1)}"
+        return (
+            f"on {self.describe_mesh(function.meshes[0])}" if function.meshes else "not on a mesh"
+        )
 
     def describe_mesh(self, name: str) -> str:
         mesh = self.meshes[name]

@@ -63,7 +63,7 @@ function showNotes() {
   const notes = (title, list) =>
     list.map(({ line, message }) => element("div", {}, element("b", {}, title), lineLink(line), " ", message));
   fill($("notes"), [
-    ...notes("Repeated on many devices: ", view.func.fallbacks),
+    ...notes(`${view.func.fallback_title}: `, view.func.fallbacks),
     ...notes("Figures with a ? may be too low: ", view.func.caveats),
   ]);
   $("notes").hidden = !$("notes").firstChild;
@@ -77,8 +77,12 @@ function showMemory() {
   $("chart").setAttribute("viewBox", `0 0 ${points.length} 116`);
   $("chart-area").setAttribute("d", `M0 100${steps.join("")}V100Z`);
   $("chart-sends").setAttribute("d", points.map((p, x) => (p.sends ? `M${x + 0.5} 103V116` : "")).join(""));
-  $("last-op").textContent = `op ${view.func.ops.toLocaleString("en")}`;
-  pointAtPeak();
+  const isStaged = view.func.stages.length > 0;
+  $("memory-title").textContent = isStaged ? "Memory of the fullest stage" : "Memory over the program";
+  $("first-op").textContent = isStaged ? "first task" : "first op";
+  $("last-op").textContent = isStaged ? "last task" : `op ${view.func.ops.toLocaleString("en")}`;
+  $("memory").hidden = !points.length;
+  if (points.length) pointAtPeak();
 }
 
 function pointAt(index, prefix = "") {
@@ -117,6 +121,50 @@ function pointAtMoment(index) {
   const moment = view.func.timeline[index];
   $("time-cursor").setAttribute("d", moment ? `M${index + 0.5} 0V100` : "");
   $("time-at").textContent = moment ? moment.text + (moment.line ? `, line ${moment.line}` : "") : "";
+}
+
+// Stages
+
+function svgElement(tag, attributes, ...children) {
+  const node = document.createElementNS($("chart").namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
+}
+
+function scheduleOf(bars) {
+  const outlines = new Map();
+  for (const [start, width, busy, kind] of bars) {
+    // A thin gap parts neighbours of one colour.
+    const drawn = 1000 * (width > 0.006 ? width - 0.0012 : width);
+    outlines.set(kind, `${outlines.get(kind) ?? ""}M${1000 * start} 1h${drawn}v${-busy}h${-drawn}Z`);
+  }
+  const paths = [...outlines].map(([kind, d]) => svgElement("path", { class: kind, d }));
+  const svg = svgElement("svg", { viewBox: "0 0 1000 1", preserveAspectRatio: "none", role: "img" }, ...paths);
+  const under = ({ clientX }) => {
+    const { left, width } = svg.getBoundingClientRect();
+    const at = (clientX - left) / width;
+    return bars.find(([start, width]) => start <= at && at < start + width)?.slice(4) ?? ["idle"];
+  };
+  svg.ariaLabel = "When the stage works";
+  svg.onpointermove = (event) => {
+    const [text, line] = under(event);
+    $("stage-at").textContent = text + (line ? `, line ${line}` : "");
+  };
+  svg.onpointerleave = () => ($("stage-at").textContent = "");
+  svg.onclick = (event) => showLine(under(event)[1]);
+  return svg;
+}
+
+function showStages() {
+  const { stages: [heads, ...rows], schedule, duration } = view.func;
+  $("stages").hidden = !heads;
+  if (!heads) return;
+  const row = (tag, texts, last) =>
+    element("tr", {}, texts.map((text) => element(tag, {}, text)), element(tag, { className: "schedule" }, last));
+  const body = rows.map((texts, index) => row("td", texts, scheduleOf(schedule[index])));
+  fill($("stage-rows"), [element("table", {}, row("th", heads, duration ? "Time" : "FLOPs in place of time"), body)]);
+  $("stage-duration").textContent = duration;
 }
 
 // The program
@@ -314,11 +362,13 @@ function showFunction(func) {
   view.func = func;
   $("filter").value = "";
   view.rows = new Map(func.collectives.map((each) => [each, collectiveRow(each)]));
-  $("meshes").textContent = func.meshes.length ? `on ${func.meshes.join("; ")}; all figures are per device` : "not on a mesh";
+  $("meshes").textContent = func.place + (func.is_placed ? "; all figures are per device" : "") +
+    (func.stages.length ? ", and totals are the busiest one's" : "");
   showNotes();
   showTotals();
   showMemory();
   showTimeline();
+  showStages();
   markLines();
   listCollectives();
   if (func.collectives.length) return showCollective(func.collectives[0]);

@@ -17,6 +17,7 @@ from mesh_dialect.sharding.mesh import Shape
 from mesh_dialect.sharding.tiles import ceil_div
 from mesh_dialect.tools.report.figures import kind_rows, paired, remarks, short_names, total_rows
 from mesh_dialect.tools.report.model import Collective, Function, MemoryPoint, Report, bytes_of
+from mesh_dialect.tools.report.stages import stage_table
 from mesh_dialect.units import format_bytes, format_seconds
 
 _LONGEST_LINE = 2000
@@ -85,11 +86,13 @@ class _FileData:
         return {
             "name": function.name,
             "line": function.position and function.position.line,
-            "meshes": list(map(self.report.describe_mesh, function.meshes[:1])),
+            "place": self.report.describe_place(function),
+            "is_placed": bool(function.meshes),
             "totals": [
                 {"label": row.label, "text": row.texts[0], "remark": remark.get(row.figure, "")}
                 for row in total_rows([function])
             ],
+            "fallback_title": function.fallback_title,
             "fallbacks": [note._asdict() for note in function.fallbacks],
             "caveats": [note._asdict() for note in function.caveats],
             "collectives": [
@@ -97,7 +100,9 @@ class _FileData:
             ],
             "memory": _memory(function.memory),
             "timeline": [moment._asdict() for moment in function.timeline],
-            "duration": format_seconds(function.summary.step_seconds or 0),
+            "stages": stage_table(function.summary.stages),
+            "schedule": function.schedule,
+            "duration": format_seconds(step.seconds) if (step := function.summary.step) else "",
             "ops": len(function.memory),
         }
 

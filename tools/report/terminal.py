@@ -14,6 +14,7 @@ from mesh_dialect.tools.cli import printable
 from mesh_dialect.tools.report.figures import kind_rows, paired, remarks, short_names, total_rows
 from mesh_dialect.tools.report.model import Collective, Function, Note, Report, Value, bytes_of
 from mesh_dialect.tools.report.pictures import Picture
+from mesh_dialect.tools.report.stages import stage_table
 from mesh_dialect.units import format_bytes, format_seconds
 
 _WIDTH_IN_A_PIPE = 120
@@ -52,7 +53,17 @@ def _totals(report: Report, function: Function) -> RenderableType:
     for row in total_rows([function]):
         remark = _text(beside.get(row.figure, ""), "dim")
         table.add_row(row.label, _text(row.texts[0], "bold"), remark)
-    return _section("Per device", table)
+    return _section("Per device" + ", the busiest" * bool(function.summary.stages), table)
+
+
+def _stages(function: Function) -> RenderableType:
+    headings, *rows = stage_table(function.summary.stages)
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return _section("Per device of each stage", table)
 
 
 def _entry(report: Report, alike: Sequence[Collective]) -> RenderableType:
@@ -97,13 +108,14 @@ def _collectives(report: Report, function: Function, top: int) -> RenderableType
 
 
 def _function(report: Report, function: Function, top: int) -> Iterator[RenderableType]:
-    meshes = "; ".join(map(report.describe_mesh, function.meshes[:1]))
     yield Text.assemble(
         _text(f"@{function.name}", "bold underline"),
-        _text(f" in {report.file}, " + (f"on {meshes}" if meshes else "not on a mesh")),
+        _text(f" in {report.file}, {report.describe_place(function)}"),
     )
-    yield from _notes(report, "Repeated on many devices", function.fallbacks, top)
+    yield from _notes(report, function.fallback_title, function.fallbacks, top)
     yield _totals(report, function)
+    if function.summary.stages:
+        yield _stages(function)
     yield from _notes(report, "Figures with a ? may be too low", function.caveats, top)
     if function.collectives:
         yield _collectives(report, function, top)
@@ -122,7 +134,8 @@ def _comparison(reports: Sequence[Report], functions: Sequence[Function]) -> Ren
             table.add_row(row.label, *row.texts, Text(row.change, colour))
         table.add_section()
     if any(function.fallbacks for function in functions):
-        table.add_row("Repeated on many devices", *(str(len(f.fallbacks)) for f in functions))
+        title = max((function.fallback_title for function in functions), key=len)
+        table.add_row(title, *(str(len(f.fallbacks)) for f in functions))
     return Group(table, Text())
 
 

@@ -452,3 +452,46 @@ def test_options_that_cannot_apply_get_a_warning():
     partitioned = run_tool("mesh-opt", "--mesh-partition", TENSOR_PARALLEL).stdout
     result = run_tool("mesh-report", "-", "--memory-limit=10", stdin=partitioned)
     assert result.returncode == 0 and "warning: there is nothing to partition" in result.stderr
+
+
+PIPELINE = ROOT / "examples/pipeline.mlir"
+
+
+def test_each_stage_has_its_figures_and_the_totals_are_the_busiest(functions):
+    whole = functions(PIPELINE, "--machine", "tpu-v5e")["gradients"]
+    stages = whole["stages"]
+    assert [(s["meshes"], s["devices"]) for s in stages] == [
+        (["first"], [0, 1]),
+        (["second"], [2, 3]),
+    ]
+    for figure in ("bytes_sent", "collectives", "peak_bytes", "dot_flops"):
+        assert whole[figure] == max(stage[figure] for stage in stages)
+    assert whole["idle_seconds"] == min(stage["idle_seconds"] for stage in stages) > 0
+    for own in (whole, *stages):
+        parts = (own[f"{part}_seconds"] for part in ("compute", "exposed", "idle"))
+        assert sum(parts) == pytest.approx(whole["step_seconds"])
+    assert whole["by_kind"]["transfer"]["collectives"] == 2 * 8
+    assert stages[0]["tasks"]["gradients_first_forward"] == 8
+
+
+def test_the_schedule_is_a_flag_and_decides_the_activations_held(functions):
+    first, second = (
+        functions(PIPELINE, "--schedule", name)["gradients"]["stages"][1]["activation_bytes"]
+        for name in ("1f1b", "gpipe")
+    )
+    assert 0 < 3 * first < second
+
+
+def test_a_partitioned_pipeline_has_the_same_stages(functions, tmp_path):
+    path = tmp_path / "driver.mlir"
+    path.write_text(run_tool("mesh-opt", PIPELINE, "--mesh-partition").stdout)
+    assert functions(path)["gradients"]["stages"] == functions(PIPELINE)["gradients"]["stages"]
+
+
+def test_the_terminal_lists_stages_and_transfers_and_draws_their_values(report):
+    text = report(PIPELINE)
+    assert "on 4 devices in 2 stages" in text and re.search(r"@second +2,3 .* \d+%\n", text)
+    assert "transfer from @first to @second, 8 times" in text
+    assert "Idle" in report(PIPELINE, TENSOR_PARALLEL, "--machine=tpu-v5e")
+    for name, mesh in (("%h", "@first"), ("%y", "@second"), ("%w1", "@second")):
+        assert f" on {mesh} 2" in report(PIPELINE, "--value", name)

@@ -1,5 +1,7 @@
 """The page of `mesh-report --html`, in Chromium."""
 
+import re
+
 import pytest
 from support import ROOT, peer_module, peer_tool
 
@@ -139,3 +141,22 @@ def test_the_timeline_needs_a_machine_and_leads_to_the_lines(open_report):
     page.locator("#timeline").click(position={"x": 300, "y": 10})
     expect(page.locator("#time-at")).to_contain_text("linalg.matmul")
     expect(page.locator(".line.chosen")).to_contain_text("%h = linalg.matmul")
+
+
+@pytest.mark.parametrize("flags", [[], ["--machine", "tpu-v5e"]])
+def test_the_schedule_shows_each_stage_at_work_and_idle(open_report, flags):
+    page = open_report(ROOT / "examples/pipeline.mlir", *flags)
+    expect(page.locator("#stages td:first-child")).to_have_text(["@first", "@second"])
+    expect(page.locator("#time")).to_be_hidden()
+    first, second = page.locator("#stages svg").all()
+    assert first.locator("path.second").get_attribute("d").count("M") == 8
+    x, width = re.match(
+        r"M([\d.]+) 1h([\d.]+)", first.locator("path.first").get_attribute("d")
+    ).groups()
+    position = {"x": first.bounding_box()["width"] * (float(x) + float(width) / 2) / 1000, "y": 8}
+    first.hover(position=position)
+    expect(page.locator("#stage-at")).to_contain_text("@gradients_first_forward, run 1")
+    second.hover(position=position)
+    expect(page.locator("#stage-at")).to_have_text("idle")
+    first.click(position=position)
+    expect(page.locator(".line.chosen")).to_have_count(1)
