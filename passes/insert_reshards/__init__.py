@@ -1,6 +1,7 @@
 """`mesh-insert-reshards`: every change of sharding becomes an op, where it is to run."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -12,11 +13,12 @@ from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import Entry, write_entry
+from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.passes.insert_reshards.placing import Placements, ReshardPlacer
 from mesh_dialect.passes.insert_reshards.reasons import Reasons
 from mesh_dialect.passes.insert_reshards.regathering import regather
-from mesh_dialect.passes.pipeline.solving import solved_parts
 from mesh_dialect.passes.solver.editing import edit_functions
+from mesh_dialect.passes.solver.search import Solution
 from mesh_dialect.passes.solver.waste import waste_in
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
 from mesh_dialect.passes.support.importing import import_annotations
@@ -29,10 +31,21 @@ class Outcome:
     placements: Placements = field(default_factory=dict)
 
 
+def _solved_parts(
+    module: ModuleOp, options: StagePass
+) -> Iterator[tuple[ModuleOp, list[Solution], StagePass]]:
+    """A program with one mesh has no stages, and does not pay for loading the pipelines."""
+    if all(len(meshes_of(inner)) < 2 for inner in modules_in(module)):
+        return ((inner, options.solve(inner), options) for inner in modules_in(module))
+    from mesh_dialect.passes.pipeline.solving import solved_parts
+
+    return solved_parts(module, options)
+
+
 def insert_reshards(module: ModuleOp, options: StagePass) -> Outcome:
     """In `module` and those nested in it. The annotations must be ours."""
     outcome, reasons = Outcome(), cache(Reasons)
-    for inner, solutions, own in solved_parts(module, options):
+    for inner, solutions, own in _solved_parts(module, options):
         edit_functions(
             inner, solutions, lambda s, f: ReshardPlacer(s, f, reasons(s), outcome.placements)
         )

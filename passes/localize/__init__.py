@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -15,15 +16,23 @@ from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.interface import Interface, is_partitioned
 from mesh_dialect.ir.manual import dissolve_regions
 from mesh_dialect.ir.shard_op import ReshardOp, ShardOp
-from mesh_dialect.ir.shardings import SHARDINGS, read_entry
-from mesh_dialect.ir.symbols import modules_in
+from mesh_dialect.ir.shardings import SHARDINGS, Entry, read_entry
+from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.passes.localize.blocks import adapt_to_blocks
 from mesh_dialect.passes.localize.writer import DeviceWriter
-from mesh_dialect.passes.pipeline.driver import Driver, driver_for
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.passes.support.dead_code import erase_dead_ops
 from mesh_dialect.passes.support.importing import has_annotations
 from mesh_dialect.passes.support.lower_permutes import lower_permutes
+
+if TYPE_CHECKING:
+    from mesh_dialect.passes.pipeline.driver import Driver
+
+
+def _driver_for(root: FuncOp, entry: Entry, options: StagePass) -> "Driver | None":
+    from mesh_dialect.passes.pipeline.driver import driver_for  # Few programs need it.
+
+    return driver_for(root, entry, options)
 
 
 def localize(module: ModuleOp, options: StagePass) -> list[FuncOp]:
@@ -34,7 +43,8 @@ def localize(module: ModuleOp, options: StagePass) -> list[FuncOp]:
     for inner in modules_in(module):
         roots = {f: entry for f in defined_functions(inner).values() if (entry := read_entry(f))}
         for whole, own in roots.items():
-            if driver := driver_for(whole, own, options):
+            driver = _driver_for(whole, own, options) if len(meshes_of(inner)) > 1 else None
+            if driver:
                 drivers.append(driver)
             writer_for = cache(partial(DeviceWriter, whole, options=options))
             for root, entry in (driver.tasks if driver else {whole: own}).items():
