@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from xdsl.dialects import arith, tensor
 from xdsl.dialects.builtin import i1, i64
 from xdsl.ir import Attribute, Operation, SSAValue
@@ -54,6 +53,8 @@ def list_groups(op: Operation, declared: Mapping[str, SdyMesh]) -> None:
     if not mesh or "sub_axis_info" in written.data:
         raise ValueError(f"the groups of {op.name} must be whole axes of an sdy.mesh")
     names = re.findall(r'name\s*=\s*"(.*?)"', written.data)
+    import numpy as np
+
     groups = np.array(mesh.global_groups(map(mesh.axis_number, names)))
     op.properties["replica_groups"] = from_array(groups, tensor_type(groups.shape, i64))
 
@@ -71,6 +72,8 @@ class PerDeviceBuilder(Builder):
         (position,) = self.add(tensor.FromElementsOp(number, result_type=tensor_type((), i64)))
         if list(table) == list(range(self.mesh.size)):
             return self.convert(position, element)
+        import numpy as np
+
         return self.lookup(self.array(np.array(table), element), [position])
 
     def _rows(self, key: str) -> list[list[int]]:
@@ -146,9 +149,10 @@ class PerDeviceBuilder(Builder):
         if any(source != target for source, target in places):
             listed = [place for pair in places for place in pair]
             value = self._send(collectives.CollectivePermuteOp, value, *where, pairs=listed)
-        receives = np.isin(range(mesh.size), [target for _, target in pairs])
+        targets = {target for _, target in pairs}
+        receives = [position in targets for position in range(mesh.size)]
         # Where nobody sends, StableHLO gives zeros, and our result is undefined.
-        return value if receives.all() else self.select(self.per_device(receives, i1), value, 0)
+        return value if all(receives) else self.select(self.per_device(receives, i1), value, 0)
 
 
 def import_per_device_op(op: Operation, declaration: MeshOp) -> None:
