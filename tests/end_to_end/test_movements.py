@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.solver.costs import BYTE
 from mesh_dialect.passes.support.dead_code import erase_dead_ops
 from mesh_dialect.resharding.planner import plan
+from mesh_dialect.rules.local.devices import DeviceBuilder
 
 sys.path.append(str(ROOT / "benchmarks"))
 from movement_programs import program
@@ -56,16 +58,23 @@ def test_a_generated_program_gives_jaxs_values_at_the_solvers_price(seed):
     text = print_module(module) if seed % 16 == 0 else ""
     SdyToMeshPass().apply(ctx := make_context(), module)
     (solution,) = SpmdizationPass().solve(module.clone())
+    again = module.clone()
     SpmdizationPass().partition(ctx, module)
     run = simulate(module, "main", inputs)
     quickly = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
     try:
         assert_same_values(run.results, quickly(*inputs), 1e-4)
-    except AssertionError:  # XLA gets some of these wrong when it compiles them as a whole.
-        assert_same_values(run.results, function(*map(jnp.asarray, inputs)), 1e-4)
+    except AssertionError:  # XLA gets some of these wrong as a whole, or in 32 bits.
+        with jax.enable_x64(True):
+            exact = function(*(jnp.asarray(array, np.float64) for array in inputs))
+        assert_same_values(run.results, [np.float32(array) for array in exact], 1e-4)
     price, sent = price_of(solution), pytest.approx(float(run.bytes_sent), abs=0.01)
+    if price != sent:  # A halo is priced even where the device can cut it from the whole tensor.
+        with patch.object(DeviceBuilder, "unsliced", lambda _, value, splits: (value, [])):
+            SpmdizationPass().partition(ctx, again)
+        sent = pytest.approx(float(simulate(again, "main", inputs).bytes_sent), abs=0.01)
     # If all windows fall into holes, the image's reshard is priced and then erased.
-    assert price == sent or (price > run.bytes_sent and not np.any(run.results[0]))
+    assert price >= run.bytes_sent - 0.01 and (price == sent or not np.any(run.results[0]))
     if text:
         assert summarize(staged(text), "main").bytes_sent <= run.bytes_sent
 
