@@ -10,6 +10,8 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import groupby
+from math import inf
 from typing import NamedTuple
 
 from plain_models import Model, decoding, stencil, transformer, unet
@@ -60,14 +62,18 @@ def estimated(text: str, machine: Machine) -> Result:
     return Result(step.seconds, step.compute_seconds, peak_bytes(main))
 
 
-def textbook(model: Model, devices: int, machine: Machine) -> dict[str, Result]:
-    """Those that fit, the fastest first."""
-    results = {
-        f"{name} on {format_shape(shape)}": estimated(step.text(), machine)
-        for name, shape, step in model.textbook(devices)
-    }
-    fitting = (pair for pair in results.items() if pair[1].peak_bytes <= machine.memory_bytes)
-    return dict(sorted(fitting, key=lambda pair: pair[1]))
+def textbook(model: Model, devices: int, machine: Machine) -> tuple[str, Result] | None:
+    """The fastest that fits. A strategy's second axis grows until that makes the step slower."""
+    results: dict[str, Result] = {}
+    for name, group in groupby(model.textbook(devices), key=lambda each: each[0]):
+        least = inf
+        for _, shape, step in group:
+            result = estimated(step.text(), machine)
+            if result.peak_bytes <= machine.memory_bytes:
+                results[f"{name} on {format_shape(shape)}"] = result
+                if result.seconds > (least := min(least, result.seconds)):
+                    break
+    return min(results.items(), key=lambda pair: pair[1], default=None)
 
 
 def main() -> None:
@@ -85,7 +91,7 @@ def main() -> None:
             seconds, shape = time.process_time() - start, format_shape(found.shardings.mesh.shape)
             ours = estimated(print_module(found.annotated.copy.module), machine)
             line = f"{name:12} {machine.name:10} {shape:8} {ours} {seconds:5.0f}"
-            best = next(iter(textbook(make(), devices, machine).items()), None)
+            best = textbook(make(), devices, machine)
             other = (
                 f"{ours.seconds / best[1].seconds:.3f} {best[1]} {best[0]}" if best else "none fits"
             )

@@ -34,7 +34,7 @@ def ratio(seed: int) -> float | None:
         if (plan := optimal_plan(attempt.problem)) is None:
             return None
         times.append(
-            measured(attempt.copy, Solution(attempt.problem, plan, None, None), options).seconds
+            measured(attempt.copy, [Solution(attempt.problem, plan, None, None)], options).seconds
         )
     return autoshard(function, devices, options).annotated.figures.seconds / min(times)
 

@@ -70,6 +70,7 @@ class Annotated:
     copy: Copy
     figures: Figures
     interface: Interface
+    placements: dict[SSAValue, Placement]
 
 
 def _of_interface(function: FuncOp, trial: Trial) -> Annotations:
@@ -98,13 +99,9 @@ def _importance(value: SSAValue) -> tuple[int, int]:
     return flops, tensor_bytes(value)
 
 
-def _differing(program: Program, trial: Trial, annotated: Annotated) -> list[SSAValue]:
+def _differing(trial: Trial, annotated: Annotated) -> list[SSAValue]:
     """The user's values that the solver shards otherwise than in the plan, by importance."""
-    copy = annotated.copy.prepared()
-    solutions = program.options.solve(copy.module)
-    now = copy.placements(
-        next(s for s in solutions if s.problem.graph.root.function is copy.function)
-    )
+    now = annotated.placements
     values = (
         value
         for value, placement in trial.placements.items()
@@ -120,7 +117,7 @@ def annotate(program: Program, trial: Trial) -> tuple[Annotated, Figures]:
     best = first = last = _tried(program, _of_interface(program.original.function, trial))
     goal = trial.figures.excess_bytes, trial.figures.seconds * tuning.SAME_TIME
     for count in tuning.ANNOTATIONS_BY_ROUND:
-        if best.figures.rank <= goal or not (values := _differing(program, trial, last)):
+        if best.figures.rank <= goal or not (values := _differing(trial, last)):
             break
         more = {value: trial.placements[value].sharding for value in values[:count]}
         last = _tried(program, replace(last.annotations, values=last.annotations.values | more))

@@ -1,4 +1,4 @@
-"""Carrying a plan over to another mesh, where it is a start for the solver."""
+"""Starts for the solver: a plan that is carried over to another mesh, or to another role."""
 
 from functools import cache
 
@@ -6,6 +6,8 @@ from mesh_dialect.passes.solver.choices import Choice, Signature
 from mesh_dialect.passes.solver.graph import Assignment
 from mesh_dialect.passes.solver.problem import Problem
 from mesh_dialect.passes.solver.search import Solution
+from mesh_dialect.passes.solver.seeding import DimensionClasses
+from mesh_dialect.passes.solver.sweeps import split_move
 from mesh_dialect.sharding.mesh import Axes, Axis
 
 
@@ -35,3 +37,17 @@ def carried_over(solution: Solution, problem: Problem, axes_of: dict[int, Axes])
         if node.allows(choice := nearest(solution.assignment[old], node.signature)):
             plan[node] = choice
     return plan
+
+
+def with_new_role(solution: Solution, problem: Problem, role: int) -> Assignment | None:
+    """The last axis goes to another dimension. Role 0 is that which splits most arithmetic."""
+    dimensions = DimensionClasses(problem.graph.nodes).heaviest()
+    if role >= len(dimensions):
+        return None
+    *kept, last = (n for n, size in enumerate(problem.costs.mesh.static_shape) if size > 1)
+    plan = carried_over(solution, problem, {last: (), **{n: (Axis(n),) for n in kept}})
+    value, dimension = dimensions[role]
+    assert value.producer is not None
+    held = plan[value.producer].shardings[value.port].split_of(dimension)
+    axes = (*(axis for axis in held if axis.number != last), Axis(last))
+    return plan | split_move(plan, value, dimension, axes, set())

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from mesh_dialect.passes.autoshard import tuning
+from mesh_dialect.passes.autoshard.carrying import with_new_role
 from mesh_dialect.passes.autoshard.program import Program
 from mesh_dialect.passes.autoshard.shapes import (
     MeshShape,
@@ -41,11 +42,26 @@ class _Search:
             self._search_rank(rank)
         if given and given not in self.trials:
             self._solve(Attempt(self.program, given))
+        self._restart()
         if self.ops <= tuning.MOST_OPS_TO_POLISH:
             for trial in self._ranked()[: tuning.POLISHED_MESHES]:
                 self._solve(Attempt(self.program, trial.mesh, is_thorough=True), [trial])
         self._mirror(self._ranked()[0])
         return self._ranked()
+
+    def _restart(self) -> None:
+        """The solver changes an axis only where that pays at once, so it is given other roles."""
+        if not (grids := [t for t in self._ranked() if len(shape_of_mesh(t.mesh)) > 1]):
+            return
+        best = grids[0]
+        for role in range(tuning.ROLES):
+            if self._effort(len(shape_of_mesh(best.mesh))) > self.budget:
+                return
+            attempt = Attempt(self.program, best.mesh)
+            if (start := with_new_role(best.solution, attempt.problem, role)) is None:
+                return
+            attempt.start = start
+            self._solve(attempt)
 
     def _mirror(self, best: Trial) -> None:
         """Swapping two axes may cost the same, and yet overlap better."""
@@ -77,10 +93,8 @@ class _Search:
             return
         best, machine = self._ranked()[0], self.program.options.target
         assert machine is not None
-        shape, is_small = (
-            shape_of_mesh(best.mesh),
-            len(meshes) * self._effort(rank) <= tuning.SMALL_BUDGET,
-        )
+        shape = shape_of_mesh(best.mesh)
+        is_small = len(meshes) * self._effort(rank) <= tuning.SMALL_BUDGET
         # If the last axis did not pay, the next is not likely to.
         probes = self._meshes(refinements(shape, machine)) if len(shape) == rank - 1 else []
         for mesh in dict.fromkeys(probes + meshes * is_small):
@@ -95,10 +109,10 @@ class _Search:
 
     def _climb(self, rank: int) -> None:
         """While the best plan is cheaper on a mesh like its own, that mesh is solved."""
-        while (
-            self._can_afford(rank)
-            and len(shape := shape_of_mesh((best := self._ranked()[0]).mesh)) == rank
-        ):
+        while self._can_afford(rank):
+            best = self._ranked()[0]
+            if len(shape := shape_of_mesh(best.mesh)) != rank:
+                return
             meshes = self._meshes(own for own in neighbours(shape) if 1 not in own)
             attempts = [Attempt(self.program, mesh) for mesh in meshes]
             for attempt in attempts:

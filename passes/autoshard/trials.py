@@ -68,15 +68,26 @@ def _figures(function: FuncOp, options: PartitionPass) -> Figures:
     return Figures(step.seconds, step.compute_seconds, axes, peak, max(peak - options.limit, 0))
 
 
-def partitioned(annotated: Copy, options: PartitionPass) -> tuple[Figures, Interface]:
+class Partitioned(NamedTuple):
+    figures: Figures
+    interface: Interface
+    placements: dict[SSAValue, Placement]
+    """Of the user's values, as the solver first chose them."""
+
+
+def partitioned(annotated: Copy, options: PartitionPass) -> Partitioned:
     """What `mesh-partition` makes of an annotated program."""
-    copy = annotated.prepared()
-    with warnings.catch_warnings(action="ignore", category=MeshWarning):
-        options.partition(Context(), copy.module)
-    function = find_function(copy.module, annotated.function.sym_name.data)
-    interface = read_interface(function)
+    copy, name = annotated.prepared(), annotated.function.sym_name.data
+    solutions = options.solve(copy.module)
+    own = next(each for each in solutions if each.problem.graph.root.function is copy.function)
+    placements = copy.placements(own)
+    if (figures := measured(copy, solutions, options)).excess_bytes:  # The pass would try again.
+        with warnings.catch_warnings(action="ignore", category=MeshWarning):
+            options.partition(Context(), (copy := annotated.prepared()).module)
+        figures = _figures(find_function(copy.module, name), options)
+    interface = read_interface(find_function(copy.module, name))
     assert interface is not None
-    return _figures(function, options), interface
+    return Partitioned(figures, interface, placements)
 
 
 @dataclass(frozen=True)
@@ -89,11 +100,11 @@ class _Solved(PartitionPass):
         return list(self.solutions)
 
 
-def measured(copy: Copy, solution: Solution, options: PartitionPass) -> Figures:
+def measured(copy: Copy, solutions: Iterable[Solution], options: PartitionPass) -> Figures:
     """It uses the copy up."""
     name = copy.function.sym_name.data
     stated = {field.name: getattr(options, field.name) for field in fields(options)}
-    insert_reshards(copy.module, _Solved(**stated, solutions=(solution,)))
+    insert_reshards(copy.module, _Solved(**stated, solutions=tuple(solutions)))
     for function in localize(copy.module, options):
         optimize_collectives(function)
     return _figures(find_function(copy.module, name), options)
@@ -154,7 +165,7 @@ class Attempt:
         placements, root = self.copy.placements(solution), self.problem.graph.root
         end = self.copy.function.body.block.last_op
         results = {i: solution.placement(*port) for (op, i), port in root.uses.items() if op is end}
-        figures = measured(self.copy, solution, self.program.options)
+        figures = measured(self.copy, [solution], self.program.options)
         is_given, estimate = self.mesh == self.program.given, solution.peak_bytes or 0
         trial = Trial(self.mesh, is_given, solution, placements, results, figures)
         if rounds == 1 or not figures.excess_bytes or estimate > self.limit:

@@ -9,10 +9,12 @@ SETUP_OPS = 100
 """What a mesh costs the solver apart from the program's ops."""
 SMALL_BUDGET = 9_000
 """All meshes of a rank are solved if their ops, grown by the axes, are no more than this."""
-SEARCH_BUDGET = 22_000
+SEARCH_BUDGET = 30_000
 """Otherwise the search ends after so many, once it has a plan that fits."""
 AXIS_MAPS = 2
 """The ways in which a plan's axes are tried on another mesh."""
+ROLES = 6
+"""The dimensions on which the last axis of the best mesh is tried afresh."""
 MOST_OPS_TO_POLISH, POLISHED_MESHES = 400, 2
 """In a program of up to so many ops, the best few meshes get the solver's whole search."""
 SAME_TIME = 1.001

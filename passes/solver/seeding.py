@@ -118,6 +118,10 @@ class DimensionClasses:
         if first != second:
             self._parent[second] = first
 
+    def heaviest(self) -> list[_Dimension]:
+        """One dimension of each class that splits some matmul or convolution."""
+        return sorted(self._weights, key=lambda root: -self._weights[root])
+
     def weight(self, dimension: _Dimension) -> int:
         return self._weights.get(self._find(dimension), 0)
 

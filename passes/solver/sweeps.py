@@ -71,7 +71,7 @@ def _starts(
     return moving, list(dict.fromkeys(_splits_to_try(tensor, shardings, moving + idle)))
 
 
-def _split_move(
+def split_move(
     assignment: Assignment,
     value: Value,
     dimension: int,
@@ -217,7 +217,7 @@ def sweep(mover: Mover) -> list[Node]:
         exchanged = tuple(axis for choice in exchanging for axis in choice.axes)
         moving, splits = _starts(value.tensor, tuple(ends), exchanged, gains)
         for dimension, axes in splits:
-            if proposal := _split_move(assignment, value, dimension, axes, tried):
+            if proposal := split_move(assignment, value, dimension, axes, tried):
                 _release_side_inputs(assignment, proposal, axes[-1])
                 changed += mover.apply(proposal)
         for axis in moving:
