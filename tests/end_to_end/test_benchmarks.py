@@ -94,11 +94,14 @@ def test_a_published_run_takes_longer_than_its_matmuls_at_peak(tmp_path):
     run |= {"seq_len": 1024, "global_batch": 192, "microbatch": 8, "recompute": "none"}
     models = {"m": model | {"vocab": 1000, "gated_mlp": False}}
     path = tmp_path / "runs.json"
-    path.write_text(json.dumps({"models": models, "runs": [run, run | {"id": "b", "pp": 2}]}))
+    staged = run | {"id": "b", "pp": 2, "fsdp": 1, "dp": 6, "sequence_parallel": True}
+    path.write_text(json.dumps({"models": models, "runs": [run, staged]}))
     weights = 8 * 4096 * (2 * 16384 + 2 * 4096 + 2 * 1024)
     at_peak = 6 * weights * 192 * 1024 / 24 / 275e12
     estimates = json.loads(output_of("published.py", path, "--json"))
-    assert list(estimates) == ["a"] and 1.2 < estimates["a"] / at_peak < 3
+    assert list(estimates) == ["a", "b"] and 1.2 < estimates["a"] / at_peak < 3
+    # Two stages with four microbatches are idle for a fifth of the step.
+    assert 1.2 < 0.8 * estimates["b"] / at_peak < 3
 
 
 def test_the_memory_estimate_is_near_xlas(tmp_path):
