@@ -26,6 +26,8 @@ SHARDINGS = "mesh.shardings"
 ENTRY = "mesh.entry"
 REASON = "mesh.reason"
 """Why an op communicates by itself, as one with a halo does."""
+STATED = "mesh.stated"
+"""On a reshard with an unsplit factor: annotations fix both ends, so it takes collectives."""
 
 
 class Entry(NamedTuple):

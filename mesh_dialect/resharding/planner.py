@@ -97,7 +97,8 @@ def plan(request: Request, budget: int = SEARCH_BUDGET) -> Plan:
     else:
         found = plan_of(*_best_path(request, budget))
     # Around an unsplit factor that has no view, the collectives can only gather.
-    return with_exchange(request, found) if request.exchange or has_unsplit else found
+    may_exchange = request.exchange or (has_unsplit and request.is_chosen)
+    return with_exchange(request, found) if may_exchange else found
 
 
 def _chain(*plans: Plan) -> Plan:

@@ -33,6 +33,8 @@ class Request(NamedTuple):
     bounded: bool
     machine: Machine | None = None
     exchange: bool = False
+    is_chosen: bool = False
+    """The solver chose an end, so no user's test counts on the collectives."""
 
 
 class Layout(NamedTuple):

@@ -3,7 +3,7 @@
 from functools import cache, partial
 from operator import is_
 
-from xdsl.dialects.builtin import StringAttr
+from xdsl.dialects.builtin import StringAttr, UnitAttr
 from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue
 
 from mesh_dialect.descriptions.control import is_loop
@@ -12,7 +12,7 @@ from mesh_dialect.dialects.shortcuts import clone
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, place_of
 from mesh_dialect.ir.shard_op import ReshardOp, ShardOp, unannotated
-from mesh_dialect.ir.shardings import REASON, SHARDINGS, defined_by, write_shardings
+from mesh_dialect.ir.shardings import REASON, SHARDINGS, STATED, defined_by, write_shardings
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.insert_reshards.reasons import Reasons
 from mesh_dialect.passes.solver.choices import Choice, Signature
@@ -185,6 +185,11 @@ class ReshardPlacer(FunctionEditor):
             reason = self.reasons.for_operand(reader.node, reader.port)
             ends = self._placement(source), op.placement
             op.location = Cause(place_of(reader.node.op), shape_of(copy), *ends, reason).location()
+            is_stated = all(
+                n and n.fixed and n.role is not Role.COMPUTE for n in (value.producer, reader.node)
+            )
+            if is_stated and any(end.sharding.has_unsplit_factor for end in ends):
+                op.attributes[STATED] = UnitAttr()
         return op.result
 
     def _constant(self, ssa: SSAValue, wanted: ShardingId) -> tuple[SSAValue, ShardingId]:

@@ -19,7 +19,7 @@ from mesh_dialect.ir.collective_base import REGATHERED
 from mesh_dialect.ir.interface import GlobalTensor, Interface, write_interface
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.shard_op import ReshardOp
-from mesh_dialect.ir.shardings import ENTRY, REASON, SHARDINGS, Entry, placements_in
+from mesh_dialect.ir.shardings import ENTRY, REASON, SHARDINGS, STATED, Entry, placements_in
 from mesh_dialect.ir.symbols import find_mesh, find_mesh_op
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
 from mesh_dialect.passes.localize.recording import Recording, record
@@ -201,7 +201,8 @@ class DeviceWriter:
         tensor, splat = self.instances.tensor(op.src), self.splats.get(op.src)
         self.splats[op.result], number = splat, op.attributes.get(REGATHERED)
         is_plain = holders is None and receivers is None and splat is None and number is None
-        key = tensor, id(value.type), *ids
+        is_chosen = STATED not in op.attributes
+        key = tensor, id(value.type), is_chosen, *ids
         if is_plain and (recording := self._recordings.get(key)) is not None:
             (self.local[op.result],) = recording.replay(
                 build.block, [value], build.location, build.cause
@@ -210,7 +211,7 @@ class DeviceWriter:
         tile = value
         if holders is not None:
             tile = self._permute(tile, sorted(range(len(holders)), key=holders.__getitem__))
-        steps = plan(tensor.request(*ids, self.bounded))
+        steps = plan(tensor.request(*ids, self.bounded, is_chosen))
         tile = emit_plan(build, tile, steps, source, None if source.partial else splat)
         self.local[op.result] = tile if receivers is None else self._permute(tile, receivers)
         emitted = _ops_behind(last, build.block)

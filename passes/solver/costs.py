@@ -135,10 +135,12 @@ class Tensor:
             size = self._bytes[sharding] = prod(self.tile(sharding)) * self.element_bytes
         return size
 
-    def request(self, source: ShardingId, target: ShardingId, bounded: bool = False) -> Request:
+    def request(
+        self, source: ShardingId, target: ShardingId, bounded: bool = False, is_chosen: bool = True
+    ) -> Request:
         costs = self.costs
         ends = costs.shardings[source], costs.shardings[target]
-        options = costs.portable, bounded, costs.machine, costs.exchange
+        options = costs.portable, bounded, costs.machine, costs.exchange, is_chosen
         mesh = free_mesh(costs.mesh, self.manual)
         return Request(mesh, *ends, self.shape, self.element_bytes, *options)
 
