@@ -164,7 +164,10 @@ def devices_that_would_do(program: Program, trial: Trial) -> str:
             attempt.start_from([trial])
         attempt = min(attempts, key=lambda each: each.rank or ())
         program, trial = attempt.program, attempt.solved()
-        if trial.figures.peak_bytes > figures.peak_bytes * tuning.STILL_SHRINKING:
+        goal = figures.peak_bytes * tuning.STILL_SHRINKING
+        if trial.figures.excess_bytes and trial.figures.peak_bytes > goal:  # Another axis may help.
+            trial = min(trial, best_meshes(program)[0], key=_preference)
+        if trial.figures.peak_bytes > goal:
             break
     needs = f"{format_bytes(trial.figures.peak_bytes)} each"
     if trial.figures.excess_bytes:
