@@ -103,8 +103,8 @@ class Timeline:
         rows: _Clocks = dict(zip(keys, units, strict=True))
         bars: dict[Stage, list[Bar]] = {stage: [] for stage in self.bars}
         self._run(self._pipeline.schedule.steps[fold.start : fold.stop], rows, bars)
-        successors: Mapping[Any, Any] = fold.successors
-        trip = np.stack([rows[successors.get(key, key)] for key in keys])
+        rows |= {old: rows[new] for old, new in fold.successors.items() if old in clocks}
+        trip = np.stack([rows[key] for key in keys])
         times = _after_trips(trip, np.array(list(clocks.values())), fold.trips - 1)
         clocks.update(zip(keys, times, strict=True))
         for stage, own in bars.items():

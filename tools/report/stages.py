@@ -85,6 +85,6 @@ def drawn_bars(own: StageSummary, line_of: Callable[[Operation], int | None]) ->
         else:
             kind, text = "transfer", op.name
         text += f", {format_seconds(length)}" if own.summary.step else ""
-        shares = (round(share, 5) for share in (start / own.duration, length / own.duration, busy))
-        drawn.append(DrawnBar(*shares, kind, text, op and line_of(op)))
+        left, width = round(start / own.duration, 5), round(length / own.duration, 5)
+        drawn.append(DrawnBar(left, width, round(busy, 3), kind, text, op and line_of(op)))
     return drawn
