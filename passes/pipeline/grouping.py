@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, SSAValue
 
-from mesh_dialect.ir.manual import MANUAL, ToLocalOp
+from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.pipeline.anchors import BARRIER
-from mesh_dialect.passes.pipeline.layout import Layout
+from mesh_dialect.passes.pipeline.layout import Layout, with_its_region
+from mesh_dialect.passes.pipeline.reordering import reordered
 
 
 @dataclass(eq=False)
@@ -31,13 +32,6 @@ class Task:
 
 
 Step = Task | scf.ForOp
-
-
-def _with_its_region(op: Operation) -> Iterator[Operation]:
-    """A manual region cannot be cut, so its first op waits for all that enters it."""
-    yield op
-    while isinstance(op, ToLocalOp) and isinstance(op.next_op, ToLocalOp):
-        yield (op := op.next_op)
 
 
 class Grouping:
@@ -80,23 +74,28 @@ class Grouping:
         layout, steps = self.layout, self.steps.setdefault(block, [])
         latest: dict[int, Task] = {}
         current: set[Task] = set()
-        for op in list(block.ops)[:-1]:
+        ops = [op for op in list(block.ops)[:-1] if op not in layout.cheap]
+        loop = block.parent_op()
+        if isinstance(loop, scf.ForOp) and not any(map(layout.body_of, ops)):
+            ops = reordered(layout, loop, ops)
+        for op in ops:
             if isinstance(op, scf.ForOp) and op.body.block in layout.trips:
                 self._group(op.body.block)
                 steps.append(op)
                 latest, current = {}, set()
-            elif op not in layout.cheap and not self._settle_annotation(op):
+            elif not self._settle_annotation(op):
                 stage = layout.stage[op]
-                sources = (s for each in _with_its_region(op) for s in self.sources(each, stage))
+                sources = (s for each in with_its_region(op) for s in self.sources(each, stage))
                 awaited = {self.task_of[source] for source, crosses in sources if crosses}
                 task = latest[stage] = self._task_for(
                     op, latest.get(stage), awaited & current, steps
                 )
                 current.add(task)
                 self._add(op, task)
-        if block in layout.trips:
-            self._update_where_read(block)
+        if isinstance(loop, scf.ForOp):
+            self._update_where_read(loop, ops)
             self._tell_forward_from_backward(steps)
+            self._update_where_read(loop, ops)  # The last stage has two tasks only now.
 
     def _add(self, op: Operation, task: Task) -> None:
         task.ops.append(op)
@@ -133,17 +132,16 @@ class Grouping:
         steps.append(task)
         return task
 
-    def _update_where_read(self, body: Block) -> None:
+    def _update_where_read(self, loop: scf.ForOp, ops: list[Operation]) -> None:
         """A carried value, such as a random key, is updated by the task that first reads it.
 
         Otherwise the next trip of that task would have to wait for a later one.
         """
-        layout, loop, steps = self.layout, body.parent_op(), self.steps[body]
-        assert isinstance(loop, scf.ForOp)
+        layout, steps = self.layout, self.steps[loop.body.block]
         readers: dict[SSAValue, Task] = {}
         for task in (step for step in reversed(steps) if isinstance(step, Task)):
             readers.update((value, task) for op in task.ops for value in layout.needs(op))
-        order = {op: number for number, op in enumerate(body.ops)}
+        order = {op: number for number, op in enumerate(ops)}
         for carry in layout.carries(loop):
             reader, writer = readers.get(carry.argument), carry.yielded.owner
             if reader and isinstance(writer, Operation) and writer in self.task_of:
@@ -189,6 +187,8 @@ class Grouping:
                 started.add(task.stage)
             elif (turn := self._turn(task)) is not None:
                 second = Task(task.stage, role="backward")
+                for later in (each for each in tasks if task in each.ancestors):
+                    later.ancestors.add(second)
                 second.follow({task})
                 for op in task.ops[turn:]:
                     self._add(op, second)

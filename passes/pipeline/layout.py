@@ -7,7 +7,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
-from mesh_dialect.ir.manual import ToGlobalOp, manual_axes
+from mesh_dialect.ir.manual import ToGlobalOp, ToLocalOp, manual_axes
 from mesh_dialect.ir.shard_op import ShardOp, unannotated
 from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.passes.pipeline.anchors import Anchors, inputs_of
@@ -110,6 +110,13 @@ class Layout:
 def is_manual(value: SSAValue) -> bool:
     """Whether it is a device's own value, inside a manual region."""
     return bool(manual_axes(value)) and not isinstance(unannotated(value).owner, ToGlobalOp)
+
+
+def with_its_region(op: Operation) -> Iterator[Operation]:
+    """A manual region cannot be cut, so its first op waits for all that enters it."""
+    yield op
+    while isinstance(op, ToLocalOp) and isinstance(op.next_op, ToLocalOp):
+        yield (op := op.next_op)
 
 
 def block_of(value: SSAValue) -> Block:

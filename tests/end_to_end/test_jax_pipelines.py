@@ -98,3 +98,34 @@ def test_dropout_clipping_momentum_and_a_skipped_update(tmp_path):
     steps = run_like_jax(step, ([*numbers[:3]], [*numbers[3:6]], numbers[6:, :4]), plan, tmp_path)
     assert float_crossings(steps) == {(hop, (4, 6)): 4 for hop in ("01", "12", "21", "10")}
     assert "".join(slot.mesh[-1] for slot in (*steps.arguments, *steps.results)) == "0120120012012"
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+def test_state_does_not_keep_a_loop_in_order(schedule, tmp_path):
+    """Sums decay before the forward pass; its biases and a counter change after the backward one."""
+    jnp, each = jax.numpy, jax.tree.map
+
+    def loss(params, biases, x):
+        means = []
+        for weight, bias in zip(params, biases, strict=True):
+            x = jnp.tanh(x @ weight + bias)
+            means.append(x.mean(0))
+        return jnp.mean(x * x), means
+
+    def step(params, batch):
+        def accumulate(carried, x):
+            totals, biases, count = carried
+            totals = each(lambda total: 0.9 * total, totals)
+            gradients, means = jax.grad(loss, has_aux=True)(params, biases, x)
+            totals = each(lambda t, g: t + (g - t) / (count + 1), totals, gradients)
+            return (totals, each(jnp.subtract, biases, means), count + 1), None
+
+        first = each(jnp.zeros_like, params), [jnp.zeros(6)] * 3, 0.0
+        return jax.lax.scan(accumulate, first, batch)[0]
+
+    numbers = np.random.default_rng(0).standard_normal((7, 6, 6), np.float32)
+    plan = """
+    mesh = {shape = [3, 1], stage_axis = 0}
+    argument = [{name = "params*#*", mesh = "stage*"}, {name = "batch", mesh = "stage0"}]"""
+    # The warning of a loop that runs in order would be an error here.
+    run_like_jax(step, ([*numbers[:3]], numbers[3:, :4]), plan, tmp_path, schedule=schedule)
