@@ -12,8 +12,11 @@ from mesh_dialect.rules.registry import is_repeatable
 
 
 def _cannot_fail(op: Operation) -> bool:
-    """StableHLO defines a result for every input. Elsewhere an index or a divisor may trap."""
-    if not is_repeatable(op) or op.name == "stablehlo.while":
+    """StableHLO defines a result for every input. Elsewhere an index or a divisor may trap.
+
+    A loop might never end on the values that its branch keeps from it.
+    """
+    if not is_repeatable(op) or any(inner.name == "stablehlo.while" for inner in op.walk()):
         return False
     if op.name.startswith(("stablehlo.", "chlo.")) or isinstance(op, ShardOp) or not op.operands:
         return True

@@ -70,7 +70,7 @@ class _Body:
         """What makes a trip wait for the end of the one before."""
         for carry in self.carries:
             if (writer := self.maker(carry.argument)) is None:
-                return f"{_name(carry)} is handed on from another carried value"
+                return f"{_name(carry)} is replaced by a value that the trip does not compute"
             for call in self.calls[:writer]:
                 if read := [v for v in call.operands if _origin(v) is carry.argument]:
                     return self._describe(carry, call, read[0], self.calls[writer])

@@ -8,7 +8,7 @@ import pytest
 from jax_support import assert_same_values, jax
 from support import peer_module, run_tool
 
-from mesh_dialect import MeshError, partition_jit
+from mesh_dialect import MeshError, MeshWarning, partition_jit
 
 pipelines = import_module("jax_pipelines")  # It needs JAX, which `jax_support` has checked for.
 gpt_step, gpt_arguments, gpt_plan = pipelines.gpt_step, pipelines.gpt_arguments, pipelines.gpt_plan
@@ -50,6 +50,17 @@ def test_a_plan_on_one_mesh_names_jaxs_arguments(tmp_path):
     first = function.module
     function(jax.device_put({"w": W, "v": V}, on([0, 1])), X, scale=3.0)
     assert function.module is first
+
+
+def test_a_warning_names_the_users_argument(tmp_path):
+    def repeated(state, weights):
+        return jax.lax.fori_loop(0, 3, lambda _, h: h @ weights[0] @ weights[1], state)
+
+    plan = """
+    mesh = {shape = [2], stage_axis = 0}
+    argument = [{name = "weights*#*", mesh = "stage*"}]"""
+    with pytest.warns(MeshWarning, match="runs in order: .* the carried value state at"):
+        partition_jit(repeated, plan=plan_file(tmp_path, plan))(X, [W, W.T])
 
 
 def test_what_jax_cannot_do_with_a_plan_is_refused(tmp_path):

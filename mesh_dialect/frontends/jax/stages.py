@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, NameLoc, StringAttr
 
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.schedule import unroll
@@ -75,6 +75,9 @@ def _lowered_without_shardings(jaxpr: Any) -> ModuleOp:
     def named(key: str, given: Sequence[str]) -> ArrayAttr[DictionaryAttr]:
         return ArrayAttr(DictionaryAttr({key: StringAttr(name)}) for name in given)
 
+    for argument, name in zip(main.args, names.arg_names, strict=False):
+        if isinstance(place := argument.location, NameLoc):  # It has the name of `flat`'s.
+            argument.location = NameLoc(StringAttr(name), place.location)
     main.arg_attrs = named("jax.arg_info", names.arg_names)
     main.res_attrs = named("jax.result_info", names.result_paths)
     return module

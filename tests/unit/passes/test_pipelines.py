@@ -17,6 +17,7 @@ from mesh_dialect.analysis.schedule import Call, Send, access_of, unroll
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.passes.pipeline import solving
 from mesh_dialect.passes.pipeline.cut import Net, cheapest_labels
+from mesh_dialect.passes.pipeline.in_flight import InFlight
 
 SCHEDULES = "1f1b", "gpipe"
 ROW, WEIGHT = "tensor<4x6xf32>", "tensor<6x6xf32>"
@@ -164,6 +165,16 @@ def test_a_memory_limit_counts_the_microbatches_in_flight():
     assert held(memory_limit=6000) <= 6000 < held()
 
 
+def test_under_1f1b_a_memory_limit_counts_all_stages_that_follow(monkeypatch):
+    counted, extra_bytes = [], InFlight.extra_bytes
+    monkeypatch.setattr(
+        InFlight, "extra_bytes", lambda *given: counted.append(extra_bytes(*given)) or counted[-1]
+    )
+    after(training(3, 9), PartitionPass())
+    # Each keeps its product, and the second its input too. The first slices that from the batch.
+    assert counted == [2 * 96, 1 * 2 * 96, 0]
+
+
 @pytest.mark.parametrize(
     ("devices", "source", "target"),
     [
@@ -300,6 +311,35 @@ def test_a_manual_region_on_a_stage():
         %r = mesh.to_global %y <@b, [[0]]> : {tile} -> {ROW}
         return %r : {ROW}""")
     )
+
+
+def test_a_manual_region_cannot_wait_for_another_stage_halfway():
+    manual, tile = "{mesh.manual = array<i16: 0>}", "tensor<2x6xf32>"
+    text = on_two(f"""
+        %own = {dot("%x", "%u", (1, 0), (ROW, WEIGHT, ROW))}
+        %t = mesh.to_local %own <@a, [[0]]> {manual} : {ROW} -> {tile}
+        %h = {dot("%own", "%v", (1, 0), (ROW, WEIGHT, ROW))}
+        %s = mesh.to_local %h <@a, [[0]]> {manual} : {ROW} -> {tile}
+        %y = arith.addf %t, %s {manual} : {tile}
+        %r = mesh.to_global %y <@a, [[0]]> : {tile} -> {ROW}
+        return %r : {ROW}""")
+    with pytest.raises(MeshError, match=":16:9: .*a manual region must lie within one task"):
+        after(text, PartitionPass())
+
+
+@pytest.mark.parametrize("end", ["argument", "result"])
+def test_halos_in_the_signature_are_refused(end):
+    halos = {end: "halo_sizes = [1, 1]"}
+    text = f"""{TWO.replace("mesh.mesh", "shard.grid")}
+    func.func @main(%x: {ROW}) -> {ROW} {{
+      %s = shard.sharding @a split_axes = [[0]] {halos.get("argument", "")} : !shard.sharding
+      %t = shard.sharding @b split_axes = [[0]] {halos.get("result", "")} : !shard.sharding
+      %0 = shard.shard %x to %s : {ROW}
+      %1 = shard.shard %0 to %t annotate_for_users : {ROW}
+      return %1 : {ROW}
+    }}"""
+    with pytest.raises(MeshError, match=":4:5: .*cannot have halos in its signature"):
+        after(text, PartitionPass())
 
 
 def test_options_that_do_not_fit():
