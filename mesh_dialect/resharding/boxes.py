@@ -28,6 +28,19 @@ class Box(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Share(NamedTuple):
+    """Replicas of one target tile, and the pieces that are sent to one of them for all."""
+
+    replicas: Sequence[int]
+    pieces: Sequence[Box]
+
+    def elements_by_replica(self) -> Counter[int]:
+        elements: Counter[int] = Counter()
+        for piece in self.pieces:
+            elements[piece.receiver] += prod(piece.shape)
+        return elements
+
+
 def tile_at(mesh: Mesh, sharding: Sharding, shape: Sequence[int], position: int) -> Tile:
     return tuple(
         held_runs(mesh, sharding.split_of(d), size, position) for d, size in enumerate(shape)

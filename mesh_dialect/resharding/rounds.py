@@ -62,7 +62,7 @@ class BoxExchange(NamedTuple):
 
 
 class _Colour:
-    """A round that is being filled."""
+    """A round that is being filled: one colour of the edges from senders to receivers."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape

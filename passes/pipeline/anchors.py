@@ -47,24 +47,26 @@ class Contents(NamedTuple):
 
 class Weight(NamedTuple):
     bit: int
-    """Stands for the argument or constant that it comes from."""
+    """A power of two for the argument or constant that it comes from. A sum of these is a set."""
     stage: int
     size: int
 
 
 class _History(NamedTuple):
-    """What a value has been through."""
+    """The ops with weights that a value depends on."""
 
     weights: int = 0
+    """The bits of all their weights."""
     time: int = 0
     """Of the latest matmul, convolution or lookup with a weight."""
     stage: int | None = None
+    """Where that op runs."""
     forward_of: int = 0
-    """If that op was the first on its way to apply its weight: the weights up to and with it."""
+    """`weights` as of that op, if it belongs to the forward pass. Otherwise 0."""
 
 
 class Anchors:
-    """Is shown the ops of a function in program order."""
+    """Pins ops to stages. Call `visit` for each op of a function, in program order."""
 
     def __init__(self, function: FuncOp, stages: Stages) -> None:
         self.stages = stages

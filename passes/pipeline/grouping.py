@@ -49,6 +49,7 @@ class Grouping:
         self._group(layout.function.body.block)
 
     def is_loose(self, op: object) -> bool:
+        """Whether it is an annotation that belongs to no task."""
         return isinstance(op, ShardOp) and op not in self.task_of and op not in self.layout.cheap
 
     def _is_recomputed(self, value: SSAValue, stage: int) -> bool:

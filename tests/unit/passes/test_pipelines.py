@@ -15,7 +15,7 @@ from mesh_dialect import MeshError, MeshWarning, PartitionPass, check, print_mod
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.schedule import Call, Send, access_of, unroll
 from mesh_dialect.dialects.context import make_context
-from mesh_dialect.passes.pipeline import solving
+from mesh_dialect.passes.pipeline import alike
 from mesh_dialect.passes.pipeline.cut import Net, cheapest_labels
 from mesh_dialect.passes.pipeline.in_flight import InFlight
 
@@ -140,8 +140,8 @@ def test_a_shared_weight_and_its_gradient_cross_once():
 
 
 def test_like_stages_are_solved_once(monkeypatch):
-    solved, solve = [], solving.solve
-    monkeypatch.setattr(solving, "solve", lambda problem: solved.append(problem) or solve(problem))
+    solved, solve = [], alike.solve
+    monkeypatch.setattr(alike, "solve", lambda problem: solved.append(problem) or solve(problem))
     checked(training(7, 3, 2))
     assert len(solved) == 3
 
@@ -323,7 +323,7 @@ def test_a_manual_region_cannot_wait_for_another_stage_halfway():
         %y = arith.addf %t, %s {manual} : {tile}
         %r = mesh.to_global %y <@a, [[0]]> : {tile} -> {ROW}
         return %r : {ROW}""")
-    with pytest.raises(MeshError, match=":16:9: .*a manual region must lie within one task"):
+    with pytest.raises(MeshError, match=r":16:9: .*a manual region must lie within one task"):
         after(text, PartitionPass())
 
 
@@ -338,7 +338,7 @@ def test_halos_in_the_signature_are_refused(end):
       %1 = shard.shard %0 to %t annotate_for_users : {ROW}
       return %1 : {ROW}
     }}"""
-    with pytest.raises(MeshError, match=":4:5: .*cannot have halos in its signature"):
+    with pytest.raises(MeshError, match=r":4:5: .*cannot have halos in its signature"):
         after(text, PartitionPass())
 
 

@@ -1,0 +1,75 @@
+"""Reading TOML, and checked values from its tables."""
+
+import re
+import tomllib
+from bisect import bisect_left
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mesh_dialect.diagnostics import MeshError, Position
+
+_TYPE_NAMES = {str: "strings", int: "whole numbers", float: "fractions"}
+
+
+def known_keys(table: Any, what: str, *keys: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise ValueError(f"expected a table for {what}")
+    for key in table:
+        if key not in keys:
+            raise ValueError(f"unknown key {key!r} in {what}; the keys are {', '.join(keys)}")
+    return table
+
+
+def listed(table: Mapping[str, Any], key: str, *types: type) -> list[Any] | None:
+    """One value counts as a list of one."""
+    if key not in table:
+        return None
+    values = table[key] if isinstance(table[key], list) else [table[key]]
+    if not all(type(value) in types for value in values):
+        raise ValueError(f"`{key}` must hold {' or '.join(map(_TYPE_NAMES.__getitem__, types))}")
+    if any(type(value) is int and value.bit_length() > 63 for value in values):
+        raise ValueError(f"`{key}` holds a number that does not fit into 64 bits")
+    return values
+
+
+def text_at(table: Mapping[str, Any], key: str) -> str | None:
+    if not isinstance(table.get(key, ""), str):
+        raise ValueError(f"`{key}` must be a string")
+    return table.get(key)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ValueError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or 'it is not UTF-8 text'}"
+        ) from None
+
+
+def too_large(error: Exception) -> str:
+    """Python's own message advises changing the interpreter's limits."""
+    is_nesting = isinstance(error, RecursionError)
+    return "values are nested too deeply" if is_nesting else "a number has too many digits"
+
+
+def parse_toml(text: str, file: str) -> dict[str, Any]:
+    lines = text.split("\n")
+
+    def overflows_by(line: int) -> bool:
+        try:
+            tomllib.loads("\n".join(lines[:line]))
+        except (ValueError, RecursionError) as error:
+            return not isinstance(error, tomllib.TOMLDecodeError)
+        return False
+
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        at = re.search(r" \(at line (\d+), column (\d+)\)", str(error))
+        place = Position(file, int(at[1]), int(at[2])) if at else Position(file, 1, 1)
+        raise MeshError(str(error).removesuffix(at[0] if at else ""), place) from None
+    except (ValueError, RecursionError) as error:  # These come without a position.
+        line = bisect_left(range(len(lines)), True, key=overflows_by)
+        raise MeshError(too_large(error), Position(file, line, 1)) from None
