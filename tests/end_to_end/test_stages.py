@@ -4,6 +4,7 @@ ALL_MODELS=1 takes every shared model, and not just the small ones.
 """
 
 import os
+from dataclasses import replace
 
 import pytest
 from partitioning import after, staged
@@ -23,8 +24,15 @@ OWN = [
 ]
 
 
+def without_ops(summary):
+    """A sub-mesh's tasks and bars are ops, which equal only themselves."""
+    stages = [replace(s, stage=s.stage.devices, bars=s.idle_share) for s in summary.stages]
+    return replace(summary, stages=stages)
+
+
 def figures(module):
-    return {(name := f.sym_name.data): summarize(module, name) for f in entry_functions(module)}
+    names = (function.sym_name.data for function in entry_functions(module))
+    return {name: without_ops(summarize(module, name)) for name in names}
 
 
 def assert_stages_agree(text):
