@@ -8,10 +8,9 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
-from mesh_dialect.diagnostics import MeshError, warn
-from mesh_dialect.dialects.definitions import terminator_of
-from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.diagnostics import MeshError, errors_at, warn
 from mesh_dialect.ir.symbols import meshes_of, symbol_names, unused_name
+from mesh_dialect.ir.types import is_dynamic
 from mesh_dialect.limits import MAX_DEVICES
 from mesh_dialect.passes.annotate.naming import entry_function
 from mesh_dialect.passes.autoshard import tuning
@@ -23,7 +22,6 @@ from mesh_dialect.passes.autoshard.search import best_meshes, devices_that_would
 from mesh_dialect.passes.autoshard.trials import Figures
 from mesh_dialect.passes.base import move_contents
 from mesh_dialect.passes.partition import PartitionPass
-from mesh_dialect.passes.solver.annotations import producer_claim
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.passes.support.importing import convert_annotations
 from mesh_dialect.progress import Progress
@@ -39,6 +37,13 @@ class Found:
     """Of partitioning with only the arguments and results annotated."""
 
 
+def _check_options(options: StagePass, devices: int | None) -> None:
+    if options.machine is None:
+        raise ValueError("give a machine, as in machine=h100-80gb")
+    if devices is not None and not 1 <= devices <= MAX_DEVICES:
+        raise ValueError(f"devices must be between 1 and {MAX_DEVICES}")
+
+
 def autoshard(
     function: FuncOp,
     devices: int | None,
@@ -46,12 +51,10 @@ def autoshard(
     is_even: bool = False,
     keeps_mesh: bool = False,
 ) -> Found:
-    """Its module stays as it is. `is_even` keeps to what JAX's arrays can hold,
-    and `keeps_mesh` to the mesh of the annotations that there are."""
-    if options.target is None:
-        raise MeshError("give a machine, as in machine=h100-80gb", function)
-    if devices is not None and not 1 <= devices <= MAX_DEVICES:
-        raise MeshError(f"devices must be between 1 and {MAX_DEVICES}", function)
+    """Leaves the function's module as it is. With `is_even` no argument or result is padded,
+    as JAX requires. With `keeps_mesh` a mesh that the program has keeps its shape."""
+    with errors_at(function):
+        _check_options(options, devices)
     with Progress().stage("reading the program"):
         program = Program(function, devices, options, is_even, keeps_mesh)
         trials = best_meshes(program)
@@ -59,18 +62,16 @@ def autoshard(
         if annotated.figures.excess_bytes:
             advice = devices_that_would_do(program, trials[0])
             raise MeshError(explain_failure(program, trials, annotated.figures, advice), function)
+    if is_dynamic(function.args):
+        warn(
+            "a `?` size counts as 1 in the times and the memory by which the plan was chosen; "
+            "give the arguments their real sizes for a plan that suits them",
+            function,
+        )
     meshes = meshes_of(annotated.copy.module)
     shardings = Shardings(function, trials[0].mesh, annotated.interface, meshes)
     explanation = explain_choice(program, trials, annotated.figures)
     return Found(annotated, shardings, explanation, without_inner)
-
-
-def _stated(function: FuncOp) -> dict[str, set[int]]:
-    results = terminator_of(function.body).operands
-    return {
-        "argument": {argument.index for argument in function.args if producer_claim(argument)},
-        "result": {i for i, value in enumerate(results) if isinstance(value.owner, ShardOp)},
-    }
 
 
 def _warn_of_inner_annotations(found: Found, files: str) -> None:
@@ -94,7 +95,7 @@ class AutoshardPass(StagePass):
     name = "mesh-autoshard"
 
     devices: int | None = None
-    """How many there are. A program with annotations has as many as their mesh."""
+    """How many there are. The default is the size of the program's own mesh."""
     function: str | None = None
     """The one to shard, if the module has several public functions and no @main."""
     write_plan: str | None = None
@@ -106,10 +107,9 @@ class AutoshardPass(StagePass):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.machine is None:
-            raise ValueError("give a machine, as in machine=h100-80gb")
-        if self.devices is not None and not 1 <= self.devices <= MAX_DEVICES:
-            raise ValueError(f"devices must be between 1 and {MAX_DEVICES}")
+        _check_options(self, self.devices)
+        if self.write_plan and self.write_plan == self.write_specs:
+            raise ValueError("write-plan and write-specs name the same file")
 
     def applies_to(self, module: ModuleOp) -> bool:
         return True
@@ -122,7 +122,7 @@ class AutoshardPass(StagePass):
         files = {}
         if self.write_plan:
             name = unused_name(MESH_NAME, symbol_names(module))
-            files[self.write_plan] = found.shardings.as_plan(name, _stated(function))
+            files[self.write_plan] = found.shardings.as_plan(name)
         if self.write_specs:
             files[self.write_specs] = found.shardings.as_python()
         for path, text in files.items():

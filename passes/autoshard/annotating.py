@@ -43,7 +43,7 @@ class Annotations:
     results: dict[int, Sharding]
 
     def write(self, copy: Copy) -> None:
-        """Where the copy has none of its own."""
+        """Annotates the values of `copy` that have no annotation yet."""
         name, end = copy.declare(self.mesh).sym_name.data, terminator_of(copy.function.body)
         for i, sharding in self.results.items():
             if not isinstance(end.operands[i].owner, ShardOp):
@@ -54,7 +54,8 @@ class Annotations:
         for value, sharding in reversed(self.values.items()):
             if value in own and not producer_claim(value) and not _is_stated(own[value]):
                 _annotate_definition(own[value], Placement(name, sharding))
-        if home_mesh(copy.annotations())[1][0] != name:  # The solver works on the most named one.
+        # The solver works on the mesh that most annotations name, which must be this one.
+        if home_mesh(copy.annotations())[1][0] != name:
             copy.move_to(self.mesh)
 
 

@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import GlobalTensor, Interface
-from mesh_dialect.passes.annotate.naming import matches, value_names
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.passes.annotate.naming import matches, value_names, values_on
 from mesh_dialect.passes.annotate.plan import SIDES
 from mesh_dialect.passes.autoshard.program import suits_callers
+from mesh_dialect.passes.solver.annotations import producer_claim
 from mesh_dialect.passes.solver.meshes import restate_on_mesh
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
@@ -22,6 +25,10 @@ Spec = tuple[str | tuple[str, ...] | None, ...]
 
 def _toml(value: object) -> str:
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _is_annotated(value: SSAValue, side: str) -> bool:
+    return bool(producer_claim(value)) if side == "argument" else isinstance(value.owner, ShardOp)
 
 
 @dataclass(frozen=True)
@@ -72,17 +79,19 @@ class Shardings:
             lines.append("}")
         return "\n".join(lines) + "\n"
 
-    def as_plan(self, mesh_name: str, stated: dict[str, set[int]]) -> str:
-        """It leaves out what the program has `stated` itself."""
+    def as_plan(self, mesh_name: str) -> str:
+        """It leaves out the arguments and results that the function annotates itself."""
         mesh, ties = self.mesh, donated(self.function)
         lines = [f"function = {_toml(self.function.sym_name.data)}", "", "[mesh]"]
         fields = {"name": mesh_name, "shape": mesh.shape, "axis_names": mesh.axis_names}
         fields |= {key: getattr(mesh, key) for key in ("device_ids", "bandwidths", "latencies")}
         lines += (f"{key} = {_toml(value)}" for key, value in fields.items() if value)
+        header = len(lines)
         for side in SIDES:
             names = value_names(self.function, side)
+            values = values_on(self.function, side)
             for i, tensor in self._tensors(side):
-                if i in stated[side]:
+                if _is_annotated(values[i], side):
                     continue
                 name, sharding = names[i][0], tensor.placement.sharding
                 is_unique = sum(matches(name, own) for own in names) == 1
@@ -97,4 +106,7 @@ class Shardings:
                 lines.append(f"sharding = {_toml(spec)}")
         if ties:
             lines += "", "[[tie]]", f"argument = {[*ties]}", f"result = {[*ties.values()]}"
+        if len(lines) == header:
+            message = "every argument and result is annotated already, so a plan would be empty"
+            raise MeshError(f"{message}; leave out write-plan", self.function)
         return "\n".join(lines) + "\n"

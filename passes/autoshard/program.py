@@ -19,7 +19,7 @@ from mesh_dialect.ir.manual import BoundaryOp
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import SHARDINGS
-from mesh_dialect.ir.symbols import find_mesh, symbol_names, symbols_used_by, unused_name
+from mesh_dialect.ir.symbols import find_mesh, meshes_of, symbol_names, symbols_used_by, unused_name
 from mesh_dialect.passes.autoshard.shapes import MeshShape, shape_of_mesh
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.passes.solver.choices import Choice
@@ -31,7 +31,7 @@ from mesh_dialect.passes.solver.problem import Problem, build_problem
 from mesh_dialect.passes.solver.search import Solution
 from mesh_dialect.passes.stage import SIMPLIFICATIONS
 from mesh_dialect.passes.support.importing import import_annotations
-from mesh_dialect.sharding.mesh import Mesh, Shape, format_shape, same_devices
+from mesh_dialect.sharding.mesh import Mesh, Shape, same_devices
 from mesh_dialect.sharding.sharding import Sharding, divides
 
 MESH_NAME = "mesh"
@@ -54,7 +54,7 @@ class Copy:
     module: ModuleOp
     function: FuncOp
     origins: dict[SSAValue, SSAValue]
-    """For a value that the user wrote: that value in the user's module."""
+    """From each value that the user wrote to that value in the user's module."""
 
     @staticmethod
     def of(function: FuncOp, original: FuncOp | None = None) -> "Copy":
@@ -94,7 +94,7 @@ class Copy:
         return copy
 
     def declare(self, mesh: Mesh) -> MeshOp:
-        """Unless the module has that mesh already."""
+        """The module's declaration of `mesh`, which is added if there is none."""
         declared = (op for op in self.module.ops if isinstance(op, MeshOp))
         if (declaration := next((op for op in declared if op.value == mesh), None)) is None:
             declaration = MeshOp(unused_name(MESH_NAME, symbol_names(self.module)), mesh)
@@ -107,7 +107,7 @@ class Copy:
         return [op for op in ops if isinstance(op, ShardOp)]
 
     def move_to(self, mesh: Mesh) -> MeshOp:
-        """States the annotations on `mesh`, where that can give each device the same tile."""
+        """Restates on `mesh` each annotation for which every device can keep its tile."""
         name = (declaration := self.declare(mesh)).sym_name.data
         for op in self.annotations():
             old = find_mesh(op, op.placement.mesh)
@@ -117,7 +117,7 @@ class Copy:
         return declaration
 
     def placements(self, solution: Solution) -> dict[SSAValue, Placement]:
-        """Of the user's values. One in a function that is split in several ways has none."""
+        """Of the user's values, except in functions whose calls shard them differently."""
 
         def frames(frame: Frame) -> Iterator[Frame]:
             yield frame
@@ -163,12 +163,15 @@ class Program:
         CallGraph(self.base.module).roots()  # It refuses per-device code.
         ops = [op for f in callees_first(self.base.function) for op in f.walk()]
         naming = [op for op in ops if isinstance(op, ShardOp | BoundaryOp)]
-        self._claims = {
-            (find_mesh(op, op.shard.placement.mesh), op.shard.placement.sharding): op
-            for op in naming
-        }
-        self.given = self._given_mesh(devices)
-        """The mesh that the user's annotations name."""
+        self._stated: dict[tuple[Mesh, Sharding], ShardOp | BoundaryOp] = {}
+        """The first annotation with each mesh and sharding."""
+        for op in naming:
+            name, sharding = op.shard.placement
+            self._stated.setdefault((find_mesh(op, name), sharding), op)
+        self.given = self._annotated_mesh(devices) or self._declared_mesh(devices)
+        """The user's own mesh."""
+        if self.given is None and devices is None:
+            raise MeshError("give the number of devices, as in devices=8", function)
         self.devices = self.given.size if self.given else devices or 1
         self.is_mesh_fixed = self.given is not None and (
             keeps_mesh
@@ -176,24 +179,29 @@ class Program:
             or any(isinstance(op, BoundaryOp) for op in naming)
         )
 
-    def _given_mesh(self, devices: int | None) -> Mesh | None:
+    def _annotated_mesh(self, devices: int | None) -> Mesh | None:
         first = None
-        for (mesh, _), op in self._claims.items():
+        for (mesh, _), op in self._stated.items():
             name, first = f"@{op.shard.placement.mesh}", first or mesh
             if not mesh.is_static:
-                raise MeshError(f"cannot estimate a step on {name}, whose shape has a `?`", op)
+                message = f"cannot estimate a step on {name}, whose shape has a `?`"
+                raise MeshError(f"{message}; give the mesh its sizes", op)
             if not same_devices(mesh, first):
                 message = f"{name} has other devices than an earlier annotation's mesh"
                 raise MeshError(f"{message}; mesh-autoshard does not plan stages", op)
             if devices not in (None, mesh.size):
                 raise MeshError(
-                    f"devices is {devices}, but this annotation is on {name}, which has the "
-                    f"{mesh.size} devices of {format_shape(mesh.shape)}; change one of them",
+                    f"devices is {devices}, but this annotation is on {name}, which has "
+                    f"{mesh.size}; change one of them",
                     op,
                 )
-        if first is None and devices is None:
-            raise MeshError("give the number of devices, as in devices=8", self.original.function)
         return first
+
+    def _declared_mesh(self, devices: int | None) -> Mesh | None:
+        """The module's only mesh of that many devices, though no annotation names it."""
+        declared = (mesh for mesh in meshes_of(self.original.module).values() if mesh.is_static)
+        meshes = {mesh for mesh in declared if mesh.rank and devices in (None, mesh.size)}
+        return meshes.pop() if len(meshes) == 1 else None
 
     def mesh_of(self, shape: MeshShape) -> Mesh | None:
         """None if the user's annotations cannot be stated with whole axes of that shape."""
@@ -202,12 +210,12 @@ class Program:
         if prod(shape) == 1 or shape == shape_of_mesh(self.given):
             return self.given
         mesh = Mesh(shape, self.given.device_ids, _AXIS_NAMES[: len(shape)])
-        restated = (restate_on_mesh(mesh, *claim) for claim in self._claims)
+        restated = (restate_on_mesh(mesh, *own) for own in self._stated)
         is_exact = all(not moved and not any(a.size for a in s.axes) for s, moved in restated)
         return mesh if is_exact and not self.is_mesh_fixed else None
 
     def grown(self, mesh: Mesh, larger: Mesh) -> "Program":
-        """With the user's annotations on the same axes, which are longer now."""
+        """The program with its annotations moved from `mesh` to the same axes of `larger`."""
         declaration = (copy := self.original.cloned()).move_to(mesh)
         Rewriter.replace_op(declaration, MeshOp(declaration.sym_name.data, larger))
         return Program(copy.function, larger.size, self.options, self.is_even)

@@ -21,6 +21,7 @@ from mesh_dialect import (
 from mesh_dialect.analysis.calls import entry_functions
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.analysis.timing import estimate_step
+from mesh_dialect.diagnostics import MeshWarning
 from mesh_dialect.ir.interface import read_interface
 from mesh_dialect.passes.autoshard import autoshard
 from mesh_dialect.passes.autoshard.shapes import neighbours, refinements, shapes_of_rank
@@ -132,6 +133,32 @@ def test_one_device_and_other_functions():
     assert "shape = 1)" in text and "mesh.shard" not in text.partition("@other")[2]
     with pytest.raises(MeshError, match="set `function` to one of: @step, @other"):
         found(STEP + other, machine="h100-80gb", devices=1)
+
+
+TANH = """func.func @main(%x: tensor<Nx8xf32>) -> tensor<Nx8xf32> {
+  %y = stablehlo.tanh %x : tensor<Nx8xf32>
+  return %y : tensor<Nx8xf32>
+}"""
+
+
+def test_a_declared_mesh_is_used_if_it_has_the_devices(toy):
+    text = "mesh.mesh @own(shape = 2x2)\n" + TANH.replace("N", "8")
+    assert found(text, machine=toy).count("to <@own") == 2
+    assert "to <@own" not in found(text, machine=toy, devices=2)
+
+
+def test_unknown_sizes_get_a_warning(toy):
+    with pytest.warns(MeshWarning, match="counts as 1"):
+        found(TANH.replace("N", "?"), machine=toy, devices=2)
+
+
+def test_no_plan_is_written_that_cannot_be_read(tmp_path, toy):
+    text, plan = found(TANH.replace("N", "8"), machine=toy, devices=2), tmp_path / "plan.toml"
+    with pytest.raises(MeshError, match="a plan would be empty"):
+        found(text, machine=toy, write_plan=str(plan))
+    with pytest.raises(ValueError, match="the same file"):
+        found(text, machine=toy, write_plan=str(plan), write_specs=str(plan))
+    assert not plan.exists()
 
 
 def test_shapes():
