@@ -14,6 +14,7 @@ from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.analysis.summary import summarize
 from mesh_dialect.analysis.timing import estimate_step
+from mesh_dialect.diagnostics import MeshWarning
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(ROOT / "benchmarks")
@@ -60,6 +61,35 @@ def test_partition_jit_keeps_a_placed_array_and_skips_an_unused_one(toy):
     ours = partition_jit(lambda unused, x, w: x @ w, 1.0, x, w, devices=4, machine=toy)
     assert_same_values([ours(1.0, x, w)], [np.asarray(x) @ np.asarray(w)])
     assert ours.input_shardings[0][1].is_equivalent_to(x.sharding, 2)
+
+
+def test_one_device_no_arguments_and_bad_devices():
+    x = np.arange(8, dtype="f4")
+    assert_same_values([partition_jit(lambda x: x * 2, devices=np.int64(1))(x)], [x * 2])
+    made = partition_jit(lambda: jax.numpy.arange(8, dtype="f4"), devices=2)()
+    assert_same_values([made], [x])
+    assert made.sharding.num_devices == 2
+    for devices in ([], "all", jax.devices()[:1] * 2):
+        with pytest.raises(TypeError, match="distinct devices"):
+            partition_jit(lambda x: x, x, devices=devices)
+
+
+def test_a_mesh_that_no_op_names_is_kept(toy):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("own",))
+    x, rows = np.arange(64, dtype="f4"), jax.NamedSharding(mesh, jax.P("own"))
+
+    def check(unused, **options):
+        result = partition_jit(lambda _, x: x * 2, devices=2, machine=toy, **options)(unused, x)
+        assert_same_values([result], [x * 2])
+        assert result.sharding.mesh.axis_names == ("own",)
+
+    check(jax.device_put(x, rows))
+    check(x, in_shardings=(rows, None))
+    with jax.set_mesh(mesh):
+        check(x)
+    explicit = jax.sharding.Mesh(mesh.devices, ("own",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(explicit), pytest.warns(MeshWarning, match="stay replicated"):
+        check(x)
 
 
 def large(name, autoshard=True, **options):

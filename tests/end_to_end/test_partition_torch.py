@@ -119,3 +119,10 @@ def test_devices_in_place_of_shardings():
     assert ours.mesh == {"x": 2} and ours.shardings["input"] == ("x",)
     again = mesh_dialect.partition_torch(model, x, mesh=ours.mesh, shardings=ours.shardings)
     assert collectives_in(again.module) == collectives_in(ours.module)
+
+
+def test_a_mesh_beside_devices_is_kept():
+    model, x, mesh = torch.nn.Linear(6, 8), torch.randn(8, 6), {"a": 2, "b": 2}
+    ours = mesh_dialect.partition_torch(model, x, devices=4, machine="cpu", mesh=mesh)
+    assert_close(ours(x), model(x))
+    assert ours.mesh == mesh

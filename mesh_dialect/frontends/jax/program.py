@@ -38,7 +38,8 @@ class Program:
         self.facts, original = lowered._lowering.compile_args, read_module(text, "<jax>")
         self.module = partition_for_jax(original, self.partition, self.facts, annotate)
         self.lowered, self.manual = lowered, None
-        if is_partitioned(find_function(self.module, "main")):
+        # For one device XLA does not lower manual computations.
+        if len(devices) > 1 and is_partitioned(find_function(self.module, "main")):
             self.manual = ManualProgram(self.module, len(devices), platform)
             self.lowered = _with_module(lowered, self.manual.in_place_of(original))
         self.jaxpr = traced.jaxpr

@@ -48,12 +48,18 @@ def partition_torch(
 
     if backend not in BACKENDS:
         raise MeshError(f"unknown back end {backend!r}; there are {', '.join(BACKENDS)}")
-    if (mesh is None) != (shardings is None) or (mesh is None and devices is None):
+    if devices is None and (mesh is None or shardings is None):
         raise TypeError("give a `mesh` and `shardings`, or `devices` and a `machine`")
+    if mesh is None and shardings is not None:
+        raise TypeError("`shardings` name the axes of a `mesh`; give that too")
     plan = None
-    if mesh is not None and shardings is not None:
+    if mesh is not None:
         grid = mesh if isinstance(mesh, Mesh) else Mesh(mesh.values(), axis_names=mesh)
-        given = [*shardings.items(), *[("*", ())] * (devices is None)]
+        if devices not in (None, grid.size):
+            raise MeshError(f"devices is {devices}, but the mesh has {grid.size}")
+        given = list((shardings or {}).items())
+        if devices is None:
+            given.append(("*", ()))
         plan = partial(_plan, grid, [_entry(pattern, spec, grid) for pattern, spec in given])
     partition = PartitionPass(**{"machine": machine, **(pass_options or {})})
     function = TorchFunction(model, plan, devices, partition, backend)

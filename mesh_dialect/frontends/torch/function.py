@@ -20,6 +20,7 @@ from mesh_dialect.passes.annotate import annotate
 from mesh_dialect.passes.annotate.plan import Plan
 from mesh_dialect.passes.autoshard import autoshard
 from mesh_dialect.passes.autoshard.exporting import Spec
+from mesh_dialect.passes.autoshard.program import Copy
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.runtime.inputs import prepared_inputs
 from mesh_dialect.runtime.program import Program
@@ -78,7 +79,8 @@ class TorchFunction:
         """With `devices`: what was found last, as `partition_torch` takes it, and why."""
 
     def _autosharded(self, module: ModuleOp, names: list[str], devices: int) -> ModuleOp:
-        found = autoshard(find_function(module, "main"), devices, self._partition, is_even=True)
+        main = find_function(module, "main")
+        found = autoshard(main, devices, self._partition, is_even=True, keeps_mesh=True)
         chosen, self.explanation = found.shardings, found.explanation
         self.mesh = dict(zip(chosen.axis_names, chosen.mesh.static_shape, strict=True))
         self.shardings = {names[i]: spec for i, spec in chosen.specs("argument").items()}
@@ -140,7 +142,9 @@ class TorchFunction:
             module, rebuild = self._export(leaves, tree)
             names = [_name(path) for path, leaf in paths if torch.is_tensor(leaf)]
             if self._plan:
-                annotate(module, self._plan(names))
+                annotate(module, plan := self._plan(names))
+                # A plan without shardings does not declare its mesh.
+                Copy.of(find_function(module, "main")).declare(plan.mesh)
             if self._devices is not None:
                 module = self._autosharded(module, names, self._devices)
             self._partition.apply(make_context(), module)
