@@ -75,7 +75,8 @@ class Annotated:
 
 
 def _of_interface(function: FuncOp, trial: Trial) -> Annotations:
-    values = {v: trial.placements[v].sharding for v in function.args if v in trial.placements}
+    arguments: list[SSAValue] = [*function.args]
+    values = {v: trial.placements[v].sharding for v in arguments if v in trial.placements}
     results = {i: placement.sharding for i, placement in trial.results.items()}
     if not values and not results:
         raise MeshError(f"@{function.sym_name.data} takes and returns no tensor", function)

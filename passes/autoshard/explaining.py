@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from xdsl.ir import BlockArgument
+from xdsl.ir import SSAValue
 
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.cause import place_of
@@ -42,7 +42,7 @@ def _bound(mesh: Mesh, figures: Figures, least_compute: float) -> str:
 
 
 def _meshes(trials: Sequence[Trial], first: Figures) -> list[str]:
-    rows = [("mesh", "step", "compute", "waiting", "memory", "bound by")]
+    rows: list[Sequence[str]] = [("mesh", "step", "compute", "waiting", "memory", "bound by")]
     listed = [first, *(trial.figures for trial in trials[1:_MESHES_SHOWN])]
     least = min(figures.compute_seconds for figures in listed)
     for trial, figures in zip(trials, listed, strict=False):
@@ -76,13 +76,13 @@ def _largest_at_peak(program: Program, trial: Trial) -> list[str]:
         freed = (each for drop in usage.drops if drop in drops for each in drop.freed)
         held[value] -= sum(size for size, a, b in freed if a <= peak <= b)
     names, rows = value_names(program.original.function, "argument"), []
+    arguments = dict[SSAValue, list[str]](zip(graph.root.function.args, names, strict=True))
     for value, size in (+held).most_common(_TENSORS_SHOWN):
         assert value.producer is not None
         ssa, op = value.ssa, value.producer.op
-        is_argument = isinstance(ssa, BlockArgument) and graph.root.values.get(ssa) is value
         source = f"from {name_of(op)} at {place_of(op)}"
-        if is_argument and ssa.block is graph.root.function.body.block:
-            source = f"argument {names[ssa.index][0]!r}"
+        if ssa in arguments and graph.root.values.get(ssa) is value:
+            source = f"argument {arguments[ssa][0]!r}"
         sharding = solution.assignment[value.producer].shardings[value.port]
         rows.append((format_bytes(size), f"{ssa.type} as {sharding}", source))
     return _table(rows, (1, 2))

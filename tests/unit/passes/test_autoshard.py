@@ -149,7 +149,7 @@ def test_a_declared_mesh_is_used_if_it_has_the_devices(toy):
 
 def test_unknown_sizes_get_a_warning(toy):
     with pytest.warns(MeshWarning, match="counts as 1"):
-        found(TANH.replace("N", "?"), machine=toy, devices=2)
+        autoshard(read_module(TANH.replace("N", "?")).ops.first, 2, PartitionPass(machine=toy))
 
 
 def test_no_plan_is_written_that_cannot_be_read(tmp_path, toy):
