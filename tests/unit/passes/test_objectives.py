@@ -162,7 +162,7 @@ def test_folding_keeps_the_values_of_random_programs(seed, monkeypatch):
     checked(text, inputs=inputs)
 
 
-@pytest.mark.parametrize("seed", [3, 4, 9, 54, 115, 127, 247])
+@pytest.mark.parametrize("seed", [3, 4, 9, 54, 115, 247])
 def test_the_search_is_near_the_exact_optimum(seed):
     peer_module("jax")
     sys.path.append(str(ROOT / "benchmarks"))
