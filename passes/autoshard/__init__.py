@@ -1,5 +1,6 @@
 """`mesh-autoshard`: from a plain program and a number of devices to a mesh and annotations."""
 
+import os
 import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -84,6 +85,18 @@ def _warn_of_inner_annotations(found: Found, files: str) -> None:
         )
 
 
+def _write_all(files: dict[str, str], function: FuncOp) -> None:
+    """A path that cannot be written is found before any file changes."""
+    for path in map(Path, files):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise MeshError(f"cannot write {path}: no such folder, or no permission", function)
+    for name, text in files.items():
+        try:
+            Path(name).write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise MeshError(f"cannot write {name}: {error.strerror}", function) from None
+
+
 @dataclass(frozen=True)
 class AutoshardPass(StagePass):
     """Chooses a mesh and every sharding, for the least estimated step time within memory.
@@ -125,12 +138,8 @@ class AutoshardPass(StagePass):
             files[self.write_plan] = found.shardings.as_plan(name)
         if self.write_specs:
             files[self.write_specs] = found.shardings.as_python()
-        for path, text in files.items():
-            try:
-                Path(path).write_text(text, encoding="utf-8")
-            except OSError as error:
-                raise MeshError(f"cannot write {path}: {error.strerror}", function) from None
         if files:
+            _write_all(files, function)
             _warn_of_inner_annotations(found, " and ".join(files))
         if not self.quiet:
             print(found.explanation, file=sys.stderr)

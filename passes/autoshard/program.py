@@ -235,4 +235,6 @@ class Program:
                 node.kernel_cost = node.kernel_cost or _smaller_tiles_first
                 if not node.allows(problem.propagated[node]):
                     problem.propagated[node] = node.signature.replicated
+                if not node.links:  # A constant result, which no move of the solver reaches.
+                    problem.propagated[node] = min(problem.choices(node), key=node.compute)
         return problem

@@ -3,7 +3,7 @@
 import pytest
 from partitioning import after
 
-from mesh_dialect import AutoshardPass, MeshError
+from mesh_dialect import AutoshardPass, MeshError, PartitionPass, print_module
 
 MATMUL = """
 !t = tensor<256x256xf32>
@@ -16,3 +16,23 @@ func.func @main(%a: !t, %b: !t) -> !t {
 def test_the_devices_that_would_do_may_need_another_axis():
     with pytest.raises(MeshError, match=r"; (32|64) devices would do"):
         after(MATMUL, AutoshardPass(machine="cpu", devices=2, memory_limit="100kB"))
+
+
+def test_a_result_without_inputs_is_split():
+    text = """func.func @main() -> tensor<1000000xf32> {
+      %0 = stablehlo.iota dim = 0 : tensor<1000000xf32>
+      %1 = stablehlo.sine %0 : tensor<1000000xf32>
+      return %1 : tensor<1000000xf32>
+    }"""
+    module = after(text, AutoshardPass(machine="cpu", devices=2, quiet=True), PartitionPass())
+    assert "-> tensor<500000xf32>" in print_module(module)
+
+
+def test_no_file_is_written_unless_both_can_be(tmp_path):
+    paths = {
+        "write_plan": str(tmp_path / "plan.toml"),
+        "write_specs": str(tmp_path / "no/specs.py"),
+    }
+    with pytest.raises(MeshError, match=r"cannot write .*specs.py"):
+        after(MATMUL, AutoshardPass(machine="cpu", devices=2, **paths))
+    assert not list(tmp_path.iterdir())
