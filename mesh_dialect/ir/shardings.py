@@ -27,7 +27,7 @@ ENTRY = "mesh.entry"
 REASON = "mesh.reason"
 """Why an op communicates by itself, as one with a halo does."""
 STATED = "mesh.stated"
-"""On a reshard with an unsplit factor: annotations fix both ends, so it takes collectives."""
+"""On a reshard with an unsplit factor that only the user can have written: it takes collectives."""
 
 
 class Entry(NamedTuple):

@@ -34,7 +34,7 @@ class Request(NamedTuple):
     machine: Machine | None = None
     exchange: bool = False
     is_chosen: bool = False
-    """The solver chose an end, so no user's test counts on the collectives."""
+    """An unsplit factor may be the solver's choice, so no user's test counts on collectives."""
 
 
 class Layout(NamedTuple):

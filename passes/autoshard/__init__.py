@@ -38,9 +38,7 @@ class Found:
     """Of partitioning with only the arguments and results annotated."""
 
 
-def _check_options(options: StagePass, devices: int | None) -> None:
-    if options.machine is None:
-        raise ValueError("give a machine, as in machine=h100-80gb")
+def _check_devices(devices: int | None) -> None:
     if devices is not None and not 1 <= devices <= MAX_DEVICES:
         raise ValueError(f"devices must be between 1 and {MAX_DEVICES}")
 
@@ -54,8 +52,10 @@ def autoshard(
 ) -> Found:
     """Leaves the function's module as it is. With `is_even` no argument or result is padded,
     as JAX requires. With `keeps_mesh` a mesh that the program has keeps its shape."""
+    if options.machine is None:
+        raise MeshError("give a machine, as in machine=h100-80gb", function)
     with errors_at(function):
-        _check_options(options, devices)
+        _check_devices(devices)
     with Progress().stage("reading the program"):
         program = Program(function, devices, options, is_even, keeps_mesh)
         trials = best_meshes(program)
@@ -120,7 +120,7 @@ class AutoshardPass(StagePass):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_options(self, self.devices)
+        _check_devices(self.devices)
         if self.write_plan and self.write_plan == self.write_specs:
             raise ValueError("write-plan and write-specs name the same file")
 

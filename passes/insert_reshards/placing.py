@@ -185,11 +185,9 @@ class ReshardPlacer(FunctionEditor):
             reason = self.reasons.for_operand(reader.node, reader.port)
             ends = self._placement(source), op.placement
             op.location = Cause(place_of(reader.node.op), shape_of(copy), *ends, reason).location()
-            is_stated = all(
-                n and n.fixed and n.role is not Role.COMPUTE for n in (value.producer, reader.node)
-            )
-            if is_stated and any(end.sharding.has_unsplit_factor for end in ends):
-                op.attributes[STATED] = UnitAttr()
+        ends = self.costs.shardings[source], self.costs.shardings[target]
+        if not self.costs.has_reshapes and any(end.has_unsplit_factor for end in ends):
+            op.attributes[STATED] = UnitAttr()
         return op.result
 
     def _constant(self, ssa: SSAValue, wanted: ShardingId) -> tuple[SSAValue, ShardingId]:

@@ -51,6 +51,8 @@ class CostModel:
         is_rough: bool = False,
     ) -> None:
         self.mesh, self.portable, self.machine, self.exchange = mesh, portable, machine, exchange
+        self.has_reshapes = True
+        """Without them, an unsplit factor can only come from the user's annotations."""
         self.budget = 0 if is_rough else ESTIMATE_BUDGET
         self.shardings: list[Sharding] = []
         self._ids: dict[Sharding, ShardingId] = {}
@@ -140,7 +142,13 @@ class Tensor:
     ) -> Request:
         costs = self.costs
         ends = costs.shardings[source], costs.shardings[target]
-        options = costs.portable, bounded, costs.machine, costs.exchange, is_chosen
+        options = (
+            costs.portable,
+            bounded,
+            costs.machine,
+            costs.exchange,
+            is_chosen and costs.has_reshapes,
+        )
         mesh = free_mesh(costs.mesh, self.manual)
         return Request(mesh, *ends, self.shape, self.element_bytes, *options)
 

@@ -125,6 +125,10 @@ def build_problem(calls: CallGraph, root: FuncOp, options: Options) -> Problem:
     )
     reader = GraphReader(calls, root, costs)
     graph = reader.read()
+    dimensions = (
+        own for each in {node.signature for node in graph.nodes} for own in each.dimensions
+    )
+    costs.has_reshapes = any(len(factors) > 1 for own in dimensions for factors in own)
     if not options.fast_math:
         constrain_partial_floats(graph, reader.instances.constants)
     propagated = propagate(graph, reader.claims)

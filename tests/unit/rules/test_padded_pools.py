@@ -54,6 +54,8 @@ def test_a_pools_gradient_never_selects_padding(sizes, down, across, split, orde
     rng, counts = np.random.default_rng(seed), (down.count(sizes[0]), across.count(sizes[1]))
     values = [-np.inf, -np.inf, np.inf, -1, 0, 1, *[np.nan] * (seed % 2)]
     image = rng.choice(np.float32(values), (1, *sizes))
+    if is_distinct := seed % 4 == 0:
+        image = -rng.permutation(image.size).astype(np.float32).reshape(image.shape)
     inputs = [image, rng.integers(1, 99, (1, *counts)).astype(np.float32)]
     x, dy = (tensor(array.shape) for array in inputs)
     body = f"""
@@ -75,5 +77,6 @@ def test_a_pools_gradient_never_selects_padding(sizes, down, across, split, orde
     run = checked(text, inputs=inputs)
     assert set(collectives_in(after(text, PartitionPass()))) <= {"shift", "collective_permute"}
     whole = f"func.func @main(%x: {x}, %dy: {dy}) -> {x} {{ {body} return %result : {x} }}"
-    if not np.isnan(image).any():  # With NaN the choice depends on the order, which is open.
+    assert (run.results[0] - 0.5).sum() == inputs[1].sum()
+    if is_distinct:  # Among equals or NaNs the choice depends on the order, which is open.
         assert_same_values(run.results, run_reference(whole, inputs))
