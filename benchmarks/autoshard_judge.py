@@ -1,7 +1,7 @@
 """`mesh-autoshard` beside the exact optimum on every mesh: autoshard_judge.py COUNT [FIRST]
 
-The programs are those of judge.py without their annotations, on 4, 6 and 8 devices. A program
-counts if HiGHS closes it on all meshes of up to three axes.
+The programs are those of judge.py without their annotations, on 4 and 6 devices. A program
+counts if HiGHS closes it on all meshes, which with the three axes of 8 devices it does not.
 """
 
 import re
@@ -26,10 +26,10 @@ _MACHINES = ("a100-80gb", "tpu-v5e", "cpu")
 def ratio(seed: int) -> float | None:
     """Our estimated step time over that of the best of the judge's plans."""
     module = read_module(_ANNOTATION.sub("", generate(seed, 1)))
-    function, devices = find_function(module, "main"), (4, 6, 4, 8)[seed % 4]
+    function, devices = find_function(module, "main"), (4, 6)[seed % 2]
     options = PartitionPass(machine=_MACHINES[seed % 3], memory_limit=1 << 40)
     program, times = Program(function, devices, options, False), []
-    for shape in (shape for rank in (3, 2, 1) for shape in shapes_of_rank(devices, rank)):
+    for shape in (shape for rank in (2, 1) for shape in shapes_of_rank(devices, rank)):
         attempt = Attempt(program, program.mesh_of(shape))
         if (plan := optimal_plan(attempt.problem)) is None:
             return None

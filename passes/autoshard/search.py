@@ -100,6 +100,8 @@ class _Search:
         for mesh in dict.fromkeys(probes + meshes * is_small):
             if is_small or self._can_afford(rank):
                 self._solve(Attempt(self.program, mesh), self._starts(rank))
+            if is_small and self.ops <= tuning.MOST_OPS_TO_START_AFRESH:
+                self._solve(Attempt(self.program, mesh))
         self._climb(rank)
 
     def _starts(self, rank: int) -> list[Trial]:

@@ -11,6 +11,8 @@ SMALL_BUDGET = 9_000
 """All meshes of a rank are solved if their ops, grown by the axes, are no more than this."""
 SEARCH_BUDGET = 30_000
 """Otherwise the search ends after so many, once it has a plan that fits."""
+MOST_OPS_TO_START_AFRESH = 100
+"""Up to so many ops, each of those is also solved without a plan from another mesh."""
 AXIS_MAPS = 2
 """The ways in which a plan's axes are tried on another mesh."""
 ROLES = 6
