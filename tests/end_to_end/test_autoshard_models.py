@@ -109,5 +109,5 @@ def test_programs_at_real_sizes():
     assert estimate_step(free, machine).seconds <= estimate_step(by_hand, machine).seconds
     module = large("free-weights", machine="a100-80gb", memory_limit="1.8GB")
     assert summarize(module, "main").peak_bytes <= 1.8e9
-    ours, plain = large("idle-axis", machine="a100-80gb"), large("idle-axis", False)
-    assert 4 * summarize(ours, "main").flops == summarize(plain, "main").flops
+    matmuls = 23 * 2 * 16384 * 8192 * 8192
+    assert 8 * summarize(large("idle-axis", machine="a100-80gb"), "main").dot_flops == matmuls
