@@ -13,12 +13,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import callees_first, defined_functions, find_function
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.shortcuts import clone
 from mesh_dialect.ir.attributes import Placement, ShardingAttr
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.manual import BoundaryOp
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
-from mesh_dialect.ir.shardings import SHARDINGS
+from mesh_dialect.ir.shardings import SHARDINGS, defined_by
 from mesh_dialect.ir.symbols import find_mesh, meshes_of, symbol_names, symbols_used_by, unused_name
 from mesh_dialect.passes.autoshard.shapes import MeshShape, shape_of_mesh
 from mesh_dialect.passes.partition import PartitionPass
@@ -43,10 +44,6 @@ def _payload_ops(entry: FuncOp) -> Iterator[Operation]:
     return (op for op in ops if not isinstance(op, ShardOp))
 
 
-def _defined(op: Operation) -> list[SSAValue]:
-    return [*op.results, *(a for region in op.regions for b in region.blocks for a in b.args)]
-
-
 @dataclass(frozen=True)
 class Copy:
     """A module that may be changed."""
@@ -65,13 +62,14 @@ class Copy:
         if [op.name for op in own] != [op.name for op in theirs]:
             own, theirs = [function], [original]
         pairs = (
-            zip(_defined(a), _defined(b), strict=False) for a, b in zip(own, theirs, strict=True)
+            zip(defined_by(a), defined_by(b), strict=False)
+            for a, b in zip(own, theirs, strict=True)
         )
         return Copy(module, function, dict(chain.from_iterable(pairs)))
 
     def cloned(self) -> "Copy":
         copies: dict[SSAValue, SSAValue] = {}
-        module = self.module.clone(copies)
+        module = clone(self.module, copies)
         origins = {new: self.origins[old] for old, new in copies.items() if old in self.origins}
         return Copy(module, find_function(module, self.function.sym_name.data), origins)
 

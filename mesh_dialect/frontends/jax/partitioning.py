@@ -93,7 +93,7 @@ def partition_for_jax(
     original: ModuleOp,
     partition: PartitionPass,
     facts: dict[str, Any],
-    annotate: Annotate | None = None,
+    add_annotations: Annotate | None = None,
 ) -> ModuleOp:
     """Where we choose a sharding that does not suit JAX, the nearest that does is fixed."""
     ctx, annotated, main = make_context(), original.clone(), find_function(original, "main")
@@ -102,8 +102,8 @@ def partition_for_jax(
     undecided = {number for number, is_stated in enumerate(stated) if not is_stated}
     shapes = _mesh_shapes(main, facts)
     SdyToMeshPass().apply(ctx, annotated)
-    if annotate:
-        annotate(annotated)
+    if add_annotations:
+        add_annotations(annotated)
     while True:
         partition.apply(ctx, module := annotated.clone())
         interface, meshes = read_interface(find_function(module, "main")), meshes_of(module)
