@@ -17,7 +17,7 @@ from mesh_dialect.passes.autoshard import autoshard
 from mesh_dialect.passes.autoshard.program import Program
 from mesh_dialect.passes.autoshard.shapes import shapes_of_rank
 from mesh_dialect.passes.autoshard.trials import Attempt, measured
-from mesh_dialect.passes.solver.search import Solution
+from mesh_dialect.solver.search import Solution
 
 _ANNOTATION = re.compile(r"(, )?sdy.sharding = #sdy.sharding<[^>]*>| *sdy.mesh .*")
 _MACHINES = ("a100-80gb", "tpu-v5e", "cpu")

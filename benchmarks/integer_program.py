@@ -12,10 +12,10 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array
 
-from mesh_dialect.passes.solver.costs import BYTE
-from mesh_dialect.passes.solver.graph import Assignment, Node, Value
-from mesh_dialect.passes.solver.memory import copy_usage
-from mesh_dialect.passes.solver.problem import Problem
+from mesh_dialect.solver.costs import BYTE
+from mesh_dialect.solver.graph import Assignment, Node, Value
+from mesh_dialect.solver.memory import copy_usage
+from mesh_dialect.solver.problem import Problem
 
 Sum = list[tuple[int, float]]
 """Variables, each with its coefficient."""

@@ -20,10 +20,10 @@ from integer_program import optimum
 
 from mesh_dialect import PartitionPass, read_module
 from mesh_dialect.dialects.context import make_context
-from mesh_dialect.passes.solver.costs import BYTE
-from mesh_dialect.passes.solver.problem import Problem
-from mesh_dialect.passes.solver.search import solve
 from mesh_dialect.passes.support.importing import import_annotations
+from mesh_dialect.solver.costs import BYTE
+from mesh_dialect.solver.problem import Problem
+from mesh_dialect.solver.search import solve
 
 Weight = Callable[..., jax.Array]
 """Gives a new weight of some shape."""

@@ -23,8 +23,8 @@ from pairs import ELEMENT_BYTES, Pair, generated_pairs, random_sharding
 from peers import mlir
 
 from mesh_dialect import Mesh, Sharding, check, plan_resharding, read_module
+from mesh_dialect.cost.links import bytes_sent
 from mesh_dialect.resharding import planner
-from mesh_dialect.resharding.cost import bytes_sent
 
 Columns = dict[str, Sequence[Fraction | None]]
 """Each partitioner's bytes for each pair. None is a refusal, a crash or wrong code."""

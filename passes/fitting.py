@@ -19,8 +19,8 @@ from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.passes.base import move_contents
 from mesh_dialect.passes.insert_reshards import Outcome, insert_reshards
 from mesh_dialect.passes.localize import localize
-from mesh_dialect.passes.solver import tuning
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
+from mesh_dialect.solver import tuning
 
 
 class Written(NamedTuple):

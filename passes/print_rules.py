@@ -10,9 +10,9 @@ from xdsl.passes import ModulePass
 
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.types import is_tensor
-from mesh_dialect.passes.support.constants import Evaluator
 from mesh_dialect.rules.registry import rule_for
 from mesh_dialect.rules.rule import ADDITIVE, ALL_KINDS, Rule
+from mesh_dialect.runtime.constants import Evaluator
 
 
 def _letters(factors: Iterable[int]) -> str:

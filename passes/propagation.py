@@ -11,13 +11,13 @@ from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.fitting import tighten_limits
 from mesh_dialect.passes.pipeline.solving import solved_parts
-from mesh_dialect.passes.solver.editing import FunctionEditor, edit_functions
-from mesh_dialect.passes.solver.graph import Frame, Node, Role
-from mesh_dialect.passes.solver.instances import Instance
-from mesh_dialect.passes.solver.search import Solution
-from mesh_dialect.passes.solver.waste import waste_in
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
+from mesh_dialect.passes.support.editing import FunctionEditor, edit_functions
 from mesh_dialect.passes.support.importing import import_annotations
+from mesh_dialect.solver.graph import Frame, Node, Role
+from mesh_dialect.solver.instances import Instance
+from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.waste import waste_in
 
 
 class _Annotator(FunctionEditor):

@@ -8,13 +8,13 @@ from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.passes.base import AtomicPass
-from mesh_dialect.passes.solver.functions import CallGraph
-from mesh_dialect.passes.solver.problem import Options, Problem, build_problem
-from mesh_dialect.passes.solver.search import Solution, solve
 from mesh_dialect.passes.support.degenerate import remove_degenerate_work
 from mesh_dialect.passes.support.importing import is_annotated
 from mesh_dialect.passes.support.inlining import inline_movements
 from mesh_dialect.passes.support.unused_work import remove_unused_work
+from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.problem import Options, Problem, build_problem
+from mesh_dialect.solver.search import Solution, solve
 from mesh_dialect.units import parse_bytes
 
 SCHEDULES = "1f1b", "gpipe"

@@ -11,7 +11,7 @@ from collections import defaultdict
 from fractions import Fraction
 from typing import NamedTuple
 
-from mesh_dialect.resharding.cost import bytes_sent
+from mesh_dialect.cost.links import bytes_sent
 
 UNFUSED = {
     "xla_disable_hlo_passes": "fusion,all-reduce-combiner,cpu-all-reduce-combiner",

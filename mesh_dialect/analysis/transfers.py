@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from mesh_dialect.analysis.sizes import tensor_bytes
+from mesh_dialect.cost.links import bytes_sent, seconds_taken
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.machine.network import NOMINAL_AXIS
-from mesh_dialect.resharding.cost import bytes_sent, seconds_taken
 
 
 @dataclass(frozen=True)

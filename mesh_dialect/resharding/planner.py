@@ -6,9 +6,9 @@ from functools import lru_cache
 from itertools import pairwise, takewhile
 from math import prod
 
+from mesh_dialect.cost.links import is_timed
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.resharding.atoms import coarsest_atoms, cut_points, is_chain, prime_atoms
-from mesh_dialect.resharding.cost import is_timed
 from mesh_dialect.resharding.direct import direct_path, path_through_whole
 from mesh_dialect.resharding.plan import Plan, Step
 from mesh_dialect.resharding.search import better_path

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from math import prod
 
-from mesh_dialect.resharding.cost import is_timed
+from mesh_dialect.cost.links import is_timed
 from mesh_dialect.resharding.plan import Plan, Step
 from mesh_dialect.resharding.rounds import exchange_between
 from mesh_dialect.resharding.space import Request

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
+from mesh_dialect.cost.links import is_timed, link_of, share_sent
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.machine.network import NOMINAL_AXIS, Link
 from mesh_dialect.resharding.atoms import atoms_in
-from mesh_dialect.resharding.cost import is_timed, link_of, share_sent
 from mesh_dialect.resharding.exchange import realignment
 from mesh_dialect.sharding.mesh import Axes, Mesh, Shape
 from mesh_dialect.sharding.sharding import Sharding

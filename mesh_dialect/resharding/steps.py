@@ -3,7 +3,7 @@
 from fractions import Fraction
 from math import prod
 
-from mesh_dialect.resharding.cost import bytes_sent, seconds_taken
+from mesh_dialect.cost.links import bytes_sent, seconds_taken
 from mesh_dialect.resharding.plan import DimensionAxes, Plan, Step
 from mesh_dialect.resharding.space import (
     Atoms,

@@ -18,11 +18,11 @@ from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.autoshard import tuning
 from mesh_dialect.passes.autoshard.program import Copy, Program
 from mesh_dialect.passes.autoshard.trials import Figures, Trial, partitioned
-from mesh_dialect.passes.solver.annotations import producer_claim
-from mesh_dialect.passes.solver.meshes import home_mesh
 from mesh_dialect.progress import Progress
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.solver.annotations import producer_claim
+from mesh_dialect.solver.meshes import home_mesh
 
 
 def _annotate_definition(value: SSAValue, placement: Placement) -> None:

@@ -2,13 +2,13 @@
 
 from functools import cache
 
-from mesh_dialect.passes.solver.choices import Choice, Signature
-from mesh_dialect.passes.solver.graph import Assignment
-from mesh_dialect.passes.solver.problem import Problem
-from mesh_dialect.passes.solver.search import Solution
-from mesh_dialect.passes.solver.seeding import DimensionClasses
-from mesh_dialect.passes.solver.sweeps import split_move
 from mesh_dialect.sharding.mesh import Axes, Axis
+from mesh_dialect.solver.choices import Choice, Signature
+from mesh_dialect.solver.graph import Assignment
+from mesh_dialect.solver.problem import Problem
+from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.seeding import DimensionClasses
+from mesh_dialect.solver.sweeps import split_move
 
 
 def carried_over(solution: Solution, problem: Problem, axes_of: dict[int, Axes]) -> Assignment:

@@ -25,13 +25,13 @@ from mesh_dialect.passes.insert_reshards import insert_reshards
 from mesh_dialect.passes.localize import localize
 from mesh_dialect.passes.optimize import optimize_collectives
 from mesh_dialect.passes.partition import PartitionPass
-from mesh_dialect.passes.solver import tuning as solver_tuning
-from mesh_dialect.passes.solver.graph import Assignment
-from mesh_dialect.passes.solver.meshes import restate_on_mesh
-from mesh_dialect.passes.solver.problem import Problem
-from mesh_dialect.passes.solver.search import Solution, solve
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.solver import tuning as solver_tuning
+from mesh_dialect.solver.graph import Assignment
+from mesh_dialect.solver.meshes import restate_on_mesh
+from mesh_dialect.solver.problem import Problem
+from mesh_dialect.solver.search import Solution, solve
 
 
 class Figures(NamedTuple):

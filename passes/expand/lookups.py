@@ -20,7 +20,7 @@ from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.types import is_dynamic, shape_of, with_shape
 from mesh_dialect.passes.expand.builder import Expander, expansion
 from mesh_dialect.passes.expand.sizes import ONE, ZERO, Counter, Sizes
-from mesh_dialect.passes.support.constants import Evaluator
+from mesh_dialect.runtime.constants import Evaluator
 
 
 def _as_operand(op: GenericOp, lookup: tensor.ExtractOp, sizes: Sizes) -> GenericOp:

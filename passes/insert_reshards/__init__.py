@@ -17,11 +17,11 @@ from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.passes.insert_reshards.placing import Placements, ReshardPlacer
 from mesh_dialect.passes.insert_reshards.reasons import Reasons
 from mesh_dialect.passes.insert_reshards.regathering import regather
-from mesh_dialect.passes.solver.editing import edit_functions
-from mesh_dialect.passes.solver.search import Solution
-from mesh_dialect.passes.solver.waste import waste_in
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
+from mesh_dialect.passes.support.editing import edit_functions
 from mesh_dialect.passes.support.importing import import_annotations
+from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.waste import waste_in
 
 
 @dataclass

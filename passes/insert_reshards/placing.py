@@ -15,14 +15,14 @@ from mesh_dialect.ir.shard_op import ReshardOp, ShardOp, unannotated
 from mesh_dialect.ir.shardings import REASON, SHARDINGS, STATED, defined_by, write_shardings
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.insert_reshards.reasons import Reasons
-from mesh_dialect.passes.solver.choices import Choice, Signature
-from mesh_dialect.passes.solver.costs import COLLECTIVE, ShardingId
-from mesh_dialect.passes.solver.editing import FunctionEditor
-from mesh_dialect.passes.solver.graph import Frame, Node, Role, Value
-from mesh_dialect.passes.solver.instances import Instance
-from mesh_dialect.passes.solver.problem import Problem
-from mesh_dialect.passes.solver.search import Solution
+from mesh_dialect.passes.support.editing import FunctionEditor
 from mesh_dialect.sharding.tiles import local_shape
+from mesh_dialect.solver.choices import Choice, Signature
+from mesh_dialect.solver.costs import COLLECTIVE, ShardingId
+from mesh_dialect.solver.graph import Frame, Node, Role, Value
+from mesh_dialect.solver.instances import Instance
+from mesh_dialect.solver.problem import Problem
+from mesh_dialect.solver.search import Solution
 
 Placements = dict[SSAValue, list[Placement]]
 """Each way in which a tensor of the input is produced. A constant or a callee's has several."""

@@ -4,8 +4,8 @@ from xdsl.ir import BlockArgument, Operation
 
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.cause import place_of
-from mesh_dialect.passes.solver.graph import Node, Role
-from mesh_dialect.passes.solver.search import Solution
+from mesh_dialect.solver.graph import Node, Role
+from mesh_dialect.solver.search import Solution
 
 
 class Reasons:

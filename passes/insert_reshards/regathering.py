@@ -8,6 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue, Use
 
 from mesh_dialect.analysis.calls import callees_first
+from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.memory import Liveness
 from mesh_dialect.descriptions.control import is_control_flow, is_loop
@@ -19,12 +20,11 @@ from mesh_dialect.ir.shard_op import ReshardOp
 from mesh_dialect.ir.shardings import REASON, SHARDINGS, placements_in, write_shardings
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import element_of, is_tensor, known_product, shape_of
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.costs import CostModel
-from mesh_dialect.passes.solver.instances import Instances
-from mesh_dialect.passes.support.dead_code import erase_dead_ops
 from mesh_dialect.rules.registry import is_repeatable
 from mesh_dialect.sharding.tiles import local_shape
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.costs import CostModel
+from mesh_dialect.solver.instances import Instances
 
 
 class _Gap(NamedTuple):

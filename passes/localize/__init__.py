@@ -10,6 +10,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.calls import callees_first, defined_functions
+from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.diagnostics import MeshError, warn
 from mesh_dialect.dialects.shortcuts import all_ops
@@ -21,7 +22,6 @@ from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.passes.localize.blocks import adapt_to_blocks
 from mesh_dialect.passes.localize.writer import DeviceWriter
 from mesh_dialect.passes.stage import StagePass
-from mesh_dialect.passes.support.dead_code import erase_dead_ops
 from mesh_dialect.passes.support.importing import has_annotations
 from mesh_dialect.passes.support.lower_permutes import lower_permutes
 

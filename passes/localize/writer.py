@@ -24,11 +24,6 @@ from mesh_dialect.ir.symbols import find_mesh, find_mesh_op
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
 from mesh_dialect.passes.localize.recording import Recording, record
 from mesh_dialect.passes.localize.steps import emit_plan
-from mesh_dialect.passes.solver.annotations import check_interface, check_placement
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.costs import CostModel
-from mesh_dialect.passes.solver.instances import Instance, Instances
-from mesh_dialect.passes.solver.meshes import check_same_devices, restate_on_mesh
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.resharding.planner import plan
 from mesh_dialect.rules.local.context import LocalOp
@@ -36,6 +31,11 @@ from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.sharding.mesh import Axis
 from mesh_dialect.sharding.sharding import Sharding
 from mesh_dialect.sharding.tiles import local_shape
+from mesh_dialect.solver.annotations import check_interface, check_placement
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.costs import CostModel
+from mesh_dialect.solver.instances import Instance, Instances
+from mesh_dialect.solver.meshes import check_same_devices, restate_on_mesh
 
 
 class DeviceWriter:

@@ -7,11 +7,11 @@ from xdsl.dialects import cf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
+from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.passes.base import AtomicPass
 from mesh_dialect.passes.optimize.indices import Indices
 from mesh_dialect.passes.optimize.rewrites import REWRITES
-from mesh_dialect.passes.support.dead_code import erase_dead_ops
 
 
 def optimize_collectives(root: Operation) -> None:

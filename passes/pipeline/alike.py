@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from mesh_dialect.passes.solver.problem import Problem
-from mesh_dialect.passes.solver.search import Solution, solve
 from mesh_dialect.passes.stage import StagePass
+from mesh_dialect.solver.problem import Problem
+from mesh_dialect.solver.search import Solution, solve
 
 
 def _likeness(problem: Problem, options: StagePass) -> Hashable:

@@ -7,7 +7,7 @@ it, and a minimum cut picks those that take it.
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from mesh_dialect.passes.solver.min_cut import BinaryProblem
+from mesh_dialect.solver.min_cut import BinaryProblem
 
 _ROUNDS = 4
 _ABOVE_TIES = 1 << 32

@@ -25,10 +25,10 @@ from mesh_dialect.passes.pipeline.merging import STAGE
 from mesh_dialect.passes.pipeline.outlining import absorb, bypass_if_idle, call_new_task, task_of
 from mesh_dialect.passes.pipeline.schedules import schedule_driver
 from mesh_dialect.passes.pipeline.stages import Stages
-from mesh_dialect.passes.solver.annotations import check_interface
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.resharding.transfer import TransferPlan, plan_transfer
 from mesh_dialect.sharding.tiles import local_shape
+from mesh_dialect.solver.annotations import check_interface
 
 
 class Driver:

@@ -22,12 +22,12 @@ from mesh_dialect.passes.pipeline.projection import (
     private_function,
     step_of,
 )
-from mesh_dialect.passes.solver.annotations import extends
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.problem import Problem
-from mesh_dialect.passes.solver.search import Solution
 from mesh_dialect.sharding.mesh import Axis, Mesh
 from mesh_dialect.sharding.sharding import REPLICATED, Sharding
+from mesh_dialect.solver.annotations import extends
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.problem import Problem
+from mesh_dialect.solver.search import Solution
 
 
 def _translated(sharding: Sharding, source: Mesh, target: Mesh) -> Sharding:

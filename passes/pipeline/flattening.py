@@ -16,7 +16,7 @@ from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.pipeline.anchors import BARRIER, Anchors, inputs_of
 from mesh_dialect.passes.pipeline.branches import split_branch
 from mesh_dialect.passes.pipeline.loops import carries_of, count_from_zero, end_of, keeps_types
-from mesh_dialect.passes.solver.functions import CallGraph
+from mesh_dialect.solver.functions import CallGraph
 
 
 def inline_call(call: Operation, body: Block) -> None:

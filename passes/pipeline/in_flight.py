@@ -5,7 +5,7 @@ from xdsl.dialects.func import CallOp
 from mesh_dialect.passes.pipeline.grouping import Grouping, Task
 from mesh_dialect.passes.pipeline.lags import Unit, lags_of, phases_of
 from mesh_dialect.passes.pipeline.projection import Projection, step_of
-from mesh_dialect.passes.solver.search import Solution
+from mesh_dialect.solver.search import Solution
 
 
 def _units(tasks: list[Task], grouping: Grouping) -> list[Unit]:

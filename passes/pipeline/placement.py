@@ -6,6 +6,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.diagnostics import MeshError
@@ -18,10 +19,9 @@ from mesh_dialect.passes.pipeline.loops import FIRST_CARRY, end_of, without_unch
 from mesh_dialect.passes.pipeline.recomputing import find_cheap_ops
 from mesh_dialect.passes.pipeline.stages import Stages
 from mesh_dialect.passes.pipeline.sums import join_sums, split_sums
-from mesh_dialect.passes.solver.annotations import producer_claim
-from mesh_dialect.passes.solver.functions import CallGraph
-from mesh_dialect.passes.support.dead_code import erase_dead_ops
 from mesh_dialect.passes.support.unused_work import remove_unused_work
+from mesh_dialect.solver.annotations import producer_claim
+from mesh_dialect.solver.functions import CallGraph
 
 _BYTES_PER_MESSAGE = 64
 _IMPOSSIBLE = 1 << 100

@@ -12,6 +12,7 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
 from mesh_dialect.analysis.calls import reachable_ops
+from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.diagnostics import warn
 from mesh_dialect.dialects.properties import integer, name_of
@@ -25,7 +26,6 @@ from mesh_dialect.passes.pipeline.loops import Carry, carries_of, end_of, withou
 from mesh_dialect.passes.pipeline.outlining import task_of
 from mesh_dialect.passes.pipeline.rotation import overlap_trips
 from mesh_dialect.passes.pipeline.stages import Stages
-from mesh_dialect.passes.support.dead_code import erase_dead_ops
 
 
 def _origin(value: SSAValue) -> SSAValue:

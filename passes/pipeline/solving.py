@@ -36,11 +36,11 @@ from mesh_dialect.passes.pipeline.projection import (
     step_of,
 )
 from mesh_dialect.passes.pipeline.stages import Stages
-from mesh_dialect.passes.solver.annotations import check_placement, check_producer_claims
-from mesh_dialect.passes.solver.functions import CallGraph
-from mesh_dialect.passes.solver.search import Solution
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
 from mesh_dialect.sharding.sharding import REPLICATED
+from mesh_dialect.solver.annotations import check_placement, check_producer_claims
+from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.search import Solution
 
 Solved = tuple[ModuleOp, list[Solution], StagePass]
 """The options are those that the solutions keep to."""

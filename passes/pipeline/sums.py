@@ -11,6 +11,7 @@ from xdsl.dialects import arith, scf
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.descriptions.movement import Broadcast, Reshape, Transpose
 from mesh_dialect.descriptions.registry import applies, describe
 from mesh_dialect.dialects.dense import splat
@@ -21,9 +22,8 @@ from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor
 from mesh_dialect.passes.pipeline.layout import Layout
 from mesh_dialect.passes.pipeline.loops import Carry, builder_at, carries_of, end_of, with_carries
-from mesh_dialect.passes.support.constants import Evaluator
-from mesh_dialect.passes.support.dead_code import erase_dead_ops
 from mesh_dialect.rules.local.scalars import neutral_element
+from mesh_dialect.runtime.constants import Evaluator
 from mesh_dialect.sharding.reduction import Reduction
 
 _DEEPEST_SUM = 200

@@ -10,13 +10,13 @@ from xdsl.dialects.tensor import EmptyOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
+from mesh_dialect.analysis.dead_code import erase_behind
 from mesh_dialect.descriptions.arithmetic import Reduce
 from mesh_dialect.descriptions.movement import Broadcast, Concat, Movement, Reshape
 from mesh_dialect.descriptions.registry import applies, describe
 from mesh_dialect.dialects.dense import splat
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor, shape_of
-from mesh_dialect.passes.support.erasing import erase_behind
 from mesh_dialect.rules.local.scalars import neutral_element
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.reductions import body_kinds

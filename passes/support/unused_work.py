@@ -9,12 +9,12 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.calls import callee_of, calls_in, is_private
+from mesh_dialect.analysis.dead_code import erase_behind, is_removable
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.descriptions.control import LOOPS, Use, links_of, loop_of
 from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.symbols import symbols_used_by
 from mesh_dialect.ir.types import is_tensor
-from mesh_dialect.passes.support.erasing import erase_behind, is_removable
 
 
 class _Liveness:

@@ -24,14 +24,14 @@ from mesh_dialect import (
     simulate,
 )
 from mesh_dialect.analysis.calls import entry_functions
+from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.analysis.summary import summarize
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
-from mesh_dialect.passes.solver.costs import BYTE
-from mesh_dialect.passes.support.dead_code import erase_dead_ops
 from mesh_dialect.resharding.planner import plan
 from mesh_dialect.rules.local.devices import DeviceBuilder
+from mesh_dialect.solver.costs import BYTE
 
 sys.path.append(str(ROOT / "benchmarks"))
 from movement_programs import program

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mesh_dialect import Axis, Machine, Mesh, MeshError, Sharding, plan_resharding
+from mesh_dialect.cost.links import seconds_taken
 from mesh_dialect.machine.files import preset_for, preset_names
-from mesh_dialect.resharding.cost import seconds_taken
 
 NODES = """\
 memory = "16GiB"

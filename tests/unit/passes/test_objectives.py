@@ -14,10 +14,10 @@ from mesh_dialect.dialects.context import make_context
 from mesh_dialect.ir.interface import read_interface
 from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.passes import stage
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.costs import BYTE, CostModel
-from mesh_dialect.passes.solver.folding import fold
-from mesh_dialect.passes.solver.search import solve
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.costs import BYTE, CostModel
+from mesh_dialect.solver.folding import fold
+from mesh_dialect.solver.search import solve
 
 MLP = (ROOT / "examples/mlp.mlir").read_text()
 

@@ -10,8 +10,8 @@ from random_programs import check_program, generate, random_sharding
 from support import ROOT
 
 from mesh_dialect import MeshError, PartitionPass, Rule, print_module, read_module
-from mesh_dialect.passes.solver.min_cut import BinaryProblem
 from mesh_dialect.rules.registry import rule_for
+from mesh_dialect.solver.min_cut import BinaryProblem
 
 
 @pytest.mark.parametrize("first", range(0, 200, 25))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mesh_dialect import MeshError, MeshWarning, simulate
+from mesh_dialect.cost.links import bytes_sent
 from mesh_dialect.dialects.reader import read_module
-from mesh_dialect.resharding.cost import bytes_sent
 
 X = np.random.default_rng(0).integers(1, 9, (2, 3, 6, 12)).astype(np.float32)
 T = "tensor<6x12xf32>"

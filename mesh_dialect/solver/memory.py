@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from mesh_dialect.passes.solver.costs import ShardingId
-from mesh_dialect.passes.solver.graph import Assignment, Graph, Reader, Value
+from mesh_dialect.solver.costs import ShardingId
+from mesh_dialect.solver.graph import Assignment, Graph, Reader, Value
 
 if TYPE_CHECKING:
     from numpy import ndarray

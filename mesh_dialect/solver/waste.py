@@ -2,11 +2,11 @@
 
 from mesh_dialect.diagnostics import MeshWarning
 from mesh_dialect.dialects.properties import name_of
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.costs import COLLECTIVE
-from mesh_dialect.passes.solver.graph import Role
-from mesh_dialect.passes.solver.search import Solution
 from mesh_dialect.sharding.mesh import Axis
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.costs import COLLECTIVE
+from mesh_dialect.solver.graph import Role
+from mesh_dialect.solver.search import Solution
 
 
 def waste_in(solution: Solution) -> list[MeshWarning]:

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 from operator import itemgetter, le, ne
 
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.costs import BYTE
-from mesh_dialect.passes.solver.graph import Assignment, Node
-from mesh_dialect.passes.solver.graph_cut import Mover
-from mesh_dialect.passes.solver.problem import Problem
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.costs import BYTE
+from mesh_dialect.solver.graph import Assignment, Node
+from mesh_dialect.solver.graph_cut import Mover
+from mesh_dialect.solver.problem import Problem
 
 
 def _distance(old: Choice, new: Choice) -> int:

@@ -8,15 +8,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.choice_moves import try_every_choice
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.costs import COLLECTIVE, ShardingId, Tensor
-from mesh_dialect.passes.solver.graph import Assignment, Node, Value
-from mesh_dialect.passes.solver.graph_cut import Mover
 from mesh_dialect.sharding.mesh import Axes, Axis
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding, merge_axes
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.choice_moves import try_every_choice
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.costs import COLLECTIVE, ShardingId, Tensor
+from mesh_dialect.solver.graph import Assignment, Node, Value
+from mesh_dialect.solver.graph_cut import Mover
 
 
 def _gains_from_splits(mover: Mover, value: Value) -> bool:

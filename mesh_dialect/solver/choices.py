@@ -7,8 +7,7 @@ from functools import cached_property
 from itertools import combinations, permutations, product, takewhile
 from math import prod
 
-from mesh_dialect.passes.solver.costs import CostModel, ShardingId, Tensor
-from mesh_dialect.resharding.cost import bytes_sent
+from mesh_dialect.cost.links import bytes_sent
 from mesh_dialect.resharding.space import NOMINAL_DIMENSION
 from mesh_dialect.rules.rule import Dimensions, Rule
 from mesh_dialect.sharding.factors import combine, distribute
@@ -16,6 +15,7 @@ from mesh_dialect.sharding.mesh import Axes, Axis
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding, divides, merge_axes
 from mesh_dialect.sharding.tiles import ceil_div, is_padded
+from mesh_dialect.solver.costs import CostModel, ShardingId, Tensor
 
 Shares = tuple[Axes, ...]
 """The axes of each factor, then those along which each of the rule's `linear` sets is partial."""

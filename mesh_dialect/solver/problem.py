@@ -12,19 +12,19 @@ from xdsl.dialects.func import FuncOp
 from mesh_dialect.analysis.fusion import Fusion
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.machine.machine import Machine
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.carries import bypass_unchanged_carries
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.costs import COLLECTIVE, CostModel, ShardingId
-from mesh_dialect.passes.solver.exactness import constrain_partial_floats
-from mesh_dialect.passes.solver.functions import CallGraph
-from mesh_dialect.passes.solver.graph import Assignment, Graph, Node, Role, Value
-from mesh_dialect.passes.solver.kernels import account_for_buffers, time_kernels
-from mesh_dialect.passes.solver.memory import Footprint
-from mesh_dialect.passes.solver.meshes import home_mesh
-from mesh_dialect.passes.solver.reading import GraphReader
-from mesh_dialect.passes.solver.seeding import propagate
 from mesh_dialect.sharding.mesh import Axis
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.carries import bypass_unchanged_carries
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.costs import COLLECTIVE, CostModel, ShardingId
+from mesh_dialect.solver.exactness import constrain_partial_floats
+from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.graph import Assignment, Graph, Node, Role, Value
+from mesh_dialect.solver.kernels import account_for_buffers, time_kernels
+from mesh_dialect.solver.memory import Footprint
+from mesh_dialect.solver.meshes import home_mesh
+from mesh_dialect.solver.reading import GraphReader
+from mesh_dialect.solver.seeding import propagate
 
 
 class Estimate(NamedTuple):

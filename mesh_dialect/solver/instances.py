@@ -19,13 +19,13 @@ from mesh_dialect.ir.manual import BoundaryOp, manual_axes
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.chains import Absorbed, ChainFinder
-from mesh_dialect.passes.solver.choices import Signature
-from mesh_dialect.passes.solver.costs import CostModel, Tensor
-from mesh_dialect.passes.support.constants import Evaluator
 from mesh_dialect.rules.registry import has_users_rule, rule_for
 from mesh_dialect.rules.rule import Rule
+from mesh_dialect.runtime.constants import Evaluator
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.chains import Absorbed, ChainFinder
+from mesh_dialect.solver.choices import Signature
+from mesh_dialect.solver.costs import CostModel, Tensor
 
 
 class Instance(NamedTuple):

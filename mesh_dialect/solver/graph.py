@@ -15,9 +15,9 @@ from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.descriptions.control import Use
 from mesh_dialect.dialects.shortcuts import all_ops, clone
-from mesh_dialect.passes.solver.choices import Choice, Signature
-from mesh_dialect.passes.solver.costs import Route, ShardingId, Tensor
-from mesh_dialect.passes.solver.instances import Instance
+from mesh_dialect.solver.choices import Choice, Signature
+from mesh_dialect.solver.costs import Route, ShardingId, Tensor
+from mesh_dialect.solver.instances import Instance
 
 
 class Role(Enum):

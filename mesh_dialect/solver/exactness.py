@@ -17,12 +17,12 @@ from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.dialects.elements import is_float, real_part
 from mesh_dialect.ir.types import element_of, is_tensor
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.graph import Graph, Node, Role, Value
-from mesh_dialect.passes.support.constants import Evaluator
 from mesh_dialect.rules.registry import rule_for
 from mesh_dialect.rules.rule import ADDITIVE, ALL_KINDS, Linear, Rule
+from mesh_dialect.runtime.constants import Evaluator
 from mesh_dialect.sharding.reduction import Reduction
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.graph import Graph, Node, Role, Value
 
 if TYPE_CHECKING:
     from numpy import ndarray

@@ -19,8 +19,12 @@ from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import is_tensor, shape_of
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.annotations import (
+from mesh_dialect.rules.registry import is_repeatable
+from mesh_dialect.rules.rule import ALL_KINDS, Linear, Rule, plain
+from mesh_dialect.sharding.reduction import Reduction
+from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.annotations import (
     can_share_sharding,
     check_interface,
     check_placement,
@@ -28,10 +32,10 @@ from mesh_dialect.passes.solver.annotations import (
     extends,
     producer_claim,
 )
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.costs import CostModel
-from mesh_dialect.passes.solver.functions import CallGraph
-from mesh_dialect.passes.solver.graph import (
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.costs import CostModel
+from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.graph import (
     Assignment,
     Frame,
     Graph,
@@ -42,12 +46,8 @@ from mesh_dialect.passes.solver.graph import (
     Span,
     Value,
 )
-from mesh_dialect.passes.solver.instances import Instance, Instances
-from mesh_dialect.passes.solver.meshes import restate_on_mesh
-from mesh_dialect.rules.registry import is_repeatable
-from mesh_dialect.rules.rule import ALL_KINDS, Linear, Rule, plain
-from mesh_dialect.sharding.reduction import Reduction
-from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.solver.instances import Instance, Instances
+from mesh_dialect.solver.meshes import restate_on_mesh
 
 
 @lru_cache(maxsize=256)

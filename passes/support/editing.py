@@ -12,9 +12,9 @@ from mesh_dialect.analysis.calls import defined_functions, is_private
 from mesh_dialect.dialects.shortcuts import ops_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import symbol_names, symbols_used_by, unused_name
-from mesh_dialect.passes.solver.graph import Frame, Node
-from mesh_dialect.passes.solver.instances import Instance
-from mesh_dialect.passes.solver.search import Solution
+from mesh_dialect.solver.graph import Frame, Node
+from mesh_dialect.solver.instances import Instance
+from mesh_dialect.solver.search import Solution
 
 
 class FunctionEditor(ABC):

@@ -1,4 +1,4 @@
-"""The cost model: bytes that one device sends, and the time that takes."""
+"""What a collective costs: the bytes that one device sends, and the time that takes."""
 
 from collections.abc import Iterable
 from fractions import Fraction

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.graph import Assignment, Graph, Node, Value
-from mesh_dialect.passes.solver.problem import Problem
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.graph import Assignment, Graph, Node, Value
+from mesh_dialect.solver.problem import Problem
 
 
 class Folding(NamedTuple):

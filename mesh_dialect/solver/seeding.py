@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Iterable
 
 from mesh_dialect.ir.shard_op import ShardOp
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.costs import COLLECTIVE
-from mesh_dialect.passes.solver.graph import Assignment, Graph, Node, Role, Value
 from mesh_dialect.sharding.mesh import Axes
 from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.costs import COLLECTIVE
+from mesh_dialect.solver.graph import Assignment, Graph, Node, Role, Value
 
 _Dimension = tuple[Value, int]
 _Split = tuple[Value, int, Axes]

@@ -6,16 +6,16 @@ from itertools import islice
 from math import inf
 
 from mesh_dialect.ir.attributes import Placement
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.passes.solver.choice_moves import guessed_rise, is_small, leaner_offers, offers
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.costs import BYTE
-from mesh_dialect.passes.solver.folding import Folding, fold
-from mesh_dialect.passes.solver.graph import Assignment, Node
-from mesh_dialect.passes.solver.graph_cut import Mover, Prices
-from mesh_dialect.passes.solver.memory import Footprint, MemoryPrice
-from mesh_dialect.passes.solver.problem import Estimate, Problem, work_of
-from mesh_dialect.passes.solver.sweeps import improve, sweep
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.choice_moves import guessed_rise, is_small, leaner_offers, offers
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.costs import BYTE
+from mesh_dialect.solver.folding import Folding, fold
+from mesh_dialect.solver.graph import Assignment, Node
+from mesh_dialect.solver.graph_cut import Mover, Prices
+from mesh_dialect.solver.memory import Footprint, MemoryPrice
+from mesh_dialect.solver.problem import Estimate, Problem, work_of
+from mesh_dialect.solver.sweeps import improve, sweep
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,16 +8,16 @@ from operator import eq
 from typing import NamedTuple
 
 from mesh_dialect.analysis.fusion import collective_scratch
+from mesh_dialect.cost.links import seconds_taken
 from mesh_dialect.ir.manual import free_mesh
 from mesh_dialect.ir.types import known_product
 from mesh_dialect.machine.machine import Machine
-from mesh_dialect.passes.solver import tuning
-from mesh_dialect.resharding.cost import seconds_taken
 from mesh_dialect.resharding.planner import ESTIMATE_BUDGET, plan
 from mesh_dialect.resharding.space import NOMINAL_AXIS, NOMINAL_DIMENSION, Request
 from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, Shape
 from mesh_dialect.sharding.sharding import REPLICATED, Sharding
 from mesh_dialect.sharding.tiles import ceil_div
+from mesh_dialect.solver import tuning
 
 LOCAL_STEP = 1
 COLLECTIVE = 1 << 12

@@ -10,8 +10,8 @@ from mesh_dialect.analysis.fusion import Role as FusionRole
 from mesh_dialect.analysis.trips import unchanged_carry
 from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.ir.types import element_of
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.graph import Graph, Node, Reader, Role, Span, Value
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.graph import Graph, Node, Reader, Role, Span, Value
 
 
 def account_for_buffers(graph: Graph, fusion: Fusion) -> None:

@@ -13,6 +13,7 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineBinaryOpExpr
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mesh_dialect.analysis.dead_code import erase_behind
 from mesh_dialect.descriptions.arithmetic import Window
 from mesh_dialect.descriptions.control import Use
 from mesh_dialect.descriptions.movement import (
@@ -30,7 +31,6 @@ from mesh_dialect.dialects.linalg.structured import indexing_maps
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.shardings import SHARDINGS
 from mesh_dialect.ir.types import is_dynamic, is_tensor, shape_of
-from mesh_dialect.passes.support.erasing import erase_behind
 from mesh_dialect.rules.chains import Chain, Reading, TooManyReads, chain_rule
 from mesh_dialect.rules.halo import Halo
 from mesh_dialect.rules.layers import Layers, layers_of

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mesh_dialect.passes.solver.choices import Choice
-from mesh_dialect.passes.solver.costs import COLLECTIVE, ShardingId
-from mesh_dialect.passes.solver.graph import Assignment, Node, Reader, Value
-from mesh_dialect.passes.solver.memory import MemoryPrice, usage_for, usage_of, waiting_source
-from mesh_dialect.passes.solver.min_cut import BinaryProblem
-from mesh_dialect.passes.solver.problem import Problem
+from mesh_dialect.solver.choices import Choice
+from mesh_dialect.solver.costs import COLLECTIVE, ShardingId
+from mesh_dialect.solver.graph import Assignment, Node, Reader, Value
+from mesh_dialect.solver.memory import MemoryPrice, usage_for, usage_of, waiting_source
+from mesh_dialect.solver.min_cut import BinaryProblem
+from mesh_dialect.solver.problem import Problem
 
 
 def _values_of(nodes: Iterable[Node]) -> dict[Value, None]:

@@ -1,0 +1,1 @@
+"""The one model of cost: kernels, buffers, links and their schedule. It knows no IR."""
