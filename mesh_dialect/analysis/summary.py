@@ -15,6 +15,7 @@ from xdsl.ir import Operation, Region
 
 from mesh_dialect.analysis.calls import callee_of, callees_first, defined_functions
 from mesh_dialect.analysis.flops import flops_of
+from mesh_dialect.analysis.foreign_collectives import foreign_collective
 from mesh_dialect.analysis.memory import Liveness
 from mesh_dialect.analysis.pipeline import Pipeline, Stage, TransferSeconds
 from mesh_dialect.analysis.pipeline_timing import Bar, Timeline
@@ -227,6 +228,8 @@ class Costs:
             return self._call(body, op, runs)
         if is_control_flow(op):
             return self._control_flow(body, op, runs)
+        if name := foreign_collective(op):
+            body.doubt(op, f"what {name} sends is not counted", ["bytes_sent", "collectives"])
         flops, is_convolution = flops_of(op)
         name = "convolution_flops" if is_convolution else "dot_flops"
         totals = {name: flops * runs} if flops else {}

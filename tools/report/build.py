@@ -91,8 +91,8 @@ def report_of(source: SourceText, options: Options, progress: Progress) -> Repor
     with progress.stage("reading"):
         module = _program_in(read_module(source.text, source.name, ctx))
     came_partitioned = any(map(is_partitioned, _functions(module)))
-    describer = Describer(source, module, options.partition.target)
     named = named_values(source, module) if options.with_values else []
+    describer = Describer(source, module, options.partition.target)
     if options.plan:
         AnnotatePass(options.plan).rewrite(ctx, module)
     with progress.stage("partitioning"):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
@@ -39,6 +40,12 @@ def _own_cause(op: TransferOp) -> Cause:
     return Cause("", op.global_shape, op.source, op.target, f"it is read on @{op.target.mesh}")
 
 
+def _cause_without_place(transfer: Transfer) -> Cause | None:
+    """The same for all steps of a resharding, although each may have a line of its own."""
+    cause = read_cause(transfer.op)
+    return cause and replace(cause, place="")
+
+
 def _line_in(place: str) -> int | None:
     match = re.match(r"line ([0-9]{1,12})\b", place)
     return int(match[1]) if match else None
@@ -48,40 +55,34 @@ class Describer:
     """Ties the ops of the partitioned module to the lines of the file."""
 
     def __init__(self, source: SourceText, module: ModuleOp, machine: Machine | None) -> None:
-        """`module` is as it was read."""
+        """`module` is as it was read. Its causes are changed to name lines of `source`."""
         self.source, self.costs = source, Costs(machine)
         self._origins = source.origins(module)
-        given = [
-            function for function in defined_functions(module).values() if is_partitioned(function)
-        ]
-        self._given_names = {function.sym_name.data for function in given}
-        self._caused_lines: dict[FuncOp, dict[Operation, int]] = {}
+        functions = defined_functions(module).values()
+        self._given_names = {f.sym_name.data for f in functions if is_partitioned(f)}
+        for function in functions:
+            for op, line in source.lines_of_caused(function).items():
+                self._move_cause(op, line)
 
-    def _came_partitioned(self, function: Operation | None) -> bool:
-        return isinstance(function, FuncOp) and function.sym_name.data in self._given_names
+    def _move_cause(self, op: Operation, line: int) -> None:
+        """A cause that was read names a line of an earlier file, which becomes its origin."""
+        if cause := read_cause(op):
+            of_file = " of the annotated file" if _line_in(cause.place) else ""
+            self._origins[line] = cause.place + of_file
+            op.location = replace(cause, place=f"line {line}").location()
 
-    def _line(self, op: Operation, cause: Cause | None = None) -> tuple[int | None, str]:
+    def _line(self, op: Operation) -> tuple[int | None, str]:
         """The op's line in the file, and where it came from before."""
-        cause = cause or read_cause(op)
-        function = op.parent_op()
-        while function is not None and not isinstance(function, FuncOp):
-            function = function.parent_op()
-        if cause and isinstance(function, FuncOp) and self._came_partitioned(function):
-            if function not in self._caused_lines:
-                self._caused_lines[function] = self.source.lines_of_caused(function)
-            origin = (
-                f"{cause.place} of the annotated file" if _line_in(cause.place) else cause.place
-            )
-            return self._caused_lines[function].get(op), origin
+        cause = read_cause(op)
         line = _line_in(cause.place) if cause else self.source.line_of(op)
         return line, self._origins.get(line or 0, "")
 
     def _collectives(self, transfers: Mapping[Transfer, int]) -> Iterator[Collective]:
-        for cause, run in groupby(transfers, lambda transfer: read_cause(transfer.op)):
+        for cause, run in groupby(transfers, _cause_without_place):
             for steps in _reshardings(list(run)):
                 for number, transfer in enumerate(steps, 1):
                     op, runs = transfer.op, transfers[transfer]
-                    line, origin = self._line(op, cause)
+                    line, origin = self._line(op)
                     crosses = isinstance(op, TransferOp)
                     yield Collective(
                         transfer.kind,
@@ -103,7 +104,7 @@ class Describer:
         for reached in self.costs.reached(function):
             interface = read_interface(reached)
             for message in interface.fallbacks if interface else ():
-                line = None if self._came_partitioned(reached) else _line_in(message)
+                line = None if reached.sym_name.data in self._given_names else _line_in(message)
                 origin = f" (from {self._origins[line]})" if line in self._origins else ""
                 notes.append(Note(line, message.partition(": ")[2] + origin if line else message))
         return list(dict.fromkeys(notes))
