@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mesh_dialect import limits
+from mesh_dialect.backends.scratch import cleanup_on_signals
 from mesh_dialect.diagnostics import MeshError, Position
 
 # The text of each file read so far, for the source line under a diagnostic.
@@ -73,7 +74,8 @@ def write_output(path: str | os.PathLike[str] | None, content: str | bytes) -> N
             with open(path, "wb") as device:
                 device.write(data)
         else:
-            _replace_file(os.path.realpath(path), data)
+            with cleanup_on_signals():
+                _replace_file(os.path.realpath(path), data)
     except BrokenPipeError:
         raise
     except OSError as error:

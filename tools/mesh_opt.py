@@ -27,7 +27,7 @@ from mesh_dialect.tools.cli import guarded_main, report
 from mesh_dialect.tools.expectations import mismatches
 from mesh_dialect.tools.files import read_source, write_output
 from mesh_dialect.tools.opt_flags import SPLIT_MARKER, parse_arguments
-from mesh_dialect.tools.pipeline import available_passes
+from mesh_dialect.tools.pass_pipeline import available_passes
 
 _SPLIT_LINE = re.compile(rf"^[ \t]*+{SPLIT_MARKER}(?!-)", re.MULTILINE)
 
@@ -84,6 +84,8 @@ class _Driver:
     def _apply(self, pass_: ModulePass, ctx: Context, module: ModuleOp) -> None:
         if pass_.name in _PARTITIONING and sys.stderr.isatty():
             _say_if_unannotated(pass_, module)
+        if pass_.name == "mesh-autoshard":
+            _protect_plans(pass_, module)
         self._dump("before", pass_, module)
         try:
             with self._counted(pass_, module), self._timed(pass_.name):
@@ -158,6 +160,14 @@ def _say_if_unannotated(pass_: ModulePass, module: ModuleOp) -> None:
     if not is_annotated(module) and not any(INTERFACE in op.attributes for op in module.walk()):
         advice = "add mesh.shard ops, or put --mesh-annotate=plan=FILE.toml first"
         print(f"note: nothing is annotated, so {pass_.name} has no work; {advice}", file=sys.stderr)
+
+
+def _protect_plans(autoshard: ModulePass, module: ModuleOp) -> None:
+    from mesh_dialect.passes.annotate import refuse_to_replace_applied_plan
+
+    for option in ("write_plan", "write_specs"):
+        if path := getattr(autoshard, option):
+            refuse_to_replace_applied_plan(path, module)
 
 
 def _pieces(text: str) -> list[str]:

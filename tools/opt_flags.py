@@ -8,7 +8,12 @@ from xdsl.passes import ModulePass
 
 from mesh_dialect.passes.registry import MLIR_PASSES, PASSES
 from mesh_dialect.tools.cli import path, whole_number
-from mesh_dialect.tools.pipeline import available_passes, check_pass_name, make_pass, parse_pipeline
+from mesh_dialect.tools.pass_pipeline import (
+    available_passes,
+    check_pass_name,
+    make_pass,
+    parse_pass_pipeline,
+)
 
 SPLIT_MARKER = "// -----"
 
@@ -67,7 +72,7 @@ def _argument_parser() -> tuple[_Parser, dict[str, argparse.Action]]:
             *("-p", "--passes", "--pass-pipeline"),
             action="append",
             default=[],
-            metavar="PIPELINE",
+            metavar="PASS_PIPELINE",
             help="like 'a,b{x=1}' or 'builtin.module(func.func(a,b{x=1}))'",
         ),
         *(add(*names.split(), action="store_true", help=text) for names, text in _SWITCHES.items()),
@@ -99,7 +104,7 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Modul
     for word in argv:
         name, _, value = word.lstrip("-").partition("=")
         if word.startswith("-") and name in available_passes():
-            # Stands in the list of pipelines, so that the order of all passes is kept.
+            # Stands in the list of pass pipelines, so that the order of all passes is kept.
             pass_flags[word] = (name, value)
             word = f"--passes={word}"
         elif word.startswith("-") and (action := flags.get(f"--{name}")):
@@ -120,7 +125,10 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Modul
     passes: list[ModulePass] = []
     try:
         for text in arguments.passes:
-            passes += [make_pass(*pass_flags[text])] if text in pass_flags else parse_pipeline(text)
+            if text in pass_flags:
+                passes.append(make_pass(*pass_flags[text]))
+            else:
+                passes += parse_pass_pipeline(text)
     except ValueError as error:
         parser.error(str(error))
     return arguments, passes

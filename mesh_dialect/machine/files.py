@@ -1,5 +1,6 @@
 """Machines from TOML: the presets, and users' own files. docs/machines.md has the format."""
 
+import os
 import re
 import tomllib
 from collections.abc import Callable, Iterator
@@ -182,11 +183,14 @@ def _read(path: Path) -> Fields:
 
 @cache
 def _preset(name: str) -> Fields:
-    if name not in preset_names():
-        known = ", ".join(preset_names())
-        raise MeshError(f"unknown machine {name!r}; give a .toml file or one of {known}")
     return _read(_PRESETS / f"{name}.toml")
 
 
 def read_machine(source: str) -> Fields:
-    return _read(Path(source)) if source.endswith(".toml") else _preset(source)
+    """A preset's name, in either case, comes before a file of that name."""
+    if source.lower() in preset_names():
+        return _preset(source.lower())
+    if source.lower().endswith(".toml") or os.sep in source or os.path.isfile(source):
+        return _read(Path(source))
+    known = ", ".join(preset_names())
+    raise MeshError(f"unknown machine {source!r}; give a .toml file or one of {known}")

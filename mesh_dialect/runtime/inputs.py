@@ -88,7 +88,21 @@ def _converted(array: np.ndarray, shape: Shape, element: Attribute) -> np.ndarra
             if not low <= extreme <= high:
                 raise ValueError(f"the value {extreme} does not fit into {element}")
     with np.errstate(all="ignore"):
-        return array.astype(dtype)
+        converted = array.astype(dtype)
+        if is_inexact(dtype):
+            for part in (np.real, np.imag) if is_complex(array.dtype) else (np.real,):
+                _check_range(part(array), part(widened(converted)), element)
+    return converted
+
+
+def _check_range(given: np.ndarray, rounded: np.ndarray, element: Attribute) -> None:
+    """Too large a float becomes inf or NaN, or in a type that has neither, its largest number."""
+    info = ml_dtypes.finfo(dtype_of(real_part(element)))
+    is_lost = (np.isinf(given) != np.isinf(rounded)) | (np.isnan(given) != np.isnan(rounded))
+    if info.bits < 8:
+        is_lost |= np.abs(given.astype(float)) > float(info.max) * (1 + float(info.eps) / 2)
+    if is_lost.any():
+        raise ValueError(f"the value {given[is_lost].flat[0]} does not fit into {element}")
 
 
 def random_inputs(program: Program, seed: int = 0, devices: int = 1) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """`mesh-annotate`: shardings from a plan, so that nobody edits an exported file."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -177,6 +178,21 @@ def annotate(module: ModuleOp, plan: Plan) -> None:
     for i, choice in _choose(plan, "result", results, result_names).items():
         block.insert_op_before(op := choice.annotation(terminator.operands[i], True), terminator)
         op.location, terminator.operands[i] = terminator.location, op.result
+
+
+def refuse_to_replace_applied_plan(path: str, module: ModuleOp) -> None:
+    """A plan that we write leaves out what is annotated, so it would lose this one's entries."""
+    if not os.path.isfile(path):
+        return
+    try:
+        plan = read_plan(path)
+    except MeshError:
+        return
+    meshes = {plan.mesh_name: plan.mesh, **plan.sub_meshes}
+    declared = meshes_of(module)
+    if any(declared.get(name) == mesh for name, mesh in meshes.items()):
+        cause = "the program is annotated from this plan, whose entries would be lost"
+        raise MeshError(f"cannot replace {path}: {cause}; write to another file", plan.place)
 
 
 def _keeps_argument(user: object, own: ShardOp) -> bool:

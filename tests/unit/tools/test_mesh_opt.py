@@ -12,7 +12,7 @@ from support import BIN, run_tool
 from mesh_dialect import limits
 from mesh_dialect.diagnostics import MeshError, MeshWarning, Position
 from mesh_dialect.tools.expectations import mismatches
-from mesh_dialect.tools.pipeline import make_pass, parse_pipeline
+from mesh_dialect.tools.pass_pipeline import make_pass, parse_pass_pipeline
 
 PROGRAM = """// a comment
 func.func @f(%x: f32) -> (f32, f32) {
@@ -63,7 +63,7 @@ def test_passes_run_in_the_order_given_in_any_spelling():
 
 
 def test_options():
-    (first, second) = parse_pipeline(
+    (first, second) = parse_pass_pipeline(
         "any(mlir-opt{generic=false executable='/a b/c.x'} , mlir-opt{arguments='-a,b',c generic})"
     )
     assert (first.generic, first.executable) == (False, "/a b/c.x")
@@ -77,7 +77,7 @@ def test_options():
         ("--canonicalise", "did you mean canonicalize?"),
         ("--cse=fast=true", "cse has no option fast"),
         ("--pass-pipeline=builtin.module(cse", "lacks a closing parenthesis"),
-        ("--pass-pipeline=cse{", "cannot read the pipeline"),
+        ("--pass-pipeline=cse{", "cannot read the pass pipeline"),
         ("-z", "unrecognized argument"),
     ],
 )
@@ -255,3 +255,11 @@ def test_a_limit_takes_units_but_no_other_text():
 def test_a_truncated_file_is_called_that():
     result = run_tool("mesh-opt", stdin="func.func @f() {\n  return\n")
     assert result.returncode == 1 and "error: the input ends too early" in result.stderr
+
+
+def test_the_help_states_a_shared_option_once():
+    text = run_tool("mesh-opt", "--help").stdout
+    assert text.count("memory-limit (none)") == 1
+    title, _, options = text.partition("shared options of")[2].partition(":")
+    assert "mesh-partition" in title and "mesh-autoshard" in title
+    assert "memory-limit" in options and "write-plan" not in options

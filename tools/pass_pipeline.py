@@ -30,7 +30,7 @@ def available_passes() -> Mapping[str, Callable[[], type[ModulePass]]]:
     return passes | {alias: passes[name] for alias, name in _ALIASES.items()}
 
 
-def parse_pipeline(text: str) -> Iterator[ModulePass]:
+def parse_pass_pipeline(text: str) -> Iterator[ModulePass]:
     """Reads `a,b{x=1}` and `builtin.module(func.func(a,b{x=1}))`.
 
     Every pass of xDSL runs on the whole module, so the nesting has no effect.
@@ -39,7 +39,7 @@ def parse_pipeline(text: str) -> Iterator[ModulePass]:
     while position < len(text):
         step = _STEP.match(text, position)
         if step is None or (step["closes"] and not depth):
-            raise ValueError(f"cannot read the pipeline from here on: {text[position:]}")
+            raise ValueError(f"cannot read the pass pipeline from here on: {text[position:]}")
         if step["opens"] and step["name"] not in ("builtin.module", "func.func", "any"):
             raise ValueError(f"passes run on builtin.module or func.func, not on {step['name']}")
         depth += bool(step["opens"]) - bool(step["closes"])
@@ -47,7 +47,7 @@ def parse_pipeline(text: str) -> Iterator[ModulePass]:
             yield make_pass(step["name"], step["options"] or "")
         position = step.end()
     if depth:
-        raise ValueError(f"the pipeline lacks a closing parenthesis: {text}")
+        raise ValueError(f"the pass pipeline lacks a closing parenthesis: {text}")
 
 
 def check_pass_name(name: str) -> str:
