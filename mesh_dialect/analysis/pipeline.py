@@ -14,6 +14,7 @@ from mesh_dialect.ir.tasks import is_driver
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.machine.machine import Machine
+from mesh_dialect.resharding.route import Route
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +41,13 @@ class Crossing:
     """A transfer, together with the copies of it that a schedule has made."""
 
     def __init__(self, op: TransferOp) -> None:
-        self.op, self.route, self.runs = op, op.route, 0
+        self.op = op
+        self.runs = 0
         self._element_bytes = byte_size(element_of(op.input))
+
+    @cached_property
+    def route(self) -> Route:
+        return self.op.move.priced_route
 
     @cached_property
     def bytes_by_device(self) -> dict[int, int]:
@@ -66,18 +72,15 @@ class Pipeline:
     """Long loops are folded, so its size does not grow with the number of microbatches."""
 
     def __init__(self, driver: FuncOp) -> None:
-        self.driver, self.schedule = driver, unroll(driver, fold=True)
+        self.driver = driver
+        self.schedule = unroll(driver, fold=True)
         self.stages: list[Stage] = []
         self.stages_of: dict[str | None, list[Stage]] = defaultdict(list)
         """By mesh."""
         self._find_stages()
-        self.runs = [1] * len(self.schedule.steps)
-        """Of each step."""
-        for fold in self.schedule.folds:
-            self.runs[fold.start : fold.stop] = [fold.trips] * (fold.stop - fold.start)
         self.crossing_of: dict[TransferOp, Crossing] = {}
         self._crossings: dict[Hashable, Crossing] = {}
-        for step, runs in zip(self.schedule.steps, self.runs, strict=True):
+        for step, runs in zip(self.schedule.steps, self.schedule.runs, strict=True):
             if isinstance(step, Call):
                 for stage in self.stages_of[step.mesh]:
                     stage.tasks[step.callee] += runs

@@ -2,18 +2,22 @@
 
 Every device goes through the same steps and does its own part of each. It waits only for what an
 earlier step has sent, so no schedule can deadlock.
+
+For estimates, a long loop is *folded*: once its trips repeat, one of them stands for all but the
+first and the last few.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mesh_dialect.analysis.calls import callee_of, reachable_ops
 from mesh_dialect.analysis.counters import Number, evaluate
+from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.dialects.elements import byte_size
 from mesh_dialect.ir.interface import INTERFACE, read_interface
@@ -23,11 +27,17 @@ from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.tasks import TASK, is_driver_op, task_mesh
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of, is_tensor, known_product, shape_of
-from mesh_dialect.limits import MAX_OPS_THROUGH_CALLS
+from mesh_dialect.limits import MAX_OPS_THROUGH_CALLS, MAX_TRANSFER_MESSAGES
 from mesh_dialect.sharding.mesh import Mesh, same_devices
+from mesh_dialect.sharding.tiles import ceil_div
 
 _FEWEST_FOLDED_TRIPS = 64
 """Fewer cost little, and can be drawn one by one."""
+_MOST_UNFOLDED_STEPS = 4096
+"""A shorter loop is folded too if the steps would grow past this, as those of nested loops do."""
+_MOST_TRIPS_TO_REPEAT = 256
+_LEAST_TRIPS_OF_A_FOLD = 3
+"""That are listed: the first, the folded one and the last."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -87,13 +97,17 @@ def access_of(step: Step) -> Access:
 
 
 class Fold(NamedTuple):
-    """The steps from `start` to `stop` are one trip of a loop, and stand for `trips` like it."""
+    """The steps from `start` to `stop` are one trip of a loop, and stand for `trips` like it.
+
+    Where carried values swap places, it is as many trips as take them back to their own.
+    """
 
     start: int
     stop: int
     trips: int
     successors: dict[Slot, Slot]
     """For each slot that the trip is handed, the one that it hands on in that place."""
+    inner: tuple["Fold", ...]
 
 
 @dataclass(frozen=True)
@@ -114,6 +128,19 @@ class Schedule:
         return frozenset([None, *(n for n, mesh in self.meshes.items() if device in mesh.devices)])
 
     @cached_property
+    def runs(self) -> list[int]:
+        """How many steps each stands for."""
+        runs = [1] * len(self.steps)
+        pending = list(self.folds)
+        while pending:
+            fold = pending.pop()
+            runs[fold.start : fold.stop] = [runs[fold.start] * fold.trips] * (
+                fold.stop - fold.start
+            )
+            pending += fold.inner
+        return runs
+
+    @cached_property
     def released(self) -> list[list[Slot]]:
         """For each step, the slots that nothing needs after it. Constants are not listed."""
         needed, released = set(self.results), []
@@ -125,21 +152,53 @@ class Schedule:
         return released[::-1]
 
 
-def _trips_to_settle(body: Block) -> int | None:
-    """After so many, all trips are alike. None if the body branches, or swaps carried values."""
-    if body.last_op is None or any(op.regions for op in body.ops):
-        return None
-    handed_on = {
-        argument: value
-        for argument, value in zip(body.args[1:], body.last_op.operands, strict=True)
-        if isinstance(value, BlockArgument) and value.block is body and value is not argument
-    }
-    waiting, trips = set(handed_on), 2
-    while waiting:
-        if waiting == (waiting := {each for each in waiting if handed_on[each] in waiting}):
-            return None
-        trips += 1
-    return trips
+def _length(counts: range) -> int:
+    """`len` fails past 2**63."""
+    return max(ceil_div(counts.stop - counts.start, counts.step), 0)
+
+
+def _trips_are_alike(body: Block) -> bool:
+    """False if an inner loop's bounds, or a branch's condition, may change from trip to trip."""
+    varying: set[SSAValue] = set(body.args)
+    for op in body.walk():
+        if op.regions:
+            if not varying.isdisjoint(op.operands[:3]):
+                return False
+            varying.update(op.results)
+            varying.update(value for block in op.regions[0].blocks for value in block.args[1:])
+        elif not varying.isdisjoint(op.operands):
+            varying.update(op.results)
+    return True
+
+
+def _least_ops(block: Block, may_fold: bool) -> int:
+    """That one run of `block` goes through."""
+    total = 0
+    for op in block.ops:
+        total += 1
+        if op.name == "scf.for":
+            trips = trip_count(op) or 0
+            if may_fold and _trips_are_alike(op.regions[0].block):
+                trips = min(trips, _LEAST_TRIPS_OF_A_FOLD)
+            total += trips * _least_ops(op.regions[0].block, may_fold)
+        elif op.name == "scf.if" and all(region.blocks for region in op.regions):
+            total += min(_least_ops(region.block, may_fold) for region in op.regions)
+    return total
+
+
+def _check_messages(op: TransferOp) -> None:
+    if (messages := op.move.messages) > MAX_TRANSFER_MESSAGES:
+        limit = f"the limit is {MAX_TRANSFER_MESSAGES} (MAX_TRANSFER_MESSAGES)"
+        raise MeshError(f"this transfer takes up to {messages} messages; {limit}", op)
+
+
+class _Progress(NamedTuple):
+    """Where a trip of a loop has ended."""
+
+    trips: int
+    steps: int
+    folds: int
+    carried: list[Slot]
 
 
 class _Unroller:
@@ -153,6 +212,8 @@ class _Unroller:
         self._tasks: dict[FuncOp, str] = {}
         self._alike: set[tuple[str, str]] = set()
         self._ops_run = 0
+        self._written_at: dict[Slot, int] = {}
+        self._checked_transfers: set[TransferOp] = set()
 
     def mesh(self, name: str) -> Mesh:
         if name not in self.meshes:
@@ -174,13 +235,16 @@ class _Unroller:
         if transfer := self.in_flight.pop(slot, None):
             self.steps.append(Receive(transfer, slot))
 
+    def _check_room_for(self, ops: int, op: Operation) -> None:
+        if self._ops_run + ops > MAX_OPS_THROUGH_CALLS:
+            limit = f"{MAX_OPS_THROUGH_CALLS} ops, the limit (MAX_OPS_THROUGH_CALLS)"
+            raise MeshError(f"with its loops, this driver runs more than {limit}", op)
+
     def run(self, block: Block, arguments: Sequence[Slot]) -> list[Slot]:
         self._slots.update(zip(block.args, arguments, strict=True))
         for op in block.ops:
+            self._check_room_for(1, op)
             self._ops_run += 1
-            if self._ops_run > MAX_OPS_THROUGH_CALLS:
-                limit = f"{MAX_OPS_THROUGH_CALLS} ops, the limit (MAX_OPS_THROUGH_CALLS)"
-                raise MeshError(f"with its loops, this driver runs more than {limit}", op)
             operands = [self._slots[value] for value in op.operands]
             if op.next_op is None:
                 return operands
@@ -196,7 +260,7 @@ class _Unroller:
             start, stop, step = map(int, self._numbers(op, operands[:3]))
             if step <= 0:
                 raise MeshError(f"the step of scf.for must be positive, got {step}", op)
-            return self._loop(op.regions[0].block, range(start, stop, step), operands[3:])
+            return self._loop(op, range(start, stop, step), operands[3:])
         if op.name == "scf.if":
             region = op.regions[0 if self._numbers(op, operands)[0] else 1]
             return self.run(region.block, ()) if region.blocks else ()
@@ -205,27 +269,66 @@ class _Unroller:
         with errors_at(op, f"{op.name}: "):
             return [Slot(op.results[0].type, None, evaluate(op, self._numbers(op, operands)))]
 
-    def _loop(self, body: Block, counts: range, carried: list[Slot]) -> list[Slot]:
-        def run(counts: range, carried: list[Slot]) -> list[Slot]:
-            for count in counts:
-                carried = self.run(body, [Slot(body.args[0].type, None, count), *carried])
-            return carried
+    def _loop(self, loop: Operation, counts: range, carried: list[Slot]) -> list[Slot]:
+        body = loop.regions[0].block
+        ops_per_trip = _least_ops(body, self._may_fold)
+        if self._may_fold and _trips_are_alike(body):
+            self._check_room_for(min(_length(counts), _LEAST_TRIPS_OF_A_FOLD) * ops_per_trip, loop)
+            counts, carried = self._run_until_folded(body, counts, carried)
+        self._check_room_for(_length(counts) * ops_per_trip, loop)
+        for count in counts:
+            carried = self._trip(body, count, carried)
+        return carried
 
-        ends = _trips_to_settle(body) if self._may_fold else None
-        if ends is None or (trips := len(counts) - 2 * ends) < _FEWEST_FOLDED_TRIPS:
-            return run(counts, carried)
-        before, start = run(counts[:ends], carried), len(self.steps)
-        in_flight, after = len(self.in_flight), run(counts[ends : ends + 1], before)
-        if len(self.in_flight) > in_flight:  # What nothing reads piles up from trip to trip.
-            return run(counts[ends + 1 :], after)
-        if any(
-            s.constant is not None and s is not old for old, s in zip(before, after, strict=True)
-        ):
-            return run(counts[ends + 1 :], after)  # What follows may depend on that number.
-        self.folds.append(
-            Fold(start, len(self.steps), trips, dict(zip(before, after, strict=True)))
+    def _trip(self, body: Block, count: int, carried: list[Slot]) -> list[Slot]:
+        return self.run(body, [Slot(body.args[0].type, None, count), *carried])
+
+    def _run_until_folded(
+        self, body: Block, counts: range, carried: list[Slot]
+    ) -> tuple[range, list[Slot]]:
+        """Returns the trips that are left to run, and what the first of them is handed."""
+        first_step = len(self.steps)
+        seen: dict[Hashable, _Progress] = {}
+        for done, count in enumerate(counts[:_MOST_TRIPS_TO_REPEAT], 1):
+            carried = self._trip(body, count, carried)
+            now = _Progress(done, len(self.steps), len(self.folds), carried)
+            earlier = seen.setdefault(self._state(carried, first_step), now)
+            if earlier is not now:
+                skipped = self._fold(earlier, now, _length(counts))
+                return counts[done + skipped :], carried
+        return counts[_MOST_TRIPS_TO_REPEAT:], carried
+
+    def _state(self, carried: list[Slot], first_step: int) -> Hashable:
+        """Equal after two trips if the same steps follow both.
+
+        What the loop has written counts only by its place. Any other slot, such as a number that
+        later ops may depend on, must be the very same.
+        """
+        places = {slot: place for place, slot in enumerate(carried)}
+        slots = tuple(
+            places[slot] if self._written_at.get(slot, -1) >= first_step else slot
+            for slot in carried
         )
-        return run(counts[-ends:], after)
+        # Transfers that nothing reads would pile up from trip to trip.
+        return slots, tuple(map(self.in_flight.get, carried)), len(self.in_flight)
+
+    def _fold(self, earlier: _Progress, now: _Progress, trips: int) -> int:
+        """Lets the steps in between stand for more, if that pays. Returns the trips saved."""
+        period = now.trips - earlier.trips
+        # The last trips differ too: they free what no later trip reads.
+        last_trips = max(earlier.trips, period)
+        repeats = (trips - earlier.trips - last_trips) // period
+        steps_unfolded = earlier.steps + repeats * (now.steps - earlier.steps)
+        is_long = repeats * period >= _FEWEST_FOLDED_TRIPS or steps_unfolded > _MOST_UNFOLDED_STEPS
+        if repeats < 2 or not is_long:
+            return 0
+        if now.steps > earlier.steps:
+            successors = dict(zip(earlier.carried, now.carried, strict=True))
+            inner = tuple(self.folds[earlier.folds :])
+            self.folds[earlier.folds :] = [
+                Fold(earlier.steps, now.steps, repeats, successors, inner)
+            ]
+        return (repeats - 1) * period
 
     def _numbers(self, op: Operation, slots: Sequence[Slot]) -> list[Number]:
         numbers = [slot.constant for slot in slots if slot.constant is not None]
@@ -246,7 +349,7 @@ class _Unroller:
         for number, slot in enumerate(operands):
             self.read(slot, mesh, f"operand {number}", op)
         results = tuple(Slot(result.type, mesh) for result in op.results)
-        self.steps.append(Call(op, callee, mesh, tuple(operands), results))
+        self._add(Call(op, callee, mesh, tuple(operands), results))
         return results
 
     def _checked_mesh(self, task: FuncOp) -> str:
@@ -267,8 +370,15 @@ class _Unroller:
         self.read(operand, op.source.mesh, "the operand", op)
         self.mesh(op.target.mesh)
         self.in_flight[result := Slot(op.result.type, op.target.mesh)] = op
-        self.steps.append(Send(op, operand, result))
+        self._add(Send(op, operand, result))
+        if not self._may_fold and op not in self._checked_transfers:
+            self._checked_transfers.add(op)
+            _check_messages(op)
         return result
+
+    def _add(self, step: Call | Send) -> None:
+        self._written_at.update(dict.fromkeys(access_of(step).writes, len(self.steps)))
+        self.steps.append(step)
 
 
 def unroll(driver: FuncOp, *, fold: bool = False) -> Schedule:

@@ -22,7 +22,8 @@ from mesh_dialect.ir.attributes import Placement, ShardingAttr
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.syntax import expect, parse_integers, print_parts
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
-from mesh_dialect.resharding.route import Route, plan_route
+from mesh_dialect.resharding.move import Move
+from mesh_dialect.resharding.route import Route
 from mesh_dialect.sharding.mesh import Mesh, format_shape
 from mesh_dialect.sharding.tiles import local_shape
 
@@ -84,10 +85,15 @@ class TransferOp(IRDLOperation):
         return self.target_sharding.placement
 
     @property
-    def route(self) -> Route:
-        (here, source), (there, target) = self.source, self.target
+    def move(self) -> Move:
+        here, source = self.source
+        there, target = self.target
         ends = find_mesh(self, here), source, find_mesh(self, there), target
-        return plan_route(*ends, self.global_shape, self.direct is not None)
+        return Move(*ends, self.global_shape, self.direct is not None)
+
+    @property
+    def route(self) -> Route:
+        return self.move.route
 
     def verify_(self) -> None:
         if min(self.global_shape, default=0) < 0:

@@ -1,10 +1,11 @@
 """Which boxes of a tensor each device needs, and who holds them."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from math import prod
+from operator import itemgetter
 from typing import NamedTuple
 
 from mesh_dialect.sharding.mesh import Mesh
@@ -69,6 +70,53 @@ def _overlaps(held: Runs, wanted: Runs) -> Iterator[_Overlap]:
             j, target = j + 1, target + len(new)
 
 
+def shared_elements(held: Tile, wanted: Tile) -> int:
+    sides = map(_overlaps, held, wanted)
+    return prod(sum(overlap.length for overlap in side) for side in sides)
+
+
+class _Rows:
+    """The tiles of a sharding along one dimension, sorted so that a look-up skips most of them."""
+
+    def __init__(self, tiles: Iterable[Runs]) -> None:
+        self._tiles = list(dict.fromkeys(tiles))
+        self._runs = sorted(
+            (run.start, run.stop, number)
+            for number, runs in enumerate(self._tiles)
+            for run in runs
+            if run
+        )
+        self._found: dict[Runs, list[_Overlap]] = {}
+
+    def overlaps(self, wanted: Runs) -> list[_Overlap]:
+        if wanted not in self._found:
+            numbers = sorted({number for run in wanted for number in self._holders(run)})
+            tiles = map(self._tiles.__getitem__, numbers)
+            self._found[wanted] = [each for held in tiles for each in _overlaps(held, wanted)]
+        return self._found[wanted]
+
+    def count(self, wanted: Runs) -> int:
+        """As many as there are `overlaps`, without listing them."""
+        return sum(len(self._reached_by(run)) for run in wanted if run)
+
+    def _holders(self, run: range) -> Iterator[int]:
+        return (self._runs[i][2] for i in self._reached_by(run))
+
+    def _reached_by(self, run: range) -> range:
+        first = bisect_right(self._runs, run.start, key=itemgetter(1))
+        return range(first, bisect_left(self._runs, run.stop, key=itemgetter(0)))
+
+
+def _grid(tiles: Iterable[Tile]) -> list[_Rows]:
+    return [_Rows(along) for along in zip(*tiles, strict=True)]
+
+
+def count_boxes(held: Iterable[Tile], wanted: Iterable[Tile]) -> list[int]:
+    """For each wanted tile, how many boxes `boxes_between` fills it with."""
+    grid = _grid(held)
+    return [prod(map(_Rows.count, grid, tile)) for tile in wanted]
+
+
 def boxes_between(held: Mapping[int, Tile], wanted: Mapping[int, Tile]) -> Iterator[Box]:
     """Each element of each wanted tile, once. Both map devices to the tiles of a sharding.
 
@@ -77,15 +125,10 @@ def boxes_between(held: Mapping[int, Tile], wanted: Mapping[int, Tile]) -> Itera
     holders: dict[Tile, list[int]] = defaultdict(list)
     for device, tile in held.items():
         holders[tile].append(device)
-    grid = [list(dict.fromkeys(along)) for along in zip(*holders, strict=True)]
+    grid = _grid(holders)
     sent: Counter[int] = Counter()
-
-    @cache
-    def overlaps(d: int, runs: Runs) -> list[_Overlap]:
-        return [overlap for own in grid[d] for overlap in _overlaps(own, runs)]
-
     for receiver, tile in wanted.items():
-        for sides in product(*(overlaps(d, runs) for d, runs in enumerate(tile))):
+        for sides in product(*map(_Rows.overlaps, grid, tile)):
             owner, source, target, shape = zip(*sides, strict=True) if sides else ((),) * 4
             sender = receiver
             if held.get(receiver) != owner:

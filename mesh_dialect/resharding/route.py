@@ -93,11 +93,11 @@ class Route:
         return seconds_of(self.crossing, self.relay, meshes, element_bytes, machine)
 
 
-def _tiles(mesh: Mesh, sharding: Sharding, shape: Sequence[int]) -> dict[int, Tile]:
+def tiles_by_device(mesh: Mesh, sharding: Sharding, shape: Sequence[int]) -> dict[int, Tile]:
     return {d: tile_at(mesh, sharding, shape, position) for position, d in enumerate(mesh.devices)}
 
 
-def _replicas(tiles: Mapping[int, Tile]) -> dict[Tile, list[int]]:
+def replicas_by_tile(tiles: Mapping[int, Tile]) -> dict[Tile, list[int]]:
     groups: dict[Tile, list[int]] = defaultdict(list)
     for device, tile in tiles.items():
         groups[tile].append(device)
@@ -137,7 +137,7 @@ class _Senders:
 
 def _relayed(held: dict[int, Tile], wanted: dict[int, Tile]) -> tuple[list[Box], list[Share]]:
     """Boxes from source tiles, and those of them that replicas pass on."""
-    holders, groups = _replicas(held), _replicas(wanted)
+    holders, groups = replicas_by_tile(held), replicas_by_tile(wanted)
     # The first holder of a source tile stands for all, and so does the first of some replicas.
     first_holder = {device: devices[0] for devices in holders.values() for device in devices}
     senders = {devices[0]: _Senders(devices) for devices in holders.values()}
@@ -190,7 +190,10 @@ def plan_route(
     An element crosses to one replica of its target tile, which relays it to the others, and it does
     not cross at all if one of them holds it. With `direct`, each replica is sent its own copy.
     """
-    held, wanted = _tiles(source_mesh, source, shape), _tiles(target_mesh, target, shape)
+    held, wanted = (
+        tiles_by_device(source_mesh, source, shape),
+        tiles_by_device(target_mesh, target, shape),
+    )
     first, shares = (list(boxes_between(held, wanted)), []) if direct else _relayed(held, wanted)
     kept = tuple(box for box in first if box.sender == box.receiver)
     crossing = tuple(box for box in first if box.sender != box.receiver)

@@ -7,9 +7,10 @@ from fractions import Fraction
 from functools import cached_property, lru_cache
 
 from mesh_dialect.machine.machine import Machine
+from mesh_dialect.resharding.move import Move
 from mesh_dialect.resharding.plan import Plan
 from mesh_dialect.resharding.planner import check_plannable, plan_resharding
-from mesh_dialect.resharding.route import Route, plan_route
+from mesh_dialect.resharding.route import Route
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding, divides
 
@@ -23,19 +24,33 @@ class TransferPlan:
 
     before: Plan
     """Reduces a partial source. It has no steps for any other."""
-    departure: Sharding
-    route: Route
-    is_direct: bool
-    arrival: Sharding
+    move: Move
     after: Plan
     """Makes the value partial again, if the target is."""
     element_bytes: int
     machine: Machine | None
 
+    @property
+    def departure(self) -> Sharding:
+        return self.move.source
+
+    @property
+    def arrival(self) -> Sharding:
+        return self.move.target
+
+    @property
+    def is_direct(self) -> bool:
+        return self.move.is_direct
+
+    @property
+    def route(self) -> Route:
+        return self.move.route
+
     @cached_property
     def bytes_by_device(self) -> dict[int, Fraction]:
-        sent = {d: Fraction(n) for d, n in self.route.bytes_by_device(self.element_bytes).items()}
-        for mesh, plan in ((self.route.source, self.before), (self.route.target, self.after)):
+        route = self.move.priced_route
+        sent = {d: Fraction(n) for d, n in route.bytes_by_device(self.element_bytes).items()}
+        for mesh, plan in ((route.source, self.before), (route.target, self.after)):
             for device in mesh.devices if plan.steps else ():
                 sent[device] += plan.bytes_sent
         return sent
@@ -48,7 +63,8 @@ class TransferPlan:
     @cached_property
     def seconds(self) -> float | None:
         """None without a machine, unless a mesh gives bandwidths."""
-        if (between := self.route.seconds(self.element_bytes, self.machine)) is None:
+        between = self.move.priced_route.seconds(self.element_bytes, self.machine)
+        if between is None:
             return None
         return (self.before.seconds or 0.0) + between + (self.after.seconds or 0.0)
 
@@ -106,16 +122,16 @@ def _cheapest(
             before = within(source_mesh, source, departure)
             for arrival in _reduced(target_mesh, target, shape):
                 after = within(target_mesh, arrival, target)
-                for direct in (False, True):
-                    route = plan_route(source_mesh, departure, target_mesh, arrival, shape, direct)
-                    yield TransferPlan(
-                        before, departure, route, direct, arrival, after, element_bytes, machine
-                    )
-                    if machine is None or not route.relay or route.messages > _MOST_DIRECT_MESSAGES:
-                        break
+                move = Move(source_mesh, departure, target_mesh, arrival, shape, is_direct=False)
+                yield TransferPlan(before, move, after, element_bytes, machine)
+                if machine and move.priced_route.relay and move.messages <= _MOST_DIRECT_MESSAGES:
+                    direct = move._replace(is_direct=True)
+                    yield TransferPlan(before, direct, after, element_bytes, machine)
 
     def cost(plan: TransferPlan) -> tuple[float, Fraction, int]:
         total = sum(plan.bytes_by_device.values(), Fraction(0))
-        return plan.seconds or 0.0, total, plan.route.messages
+        return plan.seconds or 0.0, total, plan.move.messages
 
-    return min(plans(), key=cost)
+    candidates = list(plans())
+    # Pricing lists the devices, which a lone candidate can spare.
+    return min(candidates, key=cost) if len(candidates) > 1 else candidates[0]

@@ -1,5 +1,6 @@
 """Step time, memory and bytes of drivers, against the textbook, a full run and the simulator."""
 
+import math
 import random
 import warnings
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import cache
 import pytest
 from drivers import TWO_STAGES, two_stages_case
 
-from mesh_dialect import Machine, MeshWarning, PartitionPass, read_module, simulate
+from mesh_dialect import Machine, MeshError, MeshWarning, PartitionPass, read_module, simulate
 from mesh_dialect.analysis import schedule
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.memory import peak_bytes
@@ -36,13 +37,14 @@ def meshes(ids):
     )
 
 
-def loop(trips, carried, body, yielded):
-    firsts = ", ".join(f"{name} = {first}" for name, first in carried.items())
+def loop(trips, carried, body, yielded, name=""):
+    firsts = ", ".join(f"{own} = {first}" for own, first in carried.items())
     types = ", ".join([T] * len(carried))
-    return f"""%c0 = arith.constant 0 : index
-    %c1 = arith.constant 1 : index
-    %trips = arith.constant {trips} : index
-    %r:{len(carried)} = scf.for %i = %c0 to %trips step %c1 iter_args({firsts}) -> ({types}) {{
+    return f"""%c0{name} = arith.constant 0 : index
+    %c1{name} = arith.constant 1 : index
+    %trips{name} = arith.constant {trips} : index
+    %r{name}:{len(carried)} = scf.for %i{name} = %c0{name} to %trips{name} step %c1{name}
+        iter_args({firsts}) -> ({types}) {{
       {body} scf.yield {", ".join(yielded)} : {types}
     }}\n"""
 
@@ -179,8 +181,11 @@ def test_an_argument_stays_unless_it_is_donated(donated, first):
     assert summary.peak_bytes == first * SIZE
 
 
-def random_loop(pick):
-    """Tasks of any length on any meshes, which read values from up to three trips before."""
+def random_loop(pick, nest):
+    """Tasks of any length on any meshes, which read values from up to three trips before.
+
+    `nest` has the trips of each loop, from the innermost. Outer ones may swap what they carry.
+    """
     ids = [pick.sample(range(5), pick.randint(1, 2)) for _ in range(3)]
     queues = {f"%q{n}_{age}": f"%w{n}" for n in range(3) for age in range(pick.randint(1, 3))}
     values = [[name for name in queues if name[2] == str(n)] for n in range(3)]
@@ -200,12 +205,22 @@ def random_loop(pick):
         for value in own:
             if value not in yielded:
                 body += call(f"{value}_read", f"last{n}", value, value)
-    return driver(ids, tasks, loop(pick.choice([80, 91]), queues, body, yielded), "%r#0", 0)
+    carried = list(queues)
+    for depth, trips in enumerate(nest):
+        outer = [f"{name}_{depth}" for name in queues] if nest[depth + 1 :] else queues.values()
+        body = loop(trips, dict(zip(carried, outer, strict=True)), body, yielded, f"_{depth}_")
+        carried, yielded = outer, [f"%r_{depth}_#{n}" for n in range(len(queues))]
+        if "%q0_1" in queues and nest[depth + 1 :] and pick.random() < 0.5:
+            yielded[:2] = outer[1], outer[0]
+            body += call(f"%kept{depth}", "last0", f"%r_{depth}_#0", f"%r_{depth}_#1")
+    return driver(ids, tasks, body, yielded[0], 0)
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(14))
 def test_a_folded_loop_has_the_figures_of_all_its_trips(seed, monkeypatch):
-    module, machine = random_loop(random.Random(seed)), replace(SLOW_LINKS, overlap=0.7)
+    nest = [(80,), (91,), (12, 9), (1, 23), (2, 7, 8), (13, 11), (9, 1, 10)][seed % 7]
+    module, machine = random_loop(random.Random(seed), nest), replace(SLOW_LINKS, overlap=0.7)
+    monkeypatch.setattr(schedule, "_MOST_UNFOLDED_STEPS", 0)
 
     def figures():
         summary = summarize(module, "main", machine)
@@ -221,7 +236,33 @@ def test_a_folded_loop_has_the_figures_of_all_its_trips(seed, monkeypatch):
     assert Pipeline(find_function(module, "main")).schedule.folds
     folded = figures()
     monkeypatch.setattr(schedule, "_FEWEST_FOLDED_TRIPS", 10**9)
+    monkeypatch.setattr(schedule, "_MOST_UNFOLDED_STEPS", 10**9)
     assert folded == pytest.approx(figures())
+
+
+def passing_back_and_forth(*nest):
+    body = call("%a", "f", "%x0", "%w0") + send("%b", "%a", 0, 1)
+    body += call("%c", "g", "%b", "%w1") + send("%d", "%c", 1, 0)
+    yielded = "%d"
+    for depth, trips in enumerate(nest):
+        first = f"%x{depth + 1}" if nest[depth + 1 :] else "%w0"
+        body = loop(trips, {f"%x{depth}": first}, body, [yielded], f"_{depth}_")
+        yielded = f"%r_{depth}_#0"
+    return driver([[0], [1]], task("f", 0, 1) + task("g", 1, 2), body, yielded, 0)
+
+
+@pytest.mark.parametrize("nest", [(32, 1000), (1000, 10**6), (40, 50, 60)])
+def test_nested_loops_are_folded(nest):
+    module = passing_back_and_forth(*nest)
+    assert len(Pipeline(find_function(module, "main")).schedule.steps) < 8000
+    assert summarize(module, "main", FAST_LINKS).step_seconds == pytest.approx(3 * math.prod(nest))
+
+
+@pytest.mark.parametrize("nest", [(10**7,), (10**5, 10**3), (2,) * 22, (2**62,)])
+def test_too_many_trips_are_refused_before_the_first(nest, monkeypatch):
+    monkeypatch.setattr(schedule, "Call", None)
+    with pytest.raises(MeshError, match="MAX_OPS_THROUGH_CALLS"):
+        schedule.unroll(find_function(passing_back_and_forth(*nest), "main"))
 
 
 def test_bytes_and_collectives_are_the_simulators():

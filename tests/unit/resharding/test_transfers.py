@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 from drivers import AWKWARD_MOVES, counting, moves, moving
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from mesh_dialect import Machine, Mesh, Sharding, simulate
+from mesh_dialect import Machine, Mesh, MeshError, Sharding, simulate
+from mesh_dialect.resharding import move
+from mesh_dialect.resharding.boxes import boxes_between, count_boxes
+from mesh_dialect.resharding.route import tiles_by_device
 from mesh_dialect.resharding.transfer import plan_transfer
 from mesh_dialect.sharding.tiles import tile_indices
 
@@ -126,3 +130,38 @@ def test_a_mesh_with_bandwidths_gives_a_time():
 def test_unknown_sizes_are_refused(mesh, shape):
     with pytest.raises(ValueError, match=r"not `\?`"):
         plan_transfer(mesh, Sharding(), Mesh([2], [2, 3]), Sharding(), shape)
+
+
+@given(moves(partial=False), st.booleans())
+@settings(max_examples=60)
+def test_a_stand_in_sends_the_bytes_of_its_route(case, is_direct):
+    here, source, there, target, shape = case
+    own = move.Move(here, source, there, target, tuple(shape), is_direct)
+    ends = tiles_by_device(here, source, shape), tiles_by_device(there, target, shape)
+    listed, pooled = own.route.bytes_by_device(1), move._stand_in(own, *ends).bytes_by_device(1)
+    assert 0 <= sum(listed.values()) - sum(pooled.values()) < there.size
+    counted = count_boxes(ends[0].values(), ends[1].values())
+    assert sum(counted) == len(list(boxes_between(*ends)))
+
+
+@pytest.mark.parametrize("first", [0, 80, 160])
+def test_the_price_of_many_messages_is_theirs(first):
+    here, there = Mesh([160]), Mesh([160], range(first, first + 160))
+    rows, columns = Sharding([[0]]), Sharding([[], [0]])
+    plan = plan_transfer(here, rows, there, columns, (16000, 15900), machine="h100-80gb")
+    assert len(plan.move.priced_route.crossing) < 320 < len(plan.route.crossing)
+    assert plan.bytes_by_device == plan.route.bytes_by_device(4)
+    assert plan.seconds == pytest.approx(plan.route.seconds(4, plan.machine), rel=0.06)
+
+
+def test_a_price_lists_no_messages_between_large_meshes(monkeypatch):
+    monkeypatch.setattr(move, "plan_route", None)
+    here, there = Mesh([2048]), Mesh([2048], range(2048, 4096))
+    plan = plan_transfer(here, Sharding([[0]]), there, Sharding([[], [0]]), (4096, 4096))
+    assert (plan.bytes_sent, plan.move.messages) == (2 * 4096 * 4, 2048**2)
+
+
+def test_too_many_messages_are_not_run():
+    ends = Mesh([2048]), Sharding([[0]]), Mesh([2048], range(2048, 4096)), Sharding([[], [0]])
+    with pytest.raises(MeshError, match=r"4194304 messages; .*MAX_TRANSFER_MESSAGES"):
+        simulate(moving([(*ends, (2048, 2048))]), "main")
