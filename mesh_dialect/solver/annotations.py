@@ -1,6 +1,7 @@
 """What annotations claim, and the claims that we refuse."""
 
 from collections.abc import Container
+from math import prod
 
 from xdsl.dialects.builtin import IndexType, IntegerType
 from xdsl.ir import Operation, SSAValue
@@ -10,11 +11,14 @@ from mesh_dialect.dialects.elements import is_float, real_part
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.spec_limits import SpecLimits
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.resharding.planner import check_plannable
+from mesh_dialect.sharding.mesh import Mesh, Shape
 from mesh_dialect.sharding.reduction import Reduction
-from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.sharding.sharding import Sharding, divides
+from mesh_dialect.solver.meshes import restate_on_mesh
 
 
 def check_placement(value: SSAValue, placement: Placement, op: Operation) -> None:
@@ -36,6 +40,26 @@ def check_placement(value: SSAValue, placement: Placement, op: Operation) -> Non
 def check_interface(placement: Placement, op: Operation) -> None:
     if placement.sharding.kind == Reduction.SELECTION:
         raise MeshError("an argument or a result cannot be partial in `selection`", op)
+
+
+def is_within(limits: SpecLimits, mesh: Mesh, sharding: Sharding, shape: Shape) -> bool:
+    """Whether the caller can write `sharding` as a `PartitionSpec`."""
+    if sharding.partial or any(sharding.split[limits.dimensions :]):
+        return False
+    if not all(divides(mesh, *cut) for cut in zip(sharding.split, shape, strict=False)):
+        return False
+    holders = None
+    if limits.mesh and mesh.is_static and prod(limits.mesh) == mesh.size:
+        sharding, holders = restate_on_mesh(Mesh(limits.mesh, mesh.device_ids), mesh, sharding)
+    return holders is None and not any(axis.size for axis in sharding.axes)
+
+
+def claim_within(limits: SpecLimits | None, claim: ShardOp | None) -> ShardOp | None:
+    """An annotation that the caller cannot follow holds only inside the function."""
+    if limits is None or claim is None:
+        return claim
+    mesh, sharding = find_mesh(claim, claim.placement.mesh), claim.placement.sharding
+    return claim if is_within(limits, mesh, sharding, shape_of(claim.src)) else None
 
 
 def can_share_sharding(

@@ -17,6 +17,7 @@ from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.spec_limits import SpecLimits, read_spec_limits
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import is_tensor, shape_of
 from mesh_dialect.rules.registry import is_repeatable
@@ -29,7 +30,9 @@ from mesh_dialect.solver.annotations import (
     check_interface,
     check_placement,
     check_producer_claims,
+    claim_within,
     extends,
+    is_within,
     producer_claim,
 )
 from mesh_dialect.solver.choices import Choice
@@ -102,10 +105,15 @@ class GraphReader:
         block = _only_block(frame.function)
         reachable_ops(frame.function)  # It refuses at once the calls that are too many to expand.
         returned = terminator_of(frame.function.body)
-        claims = [v.owner if isinstance(v.owner, ShardOp) else None for v in returned.operands]
+        limits = read_spec_limits(frame.function)
+        claims = [
+            claim_within(limits.get(number), v.owner) if isinstance(v.owner, ShardOp) else None
+            for number, v in enumerate(returned.operands, len(block.args))
+        ]
         partners, tied = donated(frame.function), {}
         for argument in filter(is_tensor, block.args):
-            claim, i = producer_claim(argument), partners.get(argument.index)
+            claim = claim_within(limits.get(argument.index), producer_claim(argument))
+            i = partners.get(argument.index)
             if i is None or not can_share_sharding(
                 argument, claim, returned.operands[i], claims[i]
             ):
@@ -113,6 +121,7 @@ class GraphReader:
             else:  # Its buffer becomes the result's, so one node decides for both.
                 op, claim = claim or frame.function, claim or claims[i]
                 node = tied[i] = self._interface(Role.ARGUMENT, op, [argument], argument, claim)
+            self._limit(node, limits.get(argument.index))
             self._define(frame, argument, node, len(node.ports) - 1, place)
         self._block(frame, block, place)
         for i, result in enumerate(returned.operands):
@@ -120,8 +129,14 @@ class GraphReader:
                 node = tied.get(i) or self._interface(
                     Role.RESULT, returned, [result], result, claims[i]
                 )
+                self._limit(node, limits.get(len(block.args) + i))
                 self._feed(frame, (returned, i), node, 0, place)
         return self.graph
+
+    def _limit(self, node: Node, limits: SpecLimits | None) -> None:
+        if limits is not None:
+            mesh, shape = self.costs.mesh, node.signature.ports[-1].shape
+            node.constrain(lambda choice: is_within(limits, mesh, choice.shardings[-1], shape))
 
     def _interface(
         self,

@@ -16,6 +16,7 @@ from xdsl.rewriter import Rewriter
 from mesh_dialect.analysis.donation import ALIASED, donated
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.spec_limits import read_spec_limits, write_spec_limits
 from mesh_dialect.ir.symbols import unused_name
 from mesh_dialect.passes.pipeline.anchors import inputs_of
 from mesh_dialect.passes.pipeline.grouping import Grouping, Task
@@ -196,6 +197,17 @@ class Projection:
                 if (number := numbers.get(pairs.get(position, -1))) is not None:
                     attributes[i] = DictionaryAttr({ALIASED: IntegerAttr(number, i64)})
             part.function.arg_attrs = ArrayAttr(attributes)
+            self._hand_on_spec_limits(part)
+
+    def _hand_on_spec_limits(self, part: Part) -> None:
+        function = self.layout.function
+        limits = read_spec_limits(function)
+        originals = dict(enumerate(part.arguments))
+        for number, position in enumerate(part.results, len(part.function.args)):
+            originals[number] = len(function.args) + position
+        own = {number: limits[old] for number, old in originals.items() if old in limits}
+        if own:
+            write_spec_limits(part.function, own)
 
     def _call(self, block: Block, call: CallOp, like: Operation) -> int:
         number = next(self._numbers)

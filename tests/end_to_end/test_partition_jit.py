@@ -103,10 +103,12 @@ def test_a_machine_is_passed_on():
     assert "cpu" in function.report().lower()
 
 
-def test_an_example_may_have_the_name_of_an_option():
+def test_the_name_of_an_option_means_the_option_whatever_the_function_calls_its_arguments():
     x = jax.device_put(X, ROWS)
-    scaled = partition_jit(jax.jit(lambda x, machine: x * machine), x, machine=2.0)
-    assert_same_values([scaled(x, machine=3.0)], [X * 3])
+    jitted = jax.jit(lambda x, machine, inline, shift: x * machine * inline + shift)
+    scaled = partition_jit(jitted, x, 2.0, 1.0, shift=0.0, machine="cpu", inline=False)
+    assert_same_values([scaled(x, 3.0, 2.0, shift=1.0)], [X * 6 + 1])
+    assert "cpu" in scaled.report().lower()
 
 
 def test_a_token_among_the_results():

@@ -77,6 +77,18 @@ def _donors(schedule: Schedule, donated: Collection[int]) -> dict[FuncOp, set[in
     return donors
 
 
+def _shared_results(schedule: Schedule) -> set[int]:
+    """The results whose buffers an argument, a constant or an earlier result may have too."""
+    sends = (step for step in schedule.steps if isinstance(step, Send))
+    taken = {*schedule.arguments, *(send.result for send in sends if send.op.route.kept)}
+    shared = set()
+    for number, slot in enumerate(schedule.results):
+        if slot in taken or slot.constant is not None:
+            shared.add(number)
+        taken.add(slot)
+    return shared
+
+
 class DriverExecutable:
     def __init__(
         self,
@@ -87,13 +99,16 @@ class DriverExecutable:
     ) -> None:
         """`devices` has JAX's device for each id. A run may overwrite `donated` arguments."""
         self._donors = _donors(schedule, donated)
-        self._module, self.schedule, self._devices = module, schedule, devices
+        self._shared_results = _shared_results(schedule)
+        self._module = module
+        self.schedule = schedule
+        self._devices = devices
         self._executables: dict[tuple[FuncOp, _Shapes], Executable] = {}
         self._routes: dict[TransferOp, Route] = {}
         self._scalars: dict[tuple[object, ...], Any] = {}
 
     def run(self, arguments: Sequence[Shards]) -> list[Shards]:
-        """Returns as soon as all is queued."""
+        """Returns as soon as all is queued. Each result has buffers of its own."""
         values = dict(zip(self.schedule.arguments, arguments, strict=True))
 
         def value(slot: Slot, devices: Sequence[int]) -> Shards:
@@ -111,7 +126,10 @@ class DriverExecutable:
                     values[step.result] = self._transfer(step.op, values[step.operand])
                 for slot in released:
                     del values[slot]
-            return [value(slot, self.schedule.devices) for slot in self.schedule.results]
+            results = [value(slot, self.schedule.devices) for slot in self.schedule.results]
+            for number in self._shared_results:
+                results[number] = jax.device_put(results[number], may_alias=False)
+            return results
 
     def _scalar(self, slot: Slot, device: int) -> Any:
         if (key := (repr(slot.constant), slot.type, device)) not in self._scalars:

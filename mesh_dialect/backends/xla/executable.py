@@ -68,11 +68,14 @@ def reporting(verb: str, function: FuncOp) -> Iterator[None]:
 
 
 def _donate(function: FuncOp, donors: Collection[int]) -> None:
-    given = function.arg_attrs or [DictionaryAttr({})] * len(function.args)
-    function.arg_attrs = ArrayAttr(
-        DictionaryAttr({**own.data, DONOR: BoolAttr.from_bool(True)}) if i in donors else own
-        for i, own in enumerate(given)
-    )
+    """Only these. XLA takes the attribute for a yes, whatever its value."""
+    entries = []
+    for number, old in enumerate(function.arg_attrs or [DictionaryAttr({})] * len(function.args)):
+        entry = {key: value for key, value in old.data.items() if key != DONOR}
+        if number in donors:
+            entry[DONOR] = BoolAttr.from_bool(True)
+        entries.append(DictionaryAttr(entry))
+    function.arg_attrs = ArrayAttr(entries)
 
 
 class Executable:
@@ -85,9 +88,9 @@ class Executable:
         mesh: Mesh,
         devices_by_id: Mapping[int, Any],
         shapes: Sequence[tuple[int, ...]] | None = None,
-        donors: Collection[int] = (),
+        donors: Collection[int] | None = None,
     ) -> None:
-        """Results may overwrite the arguments `donors`, and those that the function donates."""
+        """Results may overwrite the arguments `donors`: by default, those that it donates."""
         from jax.extend.backend import get_compile_options
 
         self._function = find_function(module, entry)
@@ -96,7 +99,7 @@ class Executable:
         for call in [op for op in exported.walk() if is_callback(op) and not op.results]:
             warn("this callback is skipped, since its Python function is not in the file", call)
             Rewriter.erase_op(call)
-        if donors:
+        if donors is not None:
             _donate(find_function(exported, "main"), donors)
         verify_module(exported)
         self.text = print_module(exported)

@@ -1,7 +1,7 @@
 """`partition_jit`: JAX traces a function, we partition it, and JAX runs our per-device program.
 
-JAX has no public way to ask which arguments are static or unused, or to compile another module in
-place of a lowered one. CI runs the private names of this package on two releases.
+JAX has no public way to ask which arguments are static or unused, or to compile and dispatch
+another module in place of a lowered one. CI runs the private names of this package on two releases.
 """
 
 import inspect
@@ -35,14 +35,10 @@ def partition_jit(
 
     stated = {"plan": plan, "devices": devices, "machine": machine, "memory_limit": memory_limit}
     stated = {name: value for name, value in stated.items() if value is not None}
-    if function is None:
-        return partial(partition_jit, pass_options={**(pass_options or {}), **stated}, **kwargs)
-    for_jit = kwargs.keys() & inspect.signature(jax.jit).parameters.keys()
-    if is_jitted := hasattr(function, "_jit_info"):  # Its examples may have such names as well.
-        own = inspect.signature(function).parameters.keys()
-        for_jit -= own
-        kwargs |= {name: stated.pop(name) for name in own & stated.keys()}
     options = {**(pass_options or {}), **stated}
-    if for_jit or not is_jitted:
+    if function is None:
+        return partial(partition_jit, pass_options=options, **kwargs)
+    for_jit = kwargs.keys() & inspect.signature(jax.jit).parameters.keys()
+    if for_jit or not hasattr(function, "_jit_info"):
         function = jax.jit(function, **{name: kwargs.pop(name) for name in for_jit})
     return JittedFunction(function, options, example_args, kwargs)

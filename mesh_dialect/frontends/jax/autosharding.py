@@ -9,12 +9,13 @@ import numpy as np
 from jax._src.core import trace_state_clean
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.diagnostics import MeshError, warn
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
-from mesh_dialect.frontends.jax.program import Program, partition_pass_for
+from mesh_dialect.frontends.jax.program import Program, Replacement, partition_pass_for
 from mesh_dialect.passes.autoshard import autoshard
 from mesh_dialect.passes.autoshard.program import Copy
 from mesh_dialect.passes.support.importing import convert_annotations
@@ -36,6 +37,20 @@ def _listed(devices: int | Sequence[Any]) -> list[Any]:
     return listed
 
 
+def _types(traced: Any) -> list[Any]:
+    """Of the arguments. Inside another `jit`, the values that it closes over come before them."""
+    return traced.jaxpr.in_avals[len(traced._consts) :]
+
+
+def _require_placed_references(traced: Any, placed: Sequence[Any]) -> None:
+    for number, (aval, sharding) in enumerate(zip(_types(traced), placed, strict=True)):
+        if isinstance(aval, jax.ref.AbstractRef) and sharding is None:
+            raise MeshError(
+                f"array {number} of the arguments is a Ref on one device, and `devices` cannot "
+                "move a Ref; make it from an array that lies on a mesh of these devices"
+            )
+
+
 def _given_mesh(traced: Any, placed: Sequence[Any]) -> Any:
     """That of an array, of `jit`'s options or of `jax.set_mesh`. None if there is none."""
     options = traced._params
@@ -51,13 +66,14 @@ def _given_mesh(traced: Any, placed: Sequence[Any]) -> Any:
 
 def _with_stated(traced: Any, placed: Sequence[Any], mesh: Any) -> list[Any]:
     """The sharding that the user fixes for each array among the arguments, or None."""
+    options = traced._params["in_shardings"][len(traced._consts) :]
     stated = [
         option if isinstance(option, jax.sharding.Sharding) else own
-        for option, own in zip(traced._params["in_shardings"], placed, strict=True)
+        for option, own in zip(options, placed, strict=True)
     ]
     if mesh is None or not mesh.explicit_axes:
         return stated
-    if any(not own and aval.shape for own, aval in zip(stated, traced.jaxpr.in_avals, strict=True)):
+    if any(not own and aval.shape for own, aval in zip(stated, _types(traced), strict=True)):
         warn(
             "on a mesh with explicit axes, shardings are part of the types, so arrays without one "
             "stay replicated; make the mesh with `AxisType.Auto` to have theirs found"
@@ -65,19 +81,29 @@ def _with_stated(traced: Any, placed: Sequence[Any], mesh: Any) -> list[Any]:
     return [own or NamedSharding(mesh, PartitionSpec()) for own in stated]
 
 
+def _positions_in(main: FuncOp, traced: Any, lowered: Any) -> dict[int, int]:
+    """Where `main` has each array that it reads. Tokens and closed-over values come first."""
+    facts = lowered._lowering.compile_args
+    tokens = len(main.args) - len(facts["global_in_avals"])
+    closed_over = len(lowered._lowering.const_args) + len(traced._consts)
+    kept = enumerate(sorted(facts["kept_var_idx"]), tokens)
+    return {place - closed_over: position for position, place in kept if place >= closed_over}
+
+
 class AutoshardedProgram(Program):
     def __init__(
         self,
         trace: Trace,
-        committed: Sequence[Any],
+        placed: Sequence[Any],
         devices: int | Sequence[Any],
         options: dict[str, Any],
     ) -> None:
         listed = _listed(devices)
         options = {"machine": "cpu"} | options if listed[0].platform == "cpu" else options
-        # An array on one device says nothing of how to split it.
-        placed = [own if own and own.num_devices > 1 else None for own in committed]
-        mesh = _given_mesh(traced := trace(placed), placed)
+        traced = trace(placed)
+        if len(listed) > 1:
+            _require_placed_references(traced, placed)
+        mesh = _given_mesh(traced, placed)
         stated = _with_stated(traced, placed, mesh)
         lowered = (traced if stated == placed else trace(stated)).lower()
         used = list(mesh.devices.flat if mesh else lowered._lowering._device_list or ())
@@ -87,19 +113,22 @@ class AutoshardedProgram(Program):
             listed = used
         module = read_module(lowered.as_text(debug_info=True), "<jax>")
         convert_annotations(make_context(), module)
-        main, partition = find_function(module, "main"), partition_pass_for(listed[0], options)
+        main = find_function(module, "main")
+        partition = partition_pass_for(listed[0], options)
         if mesh:  # JAX declares a mesh only if an op or an argument that is read names it.
             Copy.of(main).declare(Mesh(mesh.axis_sizes, axis_names=map(str, mesh.axis_names)))
         # JAX cannot combine arrays on different meshes.
         found = autoshard(main, len(listed), partition, is_even=True, keeps_mesh=True)
-        self.explanation, shardings = found.explanation, found.shardings
-        shape, names = shardings.mesh.static_shape, shardings.axis_names
+        self.explanation = found.explanation
+        shardings = found.shardings
+        shape = shardings.mesh.static_shape
+        names = shardings.axis_names
         mesh = mesh or jax.sharding.Mesh(
             np.reshape(listed, shape), names, axis_types=(AxisType.Auto,) * len(names)
         )
-        read = sorted(lowered._lowering.compile_args["kept_var_idx"])
+        read = _positions_in(main, traced, lowered)
         specs = shardings.specs("argument")
-        for number, place in enumerate(read, len(main.args) - len(read)):  # Tokens come first.
+        for place, number in read.items():
             stated[place] = stated[place] or NamedSharding(mesh, PartitionSpec(*specs[number]))
 
         def annotate(again: ModuleOp) -> None:
@@ -108,4 +137,4 @@ class AutoshardedProgram(Program):
         # JAX takes its devices from the arguments that are read, or else from the context.
         with jax.set_mesh(mesh) if not read and trace_state_clean() else nullcontext():
             traced = trace([own or NamedSharding(mesh, PartitionSpec()) for own in stated])
-        super().__init__(traced, options, annotate)
+        super().__init__(traced, Replacement(traced, options, annotate))

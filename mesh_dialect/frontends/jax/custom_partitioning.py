@@ -1,63 +1,94 @@
 """`custom_partitioning`: we choose shardings by an op's rule, and its author the code for them."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import fields
+from itertools import count
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src.custom_partitioning import custom_partitioning_p
+from jax._src.custom_partitioning import _custom_partitioning_lowering_rule, custom_partitioning_p
 from jax.extend.core import jaxpr_as_fun
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 from xdsl.context import Context
 
 from mesh_dialect.analysis.calls import defined_functions
 from mesh_dialect.diagnostics import MeshWarning
-from mesh_dialect.dialects.properties import data_of
+from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.dialects.reader import read_module
-from mesh_dialect.frontends.jax.partitioning import nearest_for_jax
-from mesh_dialect.ir.interface import GlobalTensor
+from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shardings import SHARDINGS, placements_in
+from mesh_dialect.ir.spec_limits import SpecLimits
 from mesh_dialect.ir.symbols import meshes_of
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.insert_reshards import InsertReshardsPass
 from mesh_dialect.passes.partition import PartitionPass
+from mesh_dialect.sharding.mesh import Mesh, Shape
+from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.solver.annotations import is_within
 
-_Shapes = tuple[tuple[int | None, ...], ...]
+_NUMBER = "mesh.custom_partitioning"
+"""On such an op: how many JAX has lowered before it. Each lowering takes them in one order."""
 
 
-def _chosen_specs(lowered: Any, partition: PartitionPass) -> tuple[Any, dict[_Shapes, list[Any]]]:
-    """The mesh, and for the shapes of a call's operands and results, their `PartitionSpec`s."""
-    module, specs = read_module(lowered.as_text(), "<jax>"), dict[_Shapes, list[Any]]()
+def _lower_with(traced: Any, rule: Callable[..., Any]) -> Any:
+    rules = ((custom_partitioning_p, rule),)
+    return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
+
+
+def _lower_numbered(traced: Any) -> Any:
+    numbers = count()
+
+    def rule(ctx: Any, *values: Any, **params: Any) -> Any:
+        block = ir.InsertionPoint.current.block
+        results = _custom_partitioning_lowering_rule(ctx, *values, **params)
+        number = mlir.i32_attr(next(numbers))
+        for op in list(block.operations)[-1:]:
+            op.attributes[_NUMBER] = number
+        return results
+
+    return _lower_with(traced, rule)
+
+
+def _chosen_specs(lowered: Any, partition: PartitionPass) -> tuple[Any, dict[int, list[Any]]]:
+    """The mesh, and by an op's number the `PartitionSpec`s of its operands and results."""
+    module = read_module(lowered.as_text(), "<jax>")
     with warnings.catch_warnings(action="ignore", category=MeshWarning):
         options = {field.name: getattr(partition, field.name) for field in fields(partition)}
         InsertReshardsPass(**options).apply(Context(), module)
-    mesh = next(iter(meshes_of(module).values()))
+    devices = np.array(list(lowered._lowering._device_list))
+    mesh_name, mesh = next(iter(meshes_of(module).items()), ("", Mesh([len(devices)])))
     names = mesh.axis_names or tuple(f"axis{number}" for number in range(mesh.rank))
 
-    def spec(tensor: GlobalTensor) -> Any:
-        split = nearest_for_jax(tensor, mesh)
-        return jax.P(*(tuple(names[axis.number] for axis in axes) or None for axes in split.split))
+    def spec(placement: Placement, shape: Shape) -> Any:
+        """None if there is no such thing. The op's author sums what is partial."""
+        split = placement.sharding.split
+        limits = SpecLimits(len(shape))
+        if placement.mesh != mesh_name or not is_within(limits, mesh, Sharding(split), shape):
+            return None
+        return jax.P(*(tuple(names[axis.number] for axis in axes) or None for axes in split))
 
+    specs: dict[int, list[Any]] = {}
     for function in defined_functions(module).values():
         placements = placements_in(function) if SHARDINGS in function.attributes else {}
         for op in function.walk() if placements else ():
             if data_of(op, "call_target_name") == "CustomSPMDPartitioning":
-                ports = [
-                    GlobalTensor(shape_of(v), placements[v]) for v in (*op.operands, *op.results)
-                ]
-                specs.setdefault(tuple(port.shape for port in ports), [*map(spec, ports)])
-    devices = np.array(list(lowered._lowering._device_list))[list(mesh.devices)]
-    return jax.sharding.Mesh(devices.reshape(mesh.static_shape), names), specs
+                own = [spec(placements[v], shape_of(v)) for v in (*op.operands, *op.results)]
+                if all(each is not None for each in own):  # The rule holds for all, or for none.
+                    specs.setdefault(integer(op, _NUMBER), own)
+    return jax.sharding.Mesh(devices[list(mesh.devices)].reshape(mesh.static_shape), names), specs
 
 
-def with_user_partitions(traced: Any, lowered: Any, partition: PartitionPass) -> Any:
+def with_user_partitions(traced: Any, partition: PartitionPass) -> Any:
     """Lowers again, with each such op as a `shard_map` of what its `partition` function gives."""
-    mesh, specs = _chosen_specs(lowered, partition)
+    mesh, specs = _chosen_specs(_lower_numbered(traced), partition)
+    numbers = count()
 
     def rule(ctx: Any, *values: Any, in_tree: Any, out_tree: Any, **params: Any) -> Any:
         avals = (*ctx.avals_in, *ctx.avals_out)
-        chosen = specs.get(tuple(aval.shape for aval in avals), [jax.P()] * len(avals))
+        chosen = specs.get(next(numbers), [jax.P()] * len(avals))
         ports = [
             jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=jax.NamedSharding(mesh, spec))
             for aval, spec in zip(avals, chosen, strict=True)
@@ -75,5 +106,4 @@ def with_user_partitions(traced: Any, lowered: Any, partition: PartitionPass) ->
         is_manual = getattr(ctx.module_context.axis_context, "manual_axes", None)
         return mlir.lower_fun(jaxpr_as_fun(params["call"]) if is_manual else flat)(ctx, *values)
 
-    rules = ((custom_partitioning_p, rule),)
-    return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=rules))
+    return _lower_with(traced, rule)

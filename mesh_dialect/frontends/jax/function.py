@@ -1,53 +1,45 @@
-"""What `partition_jit` returns: a program for each kind of arguments, and the choice among them."""
+"""What `partition_jit` returns.
+
+JAX decides when a call needs a new trace, a new module or a new executable. We keep a program for
+each of its answers, and so partition exactly when `jax.jit` would compile.
+"""
 
 import os
-from collections.abc import Sequence
-from functools import partial, update_wrapper
+from collections.abc import Callable, Hashable, Sequence
+from functools import update_wrapper
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import jax
-import jax.core
-from jax._src import config
 from jax._src.core import trace_state_clean
+from jax.extend.backend import register_backend_cache
 from xdsl.dialects.builtin import ModuleOp
 
+from mesh_dialect.frontends.jax.arguments import Arguments
 from mesh_dialect.frontends.jax.autosharding import AutoshardedProgram
+from mesh_dialect.frontends.jax.dispatch import Dispatcher
 from mesh_dialect.frontends.jax.nesting import call_traced
-from mesh_dialect.frontends.jax.program import Program
-from mesh_dialect.frontends.jax.stages import StagedProgram, span_several_meshes
+from mesh_dialect.frontends.jax.program import Program, Replacement, devices_of
+from mesh_dialect.frontends.jax.stages import StagedProgram, refuse_lowering, span_several_meshes
 from mesh_dialect.frontends.reporting import report_on
 
-
-class _Kind(NamedTuple):
-    """What tracing depends on."""
-
-    statics: tuple[Any, ...]
-    """With their types, since 1 == 1.0."""
-    tree: Any
-    avals: tuple[Any, ...]
+_T = TypeVar("_T")
 
 
-def _type_of(value: Any) -> Any:
-    return getattr(value, "aval", None) or jax.typeof(value)
+class _Cache:
+    """`jax.clear_caches` empties it."""
 
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Any] = {}
+        register_backend_cache(self, "partition_jit")
 
-def _describe(aval: Any) -> str:
-    """A weak type, as of a Python scalar, promotes differently."""
-    text = "weakly typed " * aval.weak_type + f"{aval.dtype}[{','.join(map(str, aval.shape))}]"
-    return f"{text} with {aval.sharding.spec}" if aval.sharding.spec.unreduced else text
+    def get(self, key: Hashable, make: Callable[[], _T]) -> _T:
+        if key not in self._entries:
+            self._entries[key] = make()
+        return self._entries[key]
 
-
-def _committed_sharding(value: Any) -> Any:
-    is_placed = isinstance(value, jax.ShapeDtypeStruct) or getattr(value, "_committed", False)
-    return value.sharding if is_placed else None
-
-
-def _placed(value: Any, like_example: Any, wanted: Any) -> Any:
-    fits = wanted is None or _committed_sharding(value) in (None, like_example, wanted)
-    return (
-        value if fits or _type_of(value).sharding.spec.unreduced else jax.device_put(value, wanted)
-    )
+    def cache_clear(self) -> None:
+        self._entries.clear()
 
 
 class JittedFunction:
@@ -57,131 +49,128 @@ class JittedFunction:
         self, jitted: Any, options: dict[str, Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
         update_wrapper(self, jitted, updated=())
-        self._jitted, self._options = jitted, dict(options)
+        self._jitted = jitted
+        self._options = dict(options)
         plan = self._options.pop("plan", None)
         self._plan = None if plan is None else os.fspath(plan)
         self._devices = self._options.pop("devices", None)
         if plan is not None and self._devices is not None:
             raise TypeError("give a `plan`, or `devices` to have one found, but not both")
-        self._programs: dict[Any, Program | StagedProgram] = {}
+        self._cache = _Cache()
+        self._dispatcher = Dispatcher(jitted, self._run)
         self._last: Program | StagedProgram | None = None
-        self._examples: _Kind | None = None
+        self._examples: Arguments | None = None
         if args or kwargs:
-            self._program_for(args, kwargs)
-            self._examples, leaves = self._flatten(args, kwargs)
-            self._example_shardings = [*map(_committed_sharding, leaves)]
+            examples = Arguments.of(jitted, args, kwargs)
+            self._examples = examples.as_examples()
+            self._program_for(examples)
 
-    def _flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[_Kind, list[Any]]:
-        info = self._jitted._jit_info
-        places = {n + len(args) if n < 0 else n for n in info.static_argnums}
-        statics = [(n, type(a), a) for n, a in enumerate(args) if n in places]
-        statics += ((k, type(kwargs[k]), kwargs[k]) for k in info.static_argnames if k in kwargs)
-        leaves, tree = jax.tree.flatten(
-            (
-                tuple(a for n, a in enumerate(args) if n not in places),
-                {k: a for k, a in kwargs.items() if k not in info.static_argnames},
-            )
-        )
-        return _Kind(tuple(statics), tree, tuple(map(_type_of, leaves))), leaves
-
-    def _require_like_examples(self, kind: _Kind, examples: _Kind) -> None:
-        if kind[:2] != examples[:2]:
-            raise TypeError(
-                "the arguments differ from the examples in their structure or in a static value; "
-                "call partition_jit again, or without examples"
-            )
-        for number, (found, wanted) in enumerate(zip(kind.avals, examples.avals, strict=True)):
-            if found != wanted and _describe(found) != _describe(wanted):
-                raise TypeError(
-                    f"array {number} of the arguments is {_describe(found)}, "
-                    f"but the function was partitioned for {_describe(wanted)}"
-                )
-
-    def _program_for(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Program | StagedProgram, Any, list[Any]]:
-        kind, leaves = self._flatten(args, kwargs)
+    def _examples_for(self, arguments: Arguments) -> Arguments | None:
+        """Those whose shardings hold for this call. With `devices`, the first call sets them."""
         if self._examples is not None:
-            self._require_like_examples(kind, self._examples)
-            return self._program, kind.tree, leaves
-        shardings = tuple(
-            None if isinstance(v, jax.core.Tracer) else _committed_sharding(v) for v in leaves
-        )
-        key = kind, shardings, config.trace_context()
-        if self._plan is not None or self._devices is not None:  # We place the arguments.
-            key = (
-                kind[:2],
-                *((aval.shape, aval.dtype, aval.weak_type) for aval in kind.avals),
-                key[2],
-            )
-        if key not in self._programs and self._devices is not None:
-            trace = partial(self._trace, args, kwargs, kind)
-            self._programs[key] = AutoshardedProgram(trace, shardings, self._devices, self._options)
-        if key not in self._programs:
-            staged = self._staged(args, kwargs, kind, shardings)
-            self._programs[key] = staged or Program(
-                self._jitted.trace(*args, **kwargs), self._options
-            )
-        self._last = self._programs[key]
-        return self._last, kind.tree, leaves
+            arguments.require_like(self._examples)
+            return self._examples
+        if self._devices is None:
+            return None
+        key = "examples", arguments.kind, jax.sharding.get_abstract_mesh()
+        return self._cache.get(key, arguments.as_examples)
 
-    def _trace(
-        self, args: Sequence[Any], kwargs: dict[str, Any], kind: _Kind, shardings: Sequence[Any]
-    ) -> Any:
-        """As if the arrays had these shardings."""
-        arrays, keywords = kind.tree.unflatten(
-            jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=own, weak_type=aval.weak_type)
-            for aval, own in zip(kind.avals, shardings, strict=True)
-        )
-        statics, rest = {place: value for place, _, value in kind.statics}, iter(arrays)
-        args = [statics[n] if n in statics else next(rest) for n in range(len(args))]
-        return self._jitted.trace(*args, **(kwargs | keywords))
+    def _program_for(self, arguments: Arguments) -> tuple[Program | StagedProgram, Any]:
+        """And the trace that it was found by."""
+        if examples := self._examples_for(arguments):
+            arguments = arguments.placed_like(examples)
+        if self._devices is not None:
+            self._last, traced = self._autosharded(arguments)
+        else:
+            self._last, traced = self._staged(arguments) or self._annotated(arguments)
+        return self._last, traced
 
-    def _staged(
-        self, args: Sequence[Any], kwargs: dict[str, Any], kind: _Kind, committed: Sequence[Any]
-    ) -> StagedProgram | None:
+    def _annotated(self, arguments: Arguments) -> tuple[Program, Any]:
+        traced = arguments.trace(self._jitted)
+        lowered = traced.lower()
+
+        def make() -> Program:
+            key = lowered.compiler_ir(), devices_of(lowered)[0].device_kind
+            return Program(traced, self._cache.get(key, lambda: Replacement(traced, self._options)))
+
+        return self._cache.get(lowered._lowering, make), traced
+
+    def _autosharded(self, arguments: Arguments) -> tuple[Program, Any]:
+        def trace(shardings: Sequence[Any]) -> Any:
+            return arguments.with_shardings(shardings).trace(self._jitted)
+
+        # An array on one device says nothing of how to split it.
+        placed = [own if own and own.num_devices > 1 else None for own in arguments.shardings]
+        traced = trace(placed)
+        key = traced.jaxpr, traced._params["ctx_mesh"], *placed
+        options = self._devices, self._options
+        return self._cache.get(key, lambda: AutoshardedProgram(trace, placed, *options)), traced
+
+    def _staged(self, arguments: Arguments) -> tuple[StagedProgram, Any] | None:
         """None for what JAX itself can lower."""
         info = self._jitted._jit_info
-        stated = [*committed, *info.in_shardings_leaves, *info.out_shardings_leaves]
-        if self._plan is None and not span_several_meshes(stated):
+        committed = arguments.shardings
+        every = [*committed, *info.in_shardings_leaves, *info.out_shardings_leaves]
+        if self._plan is None and not span_several_meshes(every):
             return None
         # The types of arrays on different meshes would not combine.
-        traced = self._trace(args, kwargs, kind, [None] * len(committed))
-        inputs = zip(traced._params["in_shardings"], committed, strict=True)
-        stated = [s if isinstance(s, jax.sharding.Sharding) else own for s, own in inputs]
+        traced = arguments.with_shardings([None] * len(committed)).trace(self._jitted)
+        stated = [None] * len(traced._consts)
+        stated += committed if self._plan is None else [None] * len(committed)
+        for number, option in enumerate(traced._params["in_shardings"]):
+            if isinstance(option, jax.sharding.Sharding):
+                stated[number] = option
         if self._plan is None and not span_several_meshes([*stated, *info.out_shardings_leaves]):
             return None
-        return StagedProgram(traced, committed, self._plan, self._options)
+        if not trace_state_clean():
+            refuse_lowering()
+        known = self._cache.get((traced.jaxpr, traced._params["ctx_mesh"]), list[StagedProgram])
+        program = next((each for each in known if each.serves(stated)), None)
+        if program is None:
+            program = StagedProgram(traced, stated, self._plan, self._options)
+            known.append(program)
+        return program, traced
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        program, tree, leaves = self._program_for(args, kwargs)
-        if not trace_state_clean() or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return call_traced(program, leaves)
-        if isinstance(program, AutoshardedProgram):
-            leaves = [*map(_placed, leaves, [None] * len(leaves), program.shardings)]
-        elif self._examples is not None and isinstance(program, Program):
-            leaves = [*map(_placed, leaves, self._example_shardings, program.shardings)]
-        args, kwargs = tree.unflatten(leaves)
-        return program.compiled(*args, **kwargs)
+    def _run(self, /, *args: Any, **kwargs: Any) -> tuple[Program | StagedProgram, Any, Any]:
+        arguments = Arguments.of(self._jitted, args, kwargs)
+        program, _ = self._program_for(arguments)
+        if isinstance(program, StagedProgram):
+            return program, program.run(arguments.leaves), None
+        has_examples = self._examples is not None or self._devices is not None
+        moved = arguments.moved_to(program.formats) if has_examples else arguments
+        results, shortcut = program.run(moved)
+        return program, results, shortcut if moved is arguments else None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
+            return self._jitted(*args, **kwargs)
+        if trace_state_clean():
+            self._last, results = self._dispatcher(*args, **kwargs)
+            return results
+        arguments = Arguments.of(self._jitted, args, kwargs)
+        program, traced = self._program_for(arguments)
+        assert isinstance(program, Program)
+        return call_traced(program, [*traced._consts, *arguments.leaves])
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def lower(self, *args: Any, **kwargs: Any) -> Any:
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """A `jax.stages.Lowered` that holds our program."""
-        return self._program_for(args, kwargs)[0].lowered
+        return self._program_for(Arguments.of(self._jitted, args, kwargs))[0].lowered
 
-    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._jitted.eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
-        self._programs.clear()
+        self._cache.cache_clear()
+        self._dispatcher.clear()
         self._jitted.clear_cache()
 
     @property
     def _program(self) -> Program | StagedProgram:
         try:
-            return self._last or self._program_for((), {})[0]
+            return self._last or self._program_for(Arguments.of(self._jitted, (), {}))[0]
         except TypeError:
             raise AttributeError("nothing is partitioned yet; call or `lower` it first") from None
 

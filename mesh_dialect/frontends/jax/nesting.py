@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import jax
 from jax._src.interpreters.mlir import merge_mlir_modules
+from jax.core import ShapedArray
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func
@@ -13,7 +14,6 @@ from jax.interpreters import ad, batching, mlir
 
 from mesh_dialect.diagnostics import MeshError, warn
 from mesh_dialect.frontends.jax.program import Program
-from mesh_dialect.frontends.jax.stages import StagedProgram, refuse_lowering
 
 _call = Primitive("partitioned_call")
 _call.multiple_results = True
@@ -52,10 +52,30 @@ mlir.register_lowering(_call, _lower)
 ad.primitive_jvps[_call] = batching.fancy_primitive_batchers[_call] = _refuse
 
 
-def _pinned(value: Any, sharding: Any) -> Any:
-    """This tells the enclosing `jit` on which devices it runs."""
-    is_explicit = jax.typeof(value).sharding.mesh.explicit_axes
-    return value if is_explicit else jax.lax.with_sharding_constraint(value, sharding)
+def _pinned(values: Sequence[Any], shardings: Sequence[Any], mesh: Any) -> list[Any]:
+    """This tells the enclosing `jit` on which devices it runs, also where no sharding is stated."""
+    pinned = []
+    for value, sharding in zip(values, shardings, strict=True):
+        aval = jax.typeof(value)
+        if isinstance(aval, ShapedArray) and not aval.sharding.mesh.explicit_axes:
+            if not isinstance(sharding, jax.NamedSharding) and mesh and mesh.are_all_axes_auto:
+                sharding = jax.NamedSharding(mesh, jax.P(*[jax.P.UNCONSTRAINED] * aval.ndim))
+            if isinstance(sharding, jax.sharding.Sharding):
+                value = jax.lax.with_sharding_constraint(value, sharding)
+        pinned.append(value)
+    return pinned
+
+
+def _call_manual(program: Program, leaves: Sequence[Any]) -> list[Any]:
+    facts = program.facts
+    stated = (*facts["in_shardings"], *facts["out_shardings"], *facts["intermediate_shardings"])
+    meshes = (getattr(sharding, "mesh", None) for sharding in stated)
+    mesh = next((own for own in meshes if isinstance(own, jax.sharding.Mesh)), None)
+    # From JAX 0.12 on, the large constants of a function are its first arguments.
+    arguments = [*program.lowered._lowering.const_args, *leaves]
+    read = [arguments[number] for number in sorted(facts["kept_var_idx"])]
+    results = _call.bind(*_pinned(read, facts["in_shardings"], mesh), program=program)
+    return _pinned(results, facts["out_shardings"], None if read else mesh)
 
 
 def _is_stacked(jaxpr: Any) -> bool:
@@ -63,9 +83,8 @@ def _is_stacked(jaxpr: Any) -> bool:
     return any(getattr(aval, "is_high", False) for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
 
 
-def call_traced(program: Program | StagedProgram, leaves: Sequence[Any]) -> Any:
-    if isinstance(program, StagedProgram):
-        refuse_lowering()
+def call_traced(program: Program, leaves: Sequence[Any]) -> Any:
+    """`leaves` are the traced values that the function closes over, and then its arguments."""
     if program.manual is None:
         if jax.device_count() > 1:
             warn(
@@ -76,8 +95,5 @@ def call_traced(program: Program | StagedProgram, leaves: Sequence[Any]) -> Any:
     elif program.facts["ordered_effects"] or program.facts["mut"] or _is_stacked(program.jaxpr):
         raise MeshError("ordered effects, references and unreduced values need a direct call")
     else:
-        kept = sorted(program.facts["kept_var_idx"])
-        results = _call.bind(
-            *(_pinned(leaves[n], program.shardings[n]) for n in kept), program=program
-        )
+        results = _call_manual(program, leaves)
     return jax.tree.unflatten(program.lowered.out_tree, results)

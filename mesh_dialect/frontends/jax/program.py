@@ -7,6 +7,7 @@ from typing import Any
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.frontends.jax.arguments import Arguments
 from mesh_dialect.frontends.jax.custom_partitioning import with_user_partitions
 from mesh_dialect.frontends.jax.partitioning import Annotate, partition_for_jax
 from mesh_dialect.frontends.jax.wrapping import ManualProgram
@@ -21,28 +22,55 @@ def partition_pass_for(device: Any, options: dict[str, Any]) -> PartitionPass:
     return PartitionPass(**{"machine": known, **options})
 
 
-class Program:
+def devices_of(lowered: Any) -> list[Any]:
+    if not (devices := list(lowered._lowering._device_list or ())):
+        raise MeshError("cannot run on an abstract mesh; give the shardings one with devices")
+    return devices
+
+
+class Replacement:
+    """Our module for one of JAX's. Like that, it names no devices and no spelling of a sharding."""
+
     def __init__(
         self, traced: Any, options: dict[str, Any], annotate: Annotate | None = None
     ) -> None:
         lowered = traced.lower()
-        devices = list(lowered._lowering._device_list or ())
-        if not devices:
-            raise MeshError("cannot run on an abstract mesh; give the shardings one with devices")
-        platform = devices[0].platform
+        devices = devices_of(lowered)
         self.partition = partition_pass_for(devices[0], options)
         text = lowered.as_text(debug_info=True)
         if "@CustomSPMDPartitioning" in text:
-            lowered = with_user_partitions(traced, lowered, self.partition)
+            lowered = with_user_partitions(traced, self.partition)
             text = lowered.as_text(debug_info=True)
-        self.facts, original = lowered._lowering.compile_args, read_module(text, "<jax>")
-        self.module = partition_for_jax(original, self.partition, self.facts, annotate)
-        self.lowered, self.manual = lowered, None
+        facts = lowered._lowering.compile_args
+        self._callbacks = {key: facts[key] for key in ("host_callbacks", "keepalive")}
+        original = read_module(text, "<jax>")
+        self.module = partition_for_jax(original, self.partition, facts, annotate)
+        self.manual = None
+        self._hlo = theirs = lowered.compiler_ir()
         # For one device XLA does not lower manual computations.
         if len(devices) > 1 and is_partitioned(find_function(self.module, "main")):
-            self.manual = ManualProgram(self.module, len(devices), platform)
-            self.lowered = _with_module(lowered, self.manual.in_place_of(original))
+            self.manual = ManualProgram(self.module, len(devices), devices[0].platform)
+            self._hlo = type(theirs).parse(self.manual.in_place_of(original), theirs.context)
+
+    def put_into(self, lowered: Any) -> Any:
+        """JAX keeps everything else: donation, layouts, options, the compilation cache."""
+        computation = copy(lowered._lowering)
+        computation._hlo = self._hlo
+        computation._executable = None
+        computation.compile_args = computation.compile_args | self._callbacks
+        ours = copy(lowered)
+        ours._lowering = computation
+        return ours
+
+
+class Program:
+    def __init__(self, traced: Any, replacement: Replacement) -> None:
         self.jaxpr = traced.jaxpr
+        self.lowered = replacement.put_into(traced.lower())
+        self.facts = self.lowered._lowering.compile_args
+        self.partition = replacement.partition
+        self.module = replacement.module
+        self.manual = replacement.manual
 
     @property
     def stablehlo(self) -> str:
@@ -53,15 +81,19 @@ class Program:
         return self.lowered.compile()
 
     @cached_property
-    def shardings(self) -> list[Any]:
-        """Of each array among the arguments. One that the program never reads has none."""
-        return self.lowered.in_tree.flatten_up_to(self.compiled.input_shardings)
+    def formats(self) -> list[Any]:
+        """Of each array among the arguments."""
+        return self.lowered.in_tree.flatten_up_to(self.compiled.input_formats)
 
+    @cached_property
+    def _repeatable_call(self) -> Any:
+        """None for a program with effects."""
+        return self.compiled._executable.create_cpp_call(self.compiled._params)
 
-def _with_module(lowered: Any, text: str) -> Any:
-    """JAX keeps everything else: donation, layouts, callbacks, options, the compilation cache."""
-    old = lowered.compiler_ir()
-    ours, computation = copy(lowered), copy(lowered._lowering)
-    computation._hlo, computation._executable = type(old).parse(text, old.context), None
-    ours._lowering = computation
-    return ours
+    def run(self, arguments: Arguments) -> tuple[Any, Any]:
+        """The results, and JAX's record of how to repeat the call without us, or None."""
+        args, kwargs = arguments.tree.unflatten(arguments.leaves)
+        if self._repeatable_call is None:
+            return self.compiled(*args, **kwargs), None
+        results, shortcut, _ = self._repeatable_call._cache_miss(*args, **kwargs)
+        return results, shortcut

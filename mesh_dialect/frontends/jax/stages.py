@@ -7,28 +7,38 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import jax
-import numpy as np
+from jax._src import core
+from jax._src.interpreters import pxla
+from jax.core import ShapedArray
 from jax.extend.core import jaxpr_as_fun
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, NameLoc, StringAttr
+from jax.interpreters.mlir import LoweringParameters
+from xdsl.dialects.builtin import ArrayAttr, BoolAttr, DictionaryAttr, ModuleOp, NameLoc, StringAttr
+from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.calls import find_function
+from mesh_dialect.analysis.donation import DONOR, donated
 from mesh_dialect.analysis.schedule import unroll
 from mesh_dialect.backends.xla.driver import DriverExecutable, Shards
 from mesh_dialect.backends.xla.executable import Executable, local_devices
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.dialects.context import make_context
+from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.reader import read_module
-from mesh_dialect.frontends.jax.partitioning import annotate, nearest_for_jax, partition_stages
+from mesh_dialect.frontends.jax.arguments import is_same_sharding
+from mesh_dialect.frontends.jax.partitioning import annotate, partition_within
 from mesh_dialect.frontends.jax.program import partition_pass_for
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.interface import GlobalTensor, read_interface
 from mesh_dialect.ir.mesh_op import MeshOp
+from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.spec_limits import SpecLimits
 from mesh_dialect.ir.symbols import find_mesh, meshes_of, symbol_names, unused_name
 from mesh_dialect.ir.tasks import is_driver
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.annotate import AnnotatePass
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.op_sharding import OpSharding, get_op_sharding
+from mesh_dialect.solver.annotations import is_within
 
 
 def span_several_meshes(shardings: Iterable[Any]) -> bool:
@@ -43,80 +53,115 @@ def refuse_lowering() -> NoReturn:
     )
 
 
-def _is_key(value: Any) -> bool:
-    return jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
+def _is_key(aval: Any) -> bool:
+    return jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
-def _as_data(value: Any) -> Any:
-    return jax.random.key_data(value) if _is_key(value) else value
-
-
-def _as_type(data: Any, aval: Any) -> Any:
-    return jax.random.wrap_key_data(data, impl=aval.dtype._impl) if _is_key(aval) else data
-
-
-def _lowered_without_shardings(jaxpr: Any) -> ModuleOp:
-    """Its arguments and results keep the names that JAX gives them."""
+def _lowered_without_shardings(jaxpr: Any, donations: Sequence[bool]) -> ModuleOp:
+    """Its arguments and results keep the names that JAX gives them. A key is its plain words."""
 
     def flat(*arrays: Any) -> list[Any]:
-        return [*map(_as_data, jaxpr_as_fun(jaxpr)(*map(_as_type, arrays, jaxpr.in_avals)))]
+        arguments = (
+            jax.random.wrap_key_data(data, impl=aval.dtype._impl) if _is_key(aval) else data
+            for data, aval in zip(arrays, jaxpr.in_avals, strict=True)
+        )
+        results = zip(jaxpr_as_fun(jaxpr)(*arguments), jaxpr.out_avals, strict=True)
+        return [jax.random.key_data(value) if _is_key(aval) else value for value, aval in results]
 
-    if jaxpr.effects:
-        raise MeshError("a function with callbacks or other effects cannot run on sub-meshes")
-    types = (jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in jaxpr.in_avals)
-    examples = [jax.eval_shape(_as_data, each) if _is_key(each) else each for each in types]
-    text = jax.jit(flat, keep_unused=True).lower(*examples).as_text(debug_info=True)
-    module, names = read_module(text, "<jax>"), jaxpr.jaxpr.debug_info
+    are_arrays = all(isinstance(a, ShapedArray) for a in (*jaxpr.in_avals, *jaxpr.out_avals))
+    if jaxpr.effects or not are_arrays:
+        raise MeshError("a function with callbacks, references or tokens cannot run on sub-meshes")
+    traced = jax.jit(flat, keep_unused=True).trace(*map(core.physical_aval, jaxpr.in_avals))
+    # We supply the arguments, so constants must not become further ones.
+    lowered = traced.lower(_private_parameters=LoweringParameters(hoist_constants_as_args=False))
+    module = read_module(lowered.as_text(debug_info=True), "<jax>")
     main = find_function(module, "main")
     if any(op.name == "sdy.mesh" for op in module.ops):
         advice = "state shardings on its arguments and results, or in the plan"
         raise MeshError(f"JAX keeps no devices for a sharding inside this function; {advice}", main)
-
-    def named(key: str, given: Sequence[str]) -> ArrayAttr[DictionaryAttr]:
-        return ArrayAttr(DictionaryAttr({key: StringAttr(name)}) for name in given)
-
-    for argument, name in zip(main.args, names.arg_names, strict=False):
+    names = jaxpr.jaxpr.debug_info
+    entries = []
+    for argument, name, is_donated in zip(
+        main.args, names.arg_names, donations, strict=True
+    ):
         if isinstance(place := argument.location, NameLoc):  # It has the name of `flat`'s.
             argument.location = NameLoc(StringAttr(name), place.location)
-    main.arg_attrs = named("jax.arg_info", names.arg_names)
-    main.res_attrs = named("jax.result_info", names.result_paths)
+        donation = {DONOR: BoolAttr.from_bool(True)} if is_donated else {}
+        entries.append(DictionaryAttr({"jax.arg_info": StringAttr(name), **donation}))
+    main.arg_attrs = ArrayAttr(entries)
+    main.res_attrs = ArrayAttr(
+        DictionaryAttr({"jax.result_info": StringAttr(name)}) for name in names.result_paths
+    )
     return module
+
+
+def _undecided(main: FuncOp, avals: Sequence[Any]) -> dict[int, SpecLimits]:
+    """For the arguments and results that no annotation places."""
+    users = ([use.operation for use in argument.uses] for argument in main.args)
+    stated = [any(isinstance(op, ShardOp) and not op.for_users for op in own) for own in users]
+    stated += (isinstance(value.owner, ShardOp) for value in terminator_of(main.body).operands)
+    return {n: SpecLimits(aval.ndim) for n, aval in enumerate(avals) if not stated[n]}
+
+
+def _in_default_layout(array: Any) -> Any:
+    """Our executables take no other."""
+    is_default = pxla.is_default_layout(array.format.layout, array.sharding, array.aval)
+    return array if is_default else jax.numpy.copy(array)
 
 
 class StagedProgram:
     """Stands in for a `Program`, and for what that has compiled."""
 
     def __init__(
-        self, traced: Any, committed: Sequence[Any], plan: str | None, options: dict[str, Any]
+        self, traced: Any, stated: Sequence[Any], plan: str | None, options: dict[str, Any]
     ) -> None:
-        """`committed` has the sharding of each array among the arguments, or None."""
-        self.jaxpr, self._in_tree, self._out_tree = traced.jaxpr, traced.in_tree, traced.out_tree
+        """`stated` has the sharding of each array among the arguments, or None."""
+        self._jaxpr = jaxpr = traced.jaxpr
+        self._in_tree = traced.in_tree
+        self._out_tree = traced.out_tree
+        self._stated = stated
         self._jax_meshes: dict[str, Any] = {}
-        annotated = _lowered_without_shardings(traced.jaxpr)
+        avals = (*jaxpr.in_avals, *jaxpr.out_avals)
+        is_donated = traced._params["donated_invars"]
+        with jax.set_mesh(None):
+            self.module = module = _lowered_without_shardings(jaxpr, is_donated)
         if plan is not None:
-            AnnotatePass(plan).apply(make_context(), annotated)
-        stated = [*traced._params["in_shardings"], *traced._params["out_shardings"]]
-        for number, sharding in enumerate(stated):
+            AnnotatePass(plan).apply(make_context(), module)
+        for number, sharding in enumerate((*stated, *traced._params["out_shardings"])):
             if isinstance(sharding, jax.sharding.Sharding):
-                self._state(annotated, number, sharding)
-            elif plan is None and number < len(committed) and committed[number] is not None:
-                self._state(annotated, number, committed[number])
-        ids = {device for mesh in meshes_of(annotated).values() for device in mesh.devices}
-        self._devices = local_devices(sorted(ids), find_function(annotated, "main"))
-        self.partition = partition_pass_for(self._devices[min(ids)], options)
-        self.module = partition_stages(annotated, self.partition)
-        self._main = find_function(self.module, "main")
-        interface = read_interface(self._main)
+                self._state(module, number, sharding)
+        main = find_function(module, "main")
+        # As in `jax.jit`, a donated array lives on unless a result can take its place.
+        self._consumed = [number for number in donated(main) if is_donated[number]]
+        ids = {device for mesh in meshes_of(module).values() for device in mesh.devices}
+        devices = local_devices(sorted(ids), main)
+        self.partition = partition_pass_for(devices[min(ids)], options)
+        partition_within(module, self.partition, _undecided(main, avals))
+        self._main = main = find_function(module, "main")
+        interface = read_interface(main)
         assert interface is not None
-        self._result_shapes: list[Any] = [tensor.shape for tensor in interface.results if tensor]
-        self.shardings = [self._named(tensor) for tensor in interface.arguments if tensor]
-        self._result_shardings = [self._named(tensor) for tensor in interface.results if tensor]
-        self._home = find_mesh(self._main, interface.meshes[0])
-        donated = [i for i, is_donated in enumerate(traced._params["donated_invars"]) if is_donated]
+        tensors = filter(None, (*interface.arguments, *interface.results))
+        shardings = [self._named(*pair) for pair in zip(tensors, avals, strict=True)]
+        self._shardings = shardings[: len(stated)]
+        self._result_shardings = shardings[len(stated) :]
+        self._place = pxla.InputsHandler(self._shardings, [None] * len(stated))
+        self._joiners = [
+            pxla.global_aval_to_result_handler(core.update_aval_with_sharding(aval, own), own, True)
+            for aval, own in zip(jaxpr.out_avals, self._result_shardings, strict=True)
+        ]
+        self._home = find_mesh(main, interface.meshes[0])
         self._executable: DriverExecutable | Executable = (
-            DriverExecutable(self.module, unroll(self._main), self._devices, donated)
-            if is_driver(self._main)
-            else Executable(self.module, "main", self._home, self._devices, donors=donated)
+            DriverExecutable(module, unroll(main), devices, self._consumed)
+            if is_driver(main)
+            else Executable(module, "main", self._home, devices, donors=self._consumed)
+        )
+
+    def serves(self, stated: Sequence[Any]) -> bool:
+        """Also where an array that was free now lies where we put it, as in a second step."""
+        every = zip(stated, self._stated, self._shardings, self._jaxpr.in_avals, strict=True)
+        return all(
+            before is None if now is None else is_same_sharding(now, before or ours, aval.ndim)
+            for now, before, ours, aval in every
         )
 
     def _state(self, module: ModuleOp, number: int, sharding: Any) -> None:
@@ -132,13 +177,13 @@ class StagedProgram:
             self._jax_meshes.setdefault(name, sharding.mesh)
         annotate(main, number, Placement(name, own))
 
-    def _named(self, tensor: GlobalTensor) -> Any:
+    def _named(self, tensor: GlobalTensor, aval: Any) -> Any:
         name, sharding = tensor.placement
         mesh: Mesh = find_mesh(self._main, name)
-        if nearest_for_jax(tensor, mesh) != sharding:
-            cause = "it must be cut evenly, by whole axes, and not be partial"
+        if not is_within(SpecLimits(aval.ndim), mesh, sharding, tensor.shape):
+            cause = "it must be cut evenly, by whole axes, not within a key, and not be partial"
             raise MeshError(f"a jax.Array cannot be {tensor}: {cause}", self._main)
-        own = get_op_sharding(mesh, sharding, len(tensor.shape))
+        own = get_op_sharding(mesh, sharding, aval.ndim)
         return own.to_jax(self._jax_meshes.get(name, mesh))
 
     def _run(self, arguments: list[Shards]) -> list[Shards]:
@@ -148,20 +193,20 @@ class StagedProgram:
         results = self._executable.start([[shards[i] for i in ids] for shards in arguments])
         return [dict(zip(ids, shards, strict=True)) for shards in results]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves = [
-            _as_data(leaf) if isinstance(leaf, jax.Array) else np.asarray(leaf, aval.dtype)
-            for leaf, aval in zip(jax.tree.leaves((args, kwargs)), self.jaxpr.in_avals, strict=True)
-        ]
-        arrays = jax.device_put(leaves, self.shardings)
-        results = self._run([{s.device.id: s.data for s in a.addressable_shards} for a in arrays])
-        joined = (
-            jax.make_array_from_single_device_arrays(shape, sharding, [*shards.values()])
-            for shape, sharding, shards in zip(
-                self._result_shapes, self._result_shardings, results, strict=True
+    def run(self, leaves: Sequence[Any]) -> Any:
+        with jax.set_mesh(None):  # Our own small `jit`s run on single devices.
+            arrays = self._place(leaves)
+            usable = map(_in_default_layout, arrays)
+            tiles = self._run([{s.device.id: s.data for s in a.addressable_shards} for a in usable])
+        for number in self._consumed:
+            arrays[number].delete()
+        results = (
+            join([shards[device.id] for device in sharding._device_assignment])
+            for join, sharding, shards in zip(
+                self._joiners, self._result_shardings, tiles, strict=True
             )
         )
-        return self._out_tree.unflatten(map(_as_type, joined, self.jaxpr.out_avals))
+        return self._out_tree.unflatten(results)
 
     @property
     def compiled(self) -> "StagedProgram":
@@ -169,7 +214,7 @@ class StagedProgram:
 
     @property
     def input_shardings(self) -> Any:
-        return self._in_tree.unflatten(self.shardings)
+        return self._in_tree.unflatten(self._shardings)
 
     @property
     def output_shardings(self) -> Any:
