@@ -81,9 +81,7 @@ def _lowered_without_shardings(jaxpr: Any, donations: Sequence[bool]) -> ModuleO
         raise MeshError(f"JAX keeps no devices for a sharding inside this function; {advice}", main)
     names = jaxpr.jaxpr.debug_info
     entries = []
-    for argument, name, is_donated in zip(
-        main.args, names.arg_names, donations, strict=True
-    ):
+    for argument, name, is_donated in zip(main.args, names.arg_names, donations, strict=True):
         if isinstance(place := argument.location, NameLoc):  # It has the name of `flat`'s.
             argument.location = NameLoc(StringAttr(name), place.location)
         donation = {DONOR: BoolAttr.from_bool(True)} if is_donated else {}
