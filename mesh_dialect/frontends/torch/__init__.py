@@ -1,12 +1,14 @@
 """`partition_torch`: torch-mlir exports a module or a function, we partition it, and run it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from mesh_dialect.backends.choice import BACKENDS
 from mesh_dialect.diagnostics import MeshError, Position, errors_at
 from mesh_dialect.machine.machine import Machine
+from mesh_dialect.passes.annotate.naming import matches
 from mesh_dialect.passes.annotate.plan import Entry, Plan, read_entry
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.sharding.mesh import Mesh
@@ -20,9 +22,19 @@ def _entry(pattern: str, spec: Sequence[Any], mesh: Mesh) -> Entry:
         return read_entry({"name": pattern, "sharding": split}, "argument", mesh, _PLACE)
 
 
-def _plan(mesh: Mesh, entries: list[Entry], names: list[str]) -> Plan:
-    sides = {"argument": entries, "result": []}
-    return Plan(_PLACE, "main", "mesh", mesh, {"argument": names, "result": []}, sides)
+def _by_first_names(entry: Entry, names: list[list[str]]) -> Entry:
+    """A plan knows one name for each tensor, and a pattern may match another of a tied weight's."""
+    (pattern,) = entry.patterns
+    if not any(matches(pattern, own[1:]) for own in names):
+        return entry
+    positions = [position for position, own in enumerate(names) if matches(pattern, own)]
+    return replace(entry, patterns=[], positions=positions)
+
+
+def _plan(mesh: Mesh, entries: list[Entry], names: list[list[str]]) -> Plan:
+    sides = {"argument": [_by_first_names(entry, names) for entry in entries], "result": []}
+    first_names = {"argument": [own[0] for own in names], "result": []}
+    return Plan(_PLACE, "main", "mesh", mesh, first_names, sides)
 
 
 def partition_torch(

@@ -1,9 +1,6 @@
-"""What `partition_torch` returns: a program for each set of shapes, behind the model's own call."""
+"""What `partition_torch` returns: a program for each graph, behind the model's own call."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import astuple
-from importlib import import_module
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import ml_dtypes
@@ -16,6 +13,11 @@ from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.frontends.reporting import report_on
+from mesh_dialect.frontends.torch.graphs import copy_constants, fingerprint
+from mesh_dialect.frontends.torch.peers import torch, torch_mlir, torch_mlir_utils
+from mesh_dialect.frontends.torch.state import RANDOM, check_state
+from mesh_dialect.frontends.torch.tracing import IN_PLACE, Call, Trace, trace
+from mesh_dialect.frontends.torch.unsigned import as_signed, without_unsigned
 from mesh_dialect.passes.annotate import annotate
 from mesh_dialect.passes.annotate.plan import Plan
 from mesh_dialect.passes.autoshard import autoshard
@@ -27,34 +29,42 @@ from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.simulator import run_program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 
-try:
-    torch: Any = import_module("torch")
-    fx: Any = import_module("torch_mlir.fx")
-    attention: Any = import_module("torch.nn.attention")
-    proxy: Any = import_module("torch.fx.experimental.proxy_tensor")
-    pytree: Any = import_module("torch.utils._pytree")
-except ImportError:
-    raise ImportError("partition_torch needs an extra: pip install 'mesh-opt[torch]'") from None
-
-_Rebuild = Callable[[Sequence[Any]], Any]
+_PROGRAMS_KEPT = 32
+"""A number that changes with each step is part of the graph, and would fill the memory."""
 
 
 def _to_numpy(tensor: Any) -> np.ndarray:
-    tensor = tensor.detach().cpu()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    tensor = as_signed(tensor.detach().cpu().resolve_conj().resolve_neg())
+    if extended := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None):
+        return tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")).numpy().view(extended)
     return tensor.numpy()
 
 
-def _to_torch(array: np.ndarray) -> Any:
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.tensor(array.view(np.int16)).view(torch.bfloat16)
-    return torch.tensor(array)
+def _to_torch(array: np.ndarray, like: Any) -> Any:
+    """The program's integers have no sign, and PyTorch does not know the types of `ml_dtypes`."""
+    if array.itemsize != like.itemsize:
+        raise MeshError(f"torch-mlir computes a result of type {like.dtype} in {array.dtype}")
+    result = torch.empty(array.shape, dtype=like.dtype, device="cpu")
+    result.view(-1).view(torch.uint8).numpy()[:] = array.ravel().view(np.uint8)
+    return result
 
 
-def _name(path: Sequence[Any]) -> str:
-    """Such as `input_ids`, `params.fc.weight`, or a parameter's own name."""
-    return ".".join(str(*astuple(key)) for key in path[1:])
+def _export(call: Call, traced: Trace) -> ModuleOp:
+    examples = call.examples()
+    copy_constants(traced.graph)
+    try:
+        graph = without_unsigned(traced.graph, examples)
+        signed = map(as_signed, examples)
+        text = str(torch_mlir.export_and_import(graph, *signed, output_type="linalg-on-tensors"))
+    except torch_mlir_utils.TorchMlirCompilerError as error:
+        raise MeshError(f"torch-mlir cannot lower the model: {error}") from None
+    if "ml_program.global_load @global_seed" in text:
+        raise MeshError(RANDOM)
+    module = read_module(text, "<torch>")
+    # Some ops, as batch norms, do not declare their writes. The exporter returns what they change.
+    if len(find_function(module, "main").function_type.outputs) > len(traced.outputs):
+        raise MeshError(IN_PLACE)
+    return module
 
 
 class TorchFunction:
@@ -63,105 +73,77 @@ class TorchFunction:
     def __init__(
         self,
         model: Any,
-        plan: Callable[[list[str]], Plan] | None,
+        plan: Callable[[list[list[str]]], Plan] | None,
         devices: int | None,
         partition: PartitionPass,
         backend: str,
     ) -> None:
-        self._model, self._plan, self._partition, self._backend = model, plan, partition, backend
-        self._is_module = isinstance(model, torch.nn.Module)
-        self._signature = inspect.signature(model.forward if self._is_module else model)
-        self._programs: dict[Any, tuple[Program, _Rebuild]] = {}
-        self._devices, self.module = devices, ModuleOp([])
+        self._model = model
+        self._plan = plan
+        self._devices = devices
+        self._partition = partition
+        self._backend = backend
+        self._programs: dict[Hashable, Program] = {}
+        """The one that was used last is last."""
+        self.module = ModuleOp([])
         self.mesh: dict[str, int] | None = None
         self.shardings: dict[str, Spec] | None = None
         self.explanation: str | None = None
         """With `devices`: what was found last, as `partition_torch` takes it, and why."""
 
-    def _autosharded(self, module: ModuleOp, names: list[str], devices: int) -> ModuleOp:
+    def _autosharded(self, module: ModuleOp, names: list[list[str]], devices: int) -> ModuleOp:
         main = find_function(module, "main")
         found = autoshard(main, devices, self._partition, is_even=True, keeps_mesh=True)
-        chosen, self.explanation = found.shardings, found.explanation
+        chosen = found.shardings
+        self.explanation = found.explanation
         self.mesh = dict(zip(chosen.axis_names, chosen.mesh.static_shape, strict=True))
-        self.shardings = {names[i]: spec for i, spec in chosen.specs("argument").items()}
+        self.shardings = {names[i][0]: spec for i, spec in chosen.specs("argument").items()}
         return found.annotated.copy.module
 
-    def _export(self, leaves: list[Any], tree: Any) -> tuple[ModuleOp, _Rebuild]:
-        """A function of the tensors among `leaves`, and how to rebuild its result."""
-        model, signature, is_module, outputs = self._model, self._signature, self._is_module, []
+    def _partitioned(self, call: Call, traced: Trace) -> Program:
+        if traced.changed:
+            check_state(call, traced.changed)
+        with torch.autocast("cpu", enabled=False):  # The graph has its casts already.
+            module = _export(call, traced)
+        if self._plan:
+            plan = self._plan(call.names)
+            annotate(module, plan)
+            # A plan without shardings does not declare its mesh.
+            Copy.of(find_function(module, "main")).declare(plan.mesh)
+        if self._devices is not None:
+            module = self._autosharded(module, call.names, self._devices)
+        self._partition.apply(make_context(), module)
+        return Program(module, "main")
 
-        def filled(template: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
-            given = iter(tensors)
-            return [next(given) if torch.is_tensor(leaf) else leaf for leaf in template]
+    def prepare(self, /, *args: Any, **kwargs: Any) -> tuple[Program, Call, Trace]:
+        """Traces the model, and partitions its graph unless that is done already.
 
-        def flat(*tensors: Any) -> Any:
-            arguments, weights = tree.unflatten(filled(leaves, tensors))
-            call = inspect.BoundArguments(signature, arguments)
-            if is_module:
-                result = torch.func.functional_call(model, weights, call.args, call.kwargs)
-            else:
-                result = model(*call.args, **call.kwargs)
-            outputs[:] = pytree.tree_flatten(result)
-            return tuple(filter(torch.is_tensor, outputs[0]))
-
-        def rebuild(tensors: Sequence[Any]) -> Any:
-            # An object such as a cache would hold the tracer's fake tensors.
-            plain = (torch.Tensor, bool, int, float, str)
-            template = [leaf if isinstance(leaf, plain) else None for leaf in outputs[0]]
-            return outputs[1].unflatten(filled(template, tensors))
-
-        # Copies, since the exporter takes one tensor in two places for one argument.
-        examples = [
-            v.detach().requires_grad_(v.requires_grad) for v in leaves if torch.is_tensor(v)
-        ]
-        # Unlike torch.export, this tracer sees a backward pass. torch-mlir lacks fused attention's.
-        with attention.sdpa_kernel(attention.SDPBackend.MATH):
-            graph = proxy.make_fx(flat, None, "fake", _allow_non_fake_inputs=True)(*examples)
-        exported = fx.export_and_import(graph, *examples, output_type="linalg-on-tensors")
-        module = read_module(str(exported), "<torch>")
-        # The exporter returns each tensor that is changed in place, ahead of the results.
-        returned = find_function(module, "main").function_type.outputs
-        if len(returned) > sum(map(torch.is_tensor, outputs[0])):
-            raise MeshError(
-                "the model changes an input or a buffer in place; return the new value instead, "
-                "and put batch norms in eval mode"
-            )
-        return module, rebuild
-
-    def prepare(self, *args: Any, **kwargs: Any) -> tuple[Program, Any, list[Any]]:
-        """Partitions for these shapes, unless that is done already."""
-        arguments, weights = self._signature.bind(*args, **kwargs).arguments, {}
-        if self._is_module:
-            weights = dict((*self._model.named_parameters(), *self._model.named_buffers()))
-        paths, tree = pytree.tree_flatten_with_path((dict(arguments), weights))
-        leaves = [leaf for _, leaf in paths]
-        kinds = ((v.shape, v.dtype) if torch.is_tensor(v) else (type(v), v) for v in leaves)
-        modes = tuple(part.training for part in self._model.modules()) if self._is_module else ()
-        key = repr(tree), modes, *kinds
-        if key not in self._programs:
-            module, rebuild = self._export(leaves, tree)
-            names = [_name(path) for path, leaf in paths if torch.is_tensor(leaf)]
-            if self._plan:
-                annotate(module, plan := self._plan(names))
-                # A plan without shardings does not declare its mesh.
-                Copy.of(find_function(module, "main")).declare(plan.mesh)
-            if self._devices is not None:
-                module = self._autosharded(module, names, self._devices)
-            self._partition.apply(make_context(), module)
-            self._programs[key] = Program(module, "main"), rebuild
-        program, rebuild = self._programs[key]
+        Only running the model's code shows all that it depends on: layers, attributes, hooks,
+        globals, autocast and so on.
+        """
+        call = Call(self._model, args, kwargs)
+        traced = trace(call)
+        key = fingerprint(traced.graph), repr(call.names), traced.changed
+        program = self._programs.pop(key, None) or self._partitioned(call, traced)
+        self._programs[key] = program
+        if len(self._programs) > _PROGRAMS_KEPT:
+            del self._programs[next(iter(self._programs))]
         self.module = program.module
-        return program, rebuild, list(filter(torch.is_tensor, leaves))
+        return program, call, traced
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        program, rebuild, tensors = self.prepare(*args, **kwargs)
-        inputs = prepared_inputs(program, [*map(_to_numpy, tensors)])
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        program, call, traced = self.prepare(*args, **kwargs)
+        inputs = prepared_inputs(program, [*map(_to_numpy, call.inputs)])
         if self._backend == "sim":
             program.check_memory()
-            return rebuild([*map(_to_torch, run_program(program, inputs).results)])
-        run = backend_named(self._backend)
-        tiles = run(program.module, program.name, program.mesh, Tiles(program, inputs))
-        return rebuild([*map(_to_torch, join_results(program, tiles))]) if tiles else None
+            results = run_program(program, inputs).results
+        else:
+            run = backend_named(self._backend)
+            tiles = run(program.module, program.name, program.mesh, Tiles(program, inputs))
+            if not tiles:
+                return None
+            results = join_results(program, tiles)
+        return traced.rebuild([*map(_to_torch, results, traced.outputs)])
 
     def report(self) -> str:
         """As `mesh-report` prints it."""
