@@ -58,6 +58,11 @@ def is_float(element: Attribute) -> bool:
     return isinstance(element, AnyFloat)
 
 
+def is_tiny_float(element: Attribute) -> bool:
+    """Of 8 bits or fewer."""
+    return isinstance(element, AnyFloat) and element.bitwidth <= 8
+
+
 def is_complex(element: Attribute) -> bool:
     return isinstance(element, ComplexType)
 

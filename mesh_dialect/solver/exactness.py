@@ -5,6 +5,7 @@ We may reorder a sum, and nothing else. Being linear on paper is not enough for 
 - Scaling each partial sum can overflow, or give 0 * inf, where scaling their total does not.
 - Negating partial sums that cancel gives +0, where negating their total gives -0.
 - Data that is only copied must not go through a float reduction, which may flush subnormals.
+- A float of 8 bits or fewer may not hold a part of a sum, although it holds the total.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,7 +16,7 @@ from xdsl.dialects.arith import FastMathFlagsAttr
 from xdsl.dialects.utils import FastMathFlag
 from xdsl.ir import Operation, SSAValue
 
-from mesh_dialect.dialects.elements import is_float, real_part
+from mesh_dialect.dialects.elements import is_float, is_tiny_float, real_part
 from mesh_dialect.ir.types import element_of, is_tensor
 from mesh_dialect.rules.registry import rule_for
 from mesh_dialect.rules.rule import ADDITIVE, ALL_KINDS, Linear, Rule
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from numpy import ndarray
 
 _ARITHMETIC = ALL_KINDS - {Reduction.SELECTION}
+_ROUNDING = ADDITIVE | {Reduction.PRODUCT}
 _SUM = Reduction.SUM
 _INTERFACE = Role.ARGUMENT, Role.RESULT
 _LEAST_NORMAL = 2.0**-126
@@ -131,6 +133,17 @@ def _is_copied(copied: set[Value], of_sums: bool, value: Value) -> bool:
     return True
 
 
+def _rounds_no_parts(choice: Choice) -> bool:
+    """Whether the op at most moves the parts of a sum or a product, and computes none."""
+    signature = choice.signature
+    results = choice.shardings[signature.operands :]
+    if not any(each.partial and each.kind in _ROUNDING for each in results):
+        return True
+    passing = zip(signature.rule.linear, choice.shares[signature.factors :], strict=True)
+    computes = any(axes and way.kinds != ALL_KINDS for way, axes in passing)
+    return not computes and not any(choice.shares[factor] for factor in signature.rule.reduced)
+
+
 def constrain_partial_floats(graph: Graph, constants: Evaluator) -> None:
     examples = {id(value.ssa.type): value.ssa for value in graph.values}
     types = {type_ for type_, example in examples.items() if _holds_floats(example)}
@@ -139,6 +152,10 @@ def constrain_partial_floats(graph: Graph, constants: Evaluator) -> None:
     for node in {value.producer: None for value in floats}:
         if node is not None and node.role in (Role.COMPUTE, Role.LINK):
             node.constrain(partial(exactness.allows, node))
+    tiny = {type_ for type_, example in examples.items() if is_tiny_float(element_of(example))}
+    for node in {value.producer for value in floats if id(value.ssa.type) in tiny}:
+        if node is not None and node.role is Role.COMPUTE:
+            node.constrain(_rounds_no_parts)
 
 
 class _Exactness:

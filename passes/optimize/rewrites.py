@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from xdsl.ir import Operation, SSAValue
 
-from mesh_dialect.dialects.elements import is_float
+from mesh_dialect.dialects.elements import is_float, is_tiny_float
 from mesh_dialect.ir import collectives as ops
 from mesh_dialect.ir.canonicalization import moves_nothing
 from mesh_dialect.ir.collective_base import CollectiveOp, FieldValue
@@ -191,6 +191,8 @@ def combine_before_reducing(op: CollectiveOp) -> Revisit:
         return None
     if op.kind == Reduction.AVERAGE and not is_float(element):
         return None
+    if is_tiny_float(element) and op.kind not in (Reduction.MAX, Reduction.MIN):
+        return None  # One device's terms may overflow where the totals do not.
     if (rule := rule_for(user, Evaluator())) is None or captured_values(user):
         return None
     read = tuple(i for i in range(len(user.operands)) if i not in rule.unread)

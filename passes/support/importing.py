@@ -16,6 +16,7 @@ from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.passes.expand import align_lookups, expand_ops, expansion_of
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
+from mesh_dialect.passes.support.widening import widen_tiny_sums
 
 _IMPORTS = (ShardToMeshPass(), SdyToMeshPass())
 _RUNNABLE = ("mesh", "propagation_barrier", "reshard", "sharding_constraint", "sharding_group")
@@ -68,6 +69,7 @@ def import_annotations(ctx: Context, module: ModuleOp) -> None:
     for function in (f for inner in modules_in(module) for f in defined_functions(inner).values()):
         if SHARDINGS not in function.attributes and not is_partitioned(function):
             align_lookups(function)
+    widen_tiny_sums(module)
 
 
 def import_reshards(module: ModuleOp) -> None:

@@ -250,10 +250,10 @@ class Snapshot:
             self._save(_collection(name, value))
         elif isinstance(value, tuple | frozenset):
             self._follow(name, enumerate(value))
-        elif isinstance(value, np.ndarray) and value.flags.writeable and value.dtype != object:
-            self._save(_by_value(name, lambda: value, functools.partial(np.copyto, value)))
         elif torch.is_tensor(value) and value.is_leaf:
             self._save(_fields(name, value, ["requires_grad", "grad"]))
+        elif type(value) is np.ndarray and value.flags.writeable and value.dtype != object:
+            self._save(_by_value(name, lambda: value, functools.partial(np.copyto, value)))
 
     def _visit_attributes(self, name: str, value: Any) -> None:
         kind = type(value)
