@@ -11,6 +11,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import callee_of, callees_first, defined_functions, reachable_ops
 from mesh_dialect.ir.symbols import modules_in, symbols_used_by
+from mesh_dialect.ir.tasks import STAGE, TASK
 from mesh_dialect.passes.base import AtomicPass
 
 
@@ -49,6 +50,8 @@ def _inline_into(function: FuncOp, finished: set[FuncOp]) -> None:
         callee = callee_of(call)
         if callee is None or callee not in finished or len(callee.body.blocks) > 1:
             continue
+        if TASK in callee.attributes or STAGE in call.attributes:
+            continue
         if any(op.get_attr_or_prop("no_inline") is not None for op in (call, callee)):
             continue
         body = callee.body.clone().block
@@ -63,7 +66,8 @@ def _inline_into(function: FuncOp, finished: set[FuncOp]) -> None:
 class InlinePass(AtomicPass):
     """Replaces calls by their callees' bodies, and erases the private functions left unused.
 
-    A recursive call stays, and so does one to a function with several blocks or with `no_inline`.
+    A recursive call stays, and so does one to a function with several blocks or with `no_inline`,
+    or to the task of a stage.
     """
 
     name = "inline"

@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.fitting import tighten_limits
+from mesh_dialect.passes.pipeline.assigning import assign_stages
 from mesh_dialect.passes.pipeline.solving import solved_parts
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
 from mesh_dialect.passes.support.editing import FunctionEditor, edit_functions
@@ -100,6 +101,7 @@ class PropagationPass(StagePass):
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         import_annotations(ctx, module)
         tighten_limits(module, self)
+        assign_stages(module, self)
         fallbacks = []
         for inner, solutions, _ in solved_parts(module, self):
             fallbacks += (warning for each in solutions for warning in waste_in(each))

@@ -17,7 +17,7 @@ from mesh_dialect.solver.problem import Options, Problem, build_problem
 from mesh_dialect.solver.search import Solution, solve
 from mesh_dialect.units import parse_bytes
 
-SCHEDULES = "1f1b", "gpipe"
+SCHEDULES = "1f1b", "gpipe", "none"
 SIMPLIFICATIONS = remove_degenerate_work, remove_unused_work, inline_movements
 """Each runs on the functions that the solver is about to read."""
 MEMORY_LIMIT = "mesh.memory_limit"
@@ -41,13 +41,13 @@ class StagePass(AtomicPass):
     exchange: bool = False
     """Let a resharding send boxes straight to the devices that lack them, by permutes."""
     schedule: str = "1f1b"
-    """How a loop over microbatches is pipelined across sub-meshes: `1f1b` or `gpipe`."""
+    """How a loop over microbatches is pipelined across sub-meshes: `1f1b`, `gpipe` or `none`."""
 
     def __post_init__(self) -> None:
         if (limit := self._stated_limit()) is not None and (limit < 1 or limit is True):
             raise ValueError("memory-limit must be a positive number of bytes")
         if self.schedule not in SCHEDULES:
-            raise ValueError(f"schedule must be {' or '.join(SCHEDULES)}, got {self.schedule!r}")
+            raise ValueError(f"schedule must be 1f1b, gpipe or none, got {self.schedule!r}")
 
     def _stated_limit(self) -> int | None:
         stated = self.memory_limit

@@ -20,7 +20,7 @@ from mesh_dialect.analysis.counters import Number, evaluate
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.dialects.elements import byte_size
-from mesh_dialect.ir.interface import INTERFACE, read_interface
+from mesh_dialect.ir.interface import INTERFACE, Interface, read_interface
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import MeshShapeOp
 from mesh_dialect.ir.symbols import find_mesh
@@ -340,9 +340,7 @@ class _Unroller:
         return numbers
 
     def _call(self, op: CallOp, operands: list[Slot]) -> Sequence[Slot]:
-        if (callee := callee_of(op)) is None or TASK not in callee.attributes:
-            advice = f"give it a body and `{TASK} = @mesh`"
-            raise MeshError(f"a driver calls only tasks, and {op.callee} is none; {advice}", op)
+        callee = task_called_by(op)
         if callee not in self._tasks:
             self._tasks[callee] = self._checked_mesh(callee)
         mesh = self._tasks[callee]
@@ -381,14 +379,28 @@ class _Unroller:
         self.steps.append(step)
 
 
+def task_called_by(call: CallOp) -> FuncOp:
+    callee = callee_of(call)
+    if callee is None or TASK not in callee.attributes:
+        advice = f"give it a body and `{TASK} = @mesh`"
+        raise MeshError(f"a driver calls only tasks, and {call.callee} is none; {advice}", call)
+    return callee
+
+
+def interface_of_driver(driver: FuncOp) -> Interface:
+    interface = read_interface(driver)
+    if interface is None or len(driver.body.blocks) != 1:
+        cause = f"so it needs one block, and a `{INTERFACE}` that places its arguments"
+        raise MeshError(f"@{driver.sym_name.data} is a driver, {cause}", driver)
+    return interface
+
+
 def unroll(driver: FuncOp, *, fold: bool = False) -> Schedule:
     """Raises a MeshError if `driver` is not well formed.
 
     With `fold`, a long loop gives only a few trips. That serves estimates, but cannot be run.
     """
-    if (interface := read_interface(driver)) is None or len(driver.body.blocks) != 1:
-        cause = f"so it needs one block, and a `{INTERFACE}` that places its arguments"
-        raise MeshError(f"@{driver.sym_name.data} is a driver, {cause}", driver)
+    interface = interface_of_driver(driver)
     values = (*driver.args, *(driver.body.block.last_op or driver).operands)
     tensors = interface.arguments + interface.results
     if any(is_tensor(v) and tensor is None for v, tensor in zip(values, tensors, strict=True)):

@@ -10,6 +10,13 @@ from mesh_dialect.ir.transfer import TransferOp
 
 TASK = "mesh.task"
 """On a function: the mesh whose devices run it. All other devices skip its calls."""
+STAGE = "mesh.stage"
+"""Until the driver is written, on the call of a task: the mesh that runs it.
+
+After `mesh-assign-stages`, a function and its loops list one for each argument and carried value.
+"""
+STAGES = "mesh.stages"
+"""After `mesh-assign-stages`, on a function: all the meshes that it is annotated on."""
 
 
 def mark_task(function: FuncOp, mesh_name: str) -> None:

@@ -37,8 +37,10 @@ def _solved_parts(
     """A program with one mesh has no stages, and does not pay for loading the pipelines."""
     if all(len(meshes_of(inner)) < 2 for inner in modules_in(module)):
         return ((inner, options.solve(inner), options) for inner in modules_in(module))
+    from mesh_dialect.passes.pipeline.assigning import assign_stages
     from mesh_dialect.passes.pipeline.solving import solved_parts
 
+    assign_stages(module, options)
     return solved_parts(module, options)
 
 

@@ -2,28 +2,25 @@
 
 from collections.abc import Iterable
 
-from xdsl.dialects import arith, scf
-from xdsl.dialects.builtin import FunctionType, SymbolRefAttr
-from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.dialects.builtin import FunctionType
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
-from mesh_dialect.analysis.calls import callee_of
-from mesh_dialect.diagnostics import MeshError, errors_at
+from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.dialects.elements import byte_size
-from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.interface import GlobalTensor, Interface, blocks_in, write_interface
 from mesh_dialect.ir.shard_op import ReshardOp
 from mesh_dialect.ir.shardings import ENTRY, SHARDINGS, Entry, placements_in, write_shardings
 from mesh_dialect.ir.symbols import find_mesh
-from mesh_dialect.ir.tasks import TASK, is_driver, mark_task
+from mesh_dialect.ir.tasks import STAGE, mark_task, task_mesh
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
+from mesh_dialect.passes.pipeline.checking import checked_tasks
 from mesh_dialect.passes.pipeline.loops import end_of
-from mesh_dialect.passes.pipeline.merging import STAGE
 from mesh_dialect.passes.pipeline.outlining import absorb, bypass_if_idle, call_new_task, task_of
-from mesh_dialect.passes.pipeline.schedules import schedule_driver
+from mesh_dialect.passes.pipeline.scheduling import schedule_driver
 from mesh_dialect.passes.pipeline.stages import Stages
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.resharding.transfer import TransferPlan, plan_transfer
@@ -35,36 +32,21 @@ class Driver:
     """`tasks` are to be localized as usual, and then `finish` rewrites the function itself."""
 
     def __init__(self, root: FuncOp, entry: Entry, options: StagePass) -> None:
-        self.root, self.entry, self.options = root, entry, options
+        self.root = root
+        self.entry = entry
+        self.options = options
         self.placements = placements_in(root)
+        self.tasks: dict[FuncOp, Entry] = {}
+        for task, mesh in checked_tasks(root, self.placements).items():
+            mark_task(task, mesh)
+            self.tasks[task] = Entry((mesh,), ())
         named = (placement.mesh for placement in self.placements.values())
         self.stages = Stages(root, dict.fromkeys((*entry.meshes, *named)))
-        self.tasks: dict[FuncOp, Entry] = {}
-        for op in list(root.walk())[1:]:
-            self._check(op)
         for op in [op for op in root.walk() if self._crosses(op)]:
             assert isinstance(op, ReshardOp)
             self._make_ends_whole(op)
         for op in [op for op in root.walk() if op.regions]:
             self._absorb_reshards(op.regions[0].block)
-
-    def _check(self, op: Operation) -> None:
-        if isinstance(op, CallOp):
-            task, mesh = callee_of(op), op.attributes.pop(STAGE, None)
-            if not isinstance(mesh, SymbolRefAttr) or task is None or TASK in task.attributes:
-                cause = f"each call needs a callee of its own, and `{STAGE} = @mesh`"
-                raise MeshError(f"in a function on several meshes, {cause}", op)
-            placements_in(task)
-            mark_task(task, name := mesh.root_reference.data)
-            self.tasks[task] = Entry((name,), ())
-        elif not isinstance(op, ReshardOp | scf.ForOp | scf.YieldOp | ReturnOp) and (
-            not isinstance(op, arith.ConstantOp) or is_tensor(op.result)
-        ):
-            cause = "move it into a function that one mesh runs"
-            raise MeshError(f"{name_of(op)} cannot stand between the stages; {cause}", op)
-        for value in (*op.operands, *op.results):
-            if is_tensor(value) and value not in self.placements:
-                raise MeshError(f"a tensor of this {name_of(op)} is not in `{SHARDINGS}`", op)
 
     def _crosses(self, op: object) -> bool:
         if not isinstance(op, ReshardOp):
@@ -97,7 +79,7 @@ class Driver:
 
         A reduction joins the latter in any case, which frees the partial sums.
         """
-        order = {op: number for number, op in enumerate(block.ops)}
+        order: dict[object, int] = {op: number for number, op in enumerate(block.ops)}
         reshards = [op for op in order if isinstance(op, ReshardOp) and not self._crosses(op)]
         readers: dict[object, CallOp | None] = {}
         for op in reversed(reshards):
@@ -108,21 +90,23 @@ class Driver:
         before: dict[CallOp, list[Operation]] = {}
         after: dict[CallOp, list[Operation]] = {}
         makers: dict[object, CallOp] = {op: op for op in order if isinstance(op, CallOp)}
-        alone: set[CallOp] = set()
+        alone: dict[CallOp, int] = {}
+        """The tasks that only reshard, each with its place in the block."""
         for op in reshards:
-            maker, reader = makers.get(op.src.owner), readers[op]
+            maker = makers.get(op.src.owner)
+            reader = readers[op]
             if reader and not (maker and self.placements[op.src].sharding.partial):
                 before.setdefault(reader, []).append(op)
                 continue
-            if maker is None and makers.get(previous := op.prev_op) in alone:
-                assert isinstance(previous, ReshardOp)
-                is_beside = self.stages[previous.placement.mesh] == self.stages[op.placement.mesh]
-                maker = makers[previous] if is_beside else None
+            mesh = self.stages.names[self.stages[op.placement.mesh]]
+            neighbour = makers.get(op.prev_op)
+            if maker is None and neighbour in alone and task_mesh(task_of(neighbour)) == mesh:
+                is_ready = order.get(op.src.owner, -1) < alone[neighbour]
+                maker = neighbour if is_ready else None
             if maker is None:
-                mesh = self.stages.names[self.stages[op.placement.mesh]]
                 maker = call_new_task(self.root, mesh, "reshard", op)
                 self.tasks[task_of(maker)] = Entry((mesh,), ())
-                alone.add(maker)
+                alone[maker] = order[op]
             makers[op] = maker
             after.setdefault(maker, []).append(op)
         for call in [op for op in block.ops if op in before or op in after]:
@@ -189,11 +173,8 @@ class Driver:
         del root.attributes[SHARDINGS], root.attributes[ENTRY]
         for call in [op for op in root.walk() if isinstance(op, CallOp)]:
             bypass_if_idle(call)
-        notes = schedule_driver(root, self.stages, self.options.schedule)
-        if not is_driver(root):  # Back ends know a driver by its calls and transfers.
-            call_new_task(root, self.entry.meshes[0], "idle", end_of(root.body.block))
-        interface = Interface(self.entry.meshes, ends[0], ends[1], (*self.entry.fallbacks, *notes))
-        write_interface(root, interface)
+        write_interface(root, Interface(self.entry.meshes, ends[0], ends[1], self.entry.fallbacks))
+        schedule_driver(root, self.options.schedule)
         return root
 
 

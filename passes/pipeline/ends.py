@@ -14,12 +14,11 @@ from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.pipeline.loops import builder_at
+from mesh_dialect.passes.pipeline.outlining import annotated_like, private_function
 from mesh_dialect.passes.pipeline.projection import (
     Crossing,
     Part,
     Projection,
-    annotated_like,
-    private_function,
     step_of,
 )
 from mesh_dialect.sharding.mesh import Axis, Mesh
@@ -52,14 +51,16 @@ def _is_as_fine(least: Sharding, dimensions: range, choice: Choice) -> bool:
 
 class Ends:
     def __init__(self, projection: Projection) -> None:
-        self.crossings, self.stages = projection.crossings, projection.layout.stages
+        self.crossings = projection.crossings
+        self.stages = projection.stages
         self._solved: dict[int, Placement] = {}
         """By step, how the stages that are solved already send and receive."""
 
     def _hint(self, crossing: Crossing, is_sender: bool, body: Block) -> ShardOp:
         """How a value should leave or arrive, so that the two ends agree where they can."""
-        reader, value = crossing.reader, body.args[0]
-        wanted = reader if isinstance(reader, ShardOp) and reader.src is crossing.value else None
+        reader = crossing.reader.op
+        value = body.args[0]
+        wanted = reader if isinstance(reader, ShardOp) else None
         if wanted and not is_sender:
             return annotated_like(wanted, value, False)
         name = self.stages.names[crossing.sender if is_sender else crossing.receiver]
@@ -84,7 +85,7 @@ class Ends:
                 value = build.value(self._hint(crossing, is_sender, body))
                 build.add(ReturnOp() if is_sender else ReturnOp(value))
                 name = crossing.stubs[not is_sender]
-                block.add_op(private_function(name, body, crossing.reader))
+                block.add_op(private_function(name, body, crossing.reader.location))
 
     def keep_arrivals_split(self, problem: Problem) -> None:
         """To the solver a replica arrives for free, but its devices must relay it among themselves.

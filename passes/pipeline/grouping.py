@@ -24,8 +24,6 @@ class Task:
     is_read: bool = False
     """Another stage reads one of its results, so it must not come to wait for anything more."""
     role: str = ""
-    step: int = 0
-    """The number of its call, once that is written."""
 
     def follow(self, others: set["Task"]) -> None:
         self.ancestors.update(others, *(other.ancestors for other in others))

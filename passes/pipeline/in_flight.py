@@ -1,38 +1,36 @@
 """The memory that a schedule adds to a stage. The solver sees one microbatch at a time."""
 
+from xdsl.dialects import scf
 from xdsl.dialects.func import CallOp
 
-from mesh_dialect.passes.pipeline.grouping import Grouping, Task
-from mesh_dialect.passes.pipeline.lags import Unit, lags_of, phases_of
+from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.passes.pipeline.projection import Projection, step_of
+from mesh_dialect.passes.pipeline.tables import Table, Unit, table_for
 from mesh_dialect.solver.search import Solution
 
 
-def _units(tasks: list[Task], grouping: Grouping) -> list[Unit]:
-    numbers, units = {task: number for number, task in enumerate(tasks)}, []
-    for task in tasks:
-        sources = (source for op in task.ops for source, _ in grouping.sources(op, task.stage))
-        earlier = {grouping.task_of[source] for source in sources} & task.ancestors
-        units.append(Unit(task.stage, {numbers[each] for each in earlier}))
+def _units(calls: list[CallOp], projection: Projection) -> list[Unit]:
+    numbers: dict[object, int] = {call: number for number, call in enumerate(calls)}
+    units = []
+    for call in calls:
+        makers = {unannotated(value).owner for value in call.operands}
+        sources = {numbers[maker] for maker in makers if maker in numbers}
+        units.append(Unit(projection.assignment.stage_of[call], sources))
     return units
 
 
 class InFlight:
     def __init__(self, projection: Projection, schedule: str) -> None:
-        self.rounds: dict[int | None, int] = {}
-        """By step, how many microbatches each task of a loop is behind the first."""
-        self.trips: dict[int | None, int] = {}
-        grouping = projection.grouping
-        for body, trips in projection.layout.trips.items():
-            steps = grouping.steps.get(body, [])
-            if len(tasks := [step for step in steps if isinstance(step, Task)]) < len(steps):
+        self.tables: dict[int | None, Table[int]] = {}
+        """By the step of each task of a pipelined loop. The tables' tasks are steps too."""
+        for loop, trips in projection.assignment.trips.items():
+            ops = list(loop.body.block.ops)
+            if any(isinstance(op, scf.ForOp) for op in ops):
                 continue
-            units = _units(tasks, grouping)
-            rounds = (
-                [p * trips for p in phases_of(units)] if schedule == "gpipe" else lags_of(units)
-            )
-            for task, behind in zip(tasks, rounds, strict=True):
-                self.rounds[task.step], self.trips[task.step] = behind, trips
+            calls = [op for op in ops if isinstance(op, CallOp)]
+            starts = table_for(schedule, _units(calls, projection), trips).starts
+            by_step = {projection.steps[calls[number]]: start for number, start in starts.items()}
+            self.tables.update(dict.fromkeys(by_step, Table(trips, by_step)))
 
     def extra_bytes(self, solution: Solution) -> int:
         """Of the activations that a device keeps for other microbatches."""
@@ -42,9 +40,8 @@ class InFlight:
         ):
             call = result.op
             ops = call, *(u.operation for u in result.uses if u.operation.parent is call.parent)
-            steps = [step for step in map(step_of, ops) if step in self.rounds]
+            steps = [step for step in map(step_of, ops) if step is not None and step in self.tables]
             if steps and (value := frame.values.get(result)):
-                rounds = [self.rounds[step] for step in steps]
-                copies = min(max(rounds) - min(rounds), self.trips[steps[0]] - 1)
+                copies = self.tables[steps[0]].others_in_flight(steps)
                 total += copies * value.tensor.tile_bytes(value.source(solution.assignment))
         return total

@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import IndexType, IntegerType, LocationAttr, Signedne
 from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.analysis.trips import progression
+from mesh_dialect.analysis.trips import progression, trip_count
 from mesh_dialect.descriptions.control import loop_of
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.ir.shard_op import unannotated
@@ -34,6 +34,13 @@ def end_of(block: Block) -> Operation:
 def carries_of(loop: scf.ForOp) -> list[Carry]:
     body = loop.body.block
     return [*map(Carry, loop.iter_args, body.args[1:], end_of(body).operands, loop.results)]
+
+
+def trips_from_zero(loop: scf.ForOp) -> int | None:
+    """None unless it has this form, in which the counter is the number of the trip."""
+    start = constant_number(loop.lb)
+    step = constant_number(loop.step)
+    return trip_count(loop) if (start, step, loop.lb.type) == (0, 1, INDEX) else None
 
 
 def builder_at(location: LocationAttr, block: Block | None = None) -> ScalarBuilder:

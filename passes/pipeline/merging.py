@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import SymbolRefAttr
 from xdsl.dialects.func import CallOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
@@ -20,7 +19,9 @@ from mesh_dialect.ir.shardings import (
     write_entry,
     write_shardings,
 )
+from mesh_dialect.ir.tasks import STAGE, STAGES
 from mesh_dialect.ir.types import shape_of
+from mesh_dialect.passes.pipeline.assignment import mark_call
 from mesh_dialect.passes.pipeline.loops import append_loop, builder_at, end_of
 from mesh_dialect.passes.pipeline.projection import (
     NO_INLINE,
@@ -32,13 +33,11 @@ from mesh_dialect.passes.pipeline.projection import (
 )
 from mesh_dialect.rules.local.scalars import INDEX
 
-STAGE = "mesh.stage"
-"""On the call of a task, until it is localized: the mesh that runs it."""
-
 
 class _Merger:
     def __init__(self, projection: Projection, parts: Sequence[Part]) -> None:
-        self.root, self.parts = projection.layout.function, parts
+        self.root = projection.function
+        self.parts = parts
         self.crossings = {crossing.step: crossing for crossing in projection.crossings}
         self.entries = [entry for part in parts if (entry := read_entry(part.function))]
         """None are there after `sharding-propagation`, which leaves annotations."""
@@ -68,6 +67,7 @@ class _Merger:
         builder_at(end_of(old).location, block).add(ReturnOp(*map(results.get, sorted(results))))  # pyright: ignore[reportArgumentType]
         root.body.detach_block(old)
         root.body.add_block(block)
+        del root.attributes[STAGES], root.attributes[STAGE]
         if self.entries:
             self._write_shardings(root)
             meshes = (name for entry in self.entries for name in entry.meshes)
@@ -122,14 +122,14 @@ class _Merger:
         else:
             del call.attributes[STEP], call.attributes[NO_INLINE]
             if self.entries:
-                call.attributes[STAGE] = SymbolRefAttr(self.entries[part].meshes[0])
+                mark_call(call, self.entries[part].meshes[0])
             _move([call], target)
 
     def _receive(self, crossing: Crossing, call: CallOp, target: Block) -> None:
         value, received = self._sent[crossing.step], call.results[0]
         if self.entries:
             ends, place = (self.placements[value], self.placements[received]), place_of(call)
-            reader = "the annotation" if isinstance(crossing.reader, ShardOp) else "the op"
+            reader = "the annotation" if isinstance(crossing.reader.op, ShardOp) else "the op"
             cause = Cause(
                 place, shape_of(value), *ends, f"{reader} at {place} is on @{ends[1].mesh}"
             )

@@ -1,17 +1,36 @@
 """Moving ops from a driver into its tasks."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+from xdsl.dialects.builtin import LocationAttr, StringAttr, SymbolRefAttr
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import callee_of
+from mesh_dialect.dialects.shortcuts import all_ops
+from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import symbol_names, unused_name
 from mesh_dialect.ir.tasks import mark_task
 from mesh_dialect.passes.pipeline.flattening import inline_call
 from mesh_dialect.passes.pipeline.loops import builder_at, end_of
-from mesh_dialect.passes.pipeline.projection import private_function
+
+
+def private_function(name: str, body: Block, location: LocationAttr) -> FuncOp:
+    types = body.arg_types, end_of(body).operand_types
+    function = FuncOp(name, types, Region(body), "private")
+    function.location = location
+    return function
+
+
+def annotated_like(model: ShardOp, value: SSAValue, for_users: bool) -> ShardOp:
+    op = ShardOp(value, model.placement, for_users)
+    op.shard = model.shard
+    op.location = model.location
+    op.attributes.update(model.attributes)
+    op.result.name_hint = model.result.name_hint
+    return op
 
 
 def task_of(call: Operation) -> FuncOp:
@@ -20,12 +39,29 @@ def task_of(call: Operation) -> FuncOp:
     return task
 
 
+def count_calls(neighbour: FuncOp) -> Counter[FuncOp]:
+    """Of each function in the same module."""
+    return Counter(filter(None, map(callee_of, all_ops(neighbour.parent_op() or neighbour))))
+
+
+def copy_task(call: CallOp) -> None:
+    """Gives the call a task of its own."""
+    task = task_of(call)
+    module = task.parent_op()
+    assert module is not None
+    copy = task.clone()
+    copy.sym_name = StringAttr(unused_name(task.sym_name.data, symbol_names(module)))
+    copy.sym_visibility = StringAttr("private")
+    Rewriter.insert_op(copy, InsertPoint.after(task))
+    call.callee = SymbolRefAttr(copy.sym_name)
+
+
 def call_new_task(driver: FuncOp, mesh: str, purpose: str, following: Operation) -> CallOp:
     """Inserts the call of a task that does nothing yet."""
     module = driver.parent_op()
     assert module is not None
     name = unused_name(f"{driver.sym_name.data}_{mesh}_{purpose}", symbol_names(module))
-    task = private_function(name, Block([ReturnOp()]), driver)
+    task = private_function(name, Block([ReturnOp()]), driver.location)
     mark_task(task, mesh)
     Rewriter.insert_op(task, InsertPoint.before(driver))
     Rewriter.insert_op(call := CallOp(name, [], []), InsertPoint.before(following))

@@ -14,32 +14,28 @@ from xdsl.dialects.builtin import (
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation
 
-from mesh_dialect.analysis.calls import callee_of, callees_first, is_private, reachable_ops
-from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.analysis.calls import callee_of, callees_first, defined_functions, is_private
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import ENTRY
 from mesh_dialect.ir.symbols import modules_in, symbol_names, unused_name
+from mesh_dialect.ir.tasks import STAGES
 from mesh_dialect.ir.types import tensor_type
 from mesh_dialect.passes.functions import erase_unreached
 from mesh_dialect.passes.pipeline.alike import AlikeStages
-from mesh_dialect.passes.pipeline.anchors import mesh_named_by
+from mesh_dialect.passes.pipeline.assignment import Assignment
 from mesh_dialect.passes.pipeline.ends import Ends
 from mesh_dialect.passes.pipeline.in_flight import InFlight
 from mesh_dialect.passes.pipeline.loops import end_of
 from mesh_dialect.passes.pipeline.merging import merge_parts
-from mesh_dialect.passes.pipeline.placement import place_ops
 from mesh_dialect.passes.pipeline.projection import (
     Part,
     Projection,
     step_of,
 )
-from mesh_dialect.passes.pipeline.stages import Stages
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
 from mesh_dialect.sharding.sharding import REPLICATED
-from mesh_dialect.solver.annotations import check_placement, check_producer_claims
-from mesh_dialect.solver.functions import CallGraph
 from mesh_dialect.solver.search import Solution
 
 Solved = tuple[ModuleOp, list[Solution], StagePass]
@@ -50,7 +46,7 @@ _FITTING_ROUNDS = 3
 class _StagedFunction:
     def __init__(self, projection: Projection, module: ModuleOp, options: StagePass) -> None:
         self.projection, self.module, self.options = projection, module, options
-        self.stages = projection.layout.stages
+        self.stages = projection.stages
         self.parts = projection.parts
         self.modules = {part: self._module_of(part) for part in self.parts}
         self._ends, self._alike = Ends(projection), AlikeStages(options)
@@ -59,7 +55,6 @@ class _StagedFunction:
     def _module_of(self, part: Part) -> ModuleOp:
         callees: dict[FuncOp, None] = {}
         for task in part.tasks:
-            self.module.body.block.add_op(task)
             callees.update(dict.fromkeys(callees_first(task, callees)[:-1]))
             task.detach()
         copies = [callee.clone() for callee in callees]
@@ -98,7 +93,7 @@ class _StagedFunction:
 
     def _fitted(self, module: ModuleOp) -> tuple[Solution, StagePass, int]:
         """The solver gets a lower limit where the other microbatches in flight do not fit."""
-        asked = limit = self.options.limit_for(self.projection.layout.function)
+        asked = limit = self.options.limit_for(self.projection.function)
         tried = []
         for _ in range(_FITTING_ROUNDS):
             options = replace(self.options, memory_limit=asked, machine=self.options.target)
@@ -113,7 +108,7 @@ class _StagedFunction:
         return min(tried, key=lambda each: each[2])
 
     def finish(self, following: Operation) -> None:
-        root, block = self.projection.layout.function, self.module.body.block
+        root, block = self.projection.function, self.module.body.block
         stubs = {name for crossing in self.projection.crossings for name in crossing.stubs}
         taken = symbol_names(self.module) | {root.sym_name.data}
         for part, module in self.modules.items():
@@ -134,47 +129,22 @@ class _StagedFunction:
             root.attributes.pop(MEMORY_LIMIT, None)
 
 
-def _stages_of(root: FuncOp, calls: CallGraph) -> Stages:
-    annotations = calls.annotations(root)
-    stages = Stages(root, dict.fromkeys(op.placement.mesh for op in annotations))
-    if not stages.are_several:
-        return stages
-    # In the order of their declarations.
-    named = set(filter(None, map(mesh_named_by, reachable_ops(root))))
-    declared = (op.sym_name.data for op in root.parent.ops if isinstance(op, MeshOp))  # pyright: ignore[reportOptionalMemberAccess]
-    return Stages(root, (name for name in declared if name in named))
-
-
-def _check(root: FuncOp, calls: CallGraph, options: StagePass) -> None:
-    subject = f"@{root.sym_name.data} is on meshes with different devices"
-    if options.portable:
-        raise MeshError(f"{subject}, which takes mesh.transfer; that is not portable", root)
-    if len(root.body.blocks) != 1 or calls.is_recursive(root):
-        raise MeshError(f"{subject}, so it must have one block and not call itself", root)
-    for op in calls.annotations(root):
-        check_placement(op.src, op.placement, op)
-        check_producer_claims(op)
-
-
 def solved_parts(module: ModuleOp, options: StagePass) -> Iterator[Solved]:
     """Each module in `module` with its solutions, which the caller writes before it asks for more.
 
-    Each stage of a function comes as a module of its own, and is put back afterwards.
+    Each stage that `assign_stages` has given a function comes as a module of its own, and is put
+    back afterwards.
     """
     for inner in modules_in(module):
-        calls = CallGraph(inner)
-        roots = {r: stages for r in calls.roots() if (stages := _stages_of(r, calls)).are_several}
-        if not roots:
-            yield inner, options.solve(inner), options
-            continue
-        for root in roots:
-            _check(root, calls, options)
-        callees, names = set(calls.reached_from(*roots)) - set(roots), symbol_names(inner)
-        layouts = [place_ops(root, stages, calls) for root, stages in roots.items()]
-        staged = [_StagedFunction(Projection(each, names), inner, options) for each in layouts]
+        roots = [f for f in defined_functions(inner).values() if STAGES in f.attributes]
+        names = symbol_names(inner)
+        projections = [Projection(Assignment(root), names) for root in roots]
+        callees = {callee for root in roots for callee in callees_first(root)} - set(roots)
+        staged = [_StagedFunction(each, inner, options) for each in projections]
         # Until its stages are solved, a function is only a declaration.
         bodies = {root: root.body.detach_block(root.body.block) for root in roots}
-        erase_unreached(inner, lambda op, gone=callees: op in gone and is_private(op))  # pyright: ignore[reportArgumentType]
+        if roots:
+            erase_unreached(inner, lambda op, gone=callees: op in gone and is_private(op))  # pyright: ignore[reportArgumentType]
         yield inner, options.solve(inner), options
         for root, function in zip(roots, staged, strict=True):
             yield from function.solved_parts()

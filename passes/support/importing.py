@@ -13,6 +13,7 @@ from mesh_dialect.ir.manual import BoundaryOp
 from mesh_dialect.ir.shard_op import ReshardOp, ShardingOp, ShardOp
 from mesh_dialect.ir.shardings import ENTRY, SHARDINGS
 from mesh_dialect.ir.symbols import modules_in
+from mesh_dialect.ir.tasks import STAGES
 from mesh_dialect.passes.expand import align_lookups, expand_ops, expansion_of
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
@@ -32,7 +33,7 @@ def is_annotated(module: ModuleOp) -> bool:
     ops = all_ops(module)
     return (
         any(issubclass(kind, ShardingOp) for kind in set(map(type, ops)))
-        or any(ENTRY in op.attributes for op in ops)
+        or any(ENTRY in op.attributes or STAGES in op.attributes for op in ops)
         or any(importer.applies_to(module) for importer in reversed(_IMPORTS))
     )
 

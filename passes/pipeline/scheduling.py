@@ -1,31 +1,41 @@
-"""Pipelining the loops of a driver.
+"""`mesh-schedule-stages`: pipelining the loops of a driver.
 
 Every schedule is one sequential order of calls and transfers, in which each value is made before
 it is read. Each device keeps to that order, so none can deadlock.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from xdsl.context import Context
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import NameLoc
+from xdsl.dialects.builtin import ModuleOp, NameLoc
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
-from mesh_dialect.analysis.calls import reachable_ops
+from mesh_dialect.analysis.calls import defined_functions, is_private, reachable_ops
 from mesh_dialect.analysis.dead_code import erase_dead_ops
-from mesh_dialect.analysis.trips import trip_count
+from mesh_dialect.analysis.schedule import interface_of_driver, task_called_by
 from mesh_dialect.diagnostics import warn
 from mesh_dialect.dialects.properties import integer, name_of
 from mesh_dialect.ir.cause import place_of
-from mesh_dialect.ir.tasks import task_mesh
+from mesh_dialect.ir.interface import write_interface
+from mesh_dialect.ir.symbols import modules_in
+from mesh_dialect.ir.tasks import is_driver, task_mesh
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import is_dynamic
-from mesh_dialect.passes.pipeline.gpipe import split_into_phases
-from mesh_dialect.passes.pipeline.lags import Unit, lags_of, phases_of, round_order
-from mesh_dialect.passes.pipeline.loops import Carry, carries_of, end_of, without_unchanged_carries
-from mesh_dialect.passes.pipeline.outlining import task_of
-from mesh_dialect.passes.pipeline.rotation import overlap_trips
+from mesh_dialect.passes.pipeline.loops import (
+    Carry,
+    carries_of,
+    end_of,
+    trips_from_zero,
+    without_unchanged_carries,
+)
+from mesh_dialect.passes.pipeline.outlining import call_new_task, copy_task, count_calls, task_of
+from mesh_dialect.passes.pipeline.rounds import write_rounds
 from mesh_dialect.passes.pipeline.stages import Stages
+from mesh_dialect.passes.pipeline.tables import Table, Unit, table_for
+from mesh_dialect.passes.stage import StagePass
 
 
 def _origin(value: SSAValue) -> SSAValue:
@@ -45,7 +55,9 @@ class _Body:
     """The calls of a loop, and which of them makes each value."""
 
     def __init__(self, loop: scf.ForOp, stages: Stages) -> None:
-        self.loop, self.stages = loop, stages
+        self.loop = loop
+        self.stages = stages
+        self.transfers = [op for op in loop.body.block.ops if isinstance(op, TransferOp)]
         self.calls = [op for op in loop.body.block.ops if isinstance(op, CallOp)]
         self.makers = {r: n for n, call in enumerate(self.calls) for r in call.results}
         self.carries = carries_of(loop)
@@ -139,31 +151,65 @@ def _order_transfers(block: Block, stages: Stages) -> None:
         block.insert_op_before(op, end)
 
 
-def _pipeline(body: _Body, driver: FuncOp, schedule: str | None, trips: int) -> None:
-    units, block = body.units(), body.loop.body.block
-    phases = phases_of(units)
-    if not any(phases):  # Sends do not block, so the stages overlap as the loop stands.
-        return
-    transfers = [op for op in block.ops if isinstance(op, TransferOp)]
-    values = (value for op in block.ops for value in op.results)
-    if schedule == "gpipe" and not is_dynamic((*values, *block.args)):
-        return split_into_phases(
-            driver, body.loop, trips, dict(zip(body.calls, phases, strict=True))
-        )
-    lags: dict[Operation, int] = dict(zip(body.calls, lags_of(units), strict=True))
+def _sent_when_made(body: _Body, starts: dict[Operation, int]) -> dict[Operation, int]:
+    """Adds the transfers, each in the round of the task that makes its value."""
     sent_by: dict[Operation | None, list[TransferOp]] = {}
-    for op in transfers:
-        maker = None if (number := body.maker(op.input)) is None else body.calls[number]
+    rounds = dict(starts)
+    for op in body.transfers:
+        number = body.maker(op.input)
+        maker = None if number is None else body.calls[number]
         sent_by.setdefault(maker, []).append(op)
-        lags[op] = lags[maker] if maker else 0
-    order = _with_transfers([body.calls[n] for n in round_order(units)], sent_by, body.stages)
-    overlap_trips(body.loop, trips, {op: lags[op] for op in order})
+        rounds[op] = starts[maker] if maker else 0
+    return {op: rounds[op] for op in _with_transfers(list(starts), sent_by, body.stages)}
 
 
-def schedule_driver(driver: FuncOp, stages: Stages, schedule: str | None) -> list[str]:
+def _sent_when_read(body: _Body, starts: dict[Operation, int]) -> dict[Operation, int]:
+    """Adds the transfers, each in the round of its first reader."""
+    rounds = dict(starts)
+    last = max(starts.values())
+
+    def first_reading(value: SSAValue) -> int:
+        readers = (use.operation for use in value.uses if use.operation in rounds)
+        return min(map(rounds.__getitem__, readers), default=last)
+
+    for op in reversed(body.transfers):
+        rounds[op] = first_reading(op.result)
+    for carry in body.carries:
+        wanted = first_reading(carry.argument)
+        op = carry.yielded.owner
+        while isinstance(op, TransferOp) and op in rounds:
+            rounds[op] = min(rounds[op], wanted)
+            op = op.input.owner
+    return {op: rounds[op] for op in body.loop.body.block.ops if op in rounds}
+
+
+def _pipeline(body: _Body, driver: FuncOp, schedule: str, microbatches: int) -> None:
+    units = body.units()
+    if len({unit.stage for unit in units}) == len(units):
+        return  # Sends do not block, so the stages overlap as the loop stands.
+    block = body.loop.body.block
+    if is_dynamic((*(value for op in block.ops for value in op.results), *block.args)):
+        schedule = "1f1b"  # A stack needs rows of a known size.
+    table = table_for(schedule, units, microbatches)
+    starts: dict[Operation, int] = {body.calls[n]: start for n, start in table.starts.items()}
+    # A receiver that stacked a value for a later phase would have to wait for it at once.
+    add_transfers = _sent_when_read if len(table.phases()) > 1 else _sent_when_made
+    write_rounds(driver, body.loop, Table(microbatches, add_transfers(body, starts)))
+
+
+def _stages_of(driver: FuncOp) -> Stages:
+    names = []
+    for op in driver.walk():
+        if isinstance(op, CallOp):
+            names.append(task_mesh(task_called_by(op)))
+        elif isinstance(op, TransferOp):
+            names += op.source.mesh, op.target.mesh
+    return Stages(driver, dict.fromkeys(names))
+
+
+def _pipeline_loops(driver: FuncOp, loops: Sequence[scf.ForOp], schedule: str) -> list[str]:
     """Warns of each loop that must run in order, and returns those warnings for the record."""
-    notes, loops = [], [op for op in driver.walk() if isinstance(op, scf.ForOp)]
-    loops = [*map(without_unchanged_carries, loops)]
+    stages = _stages_of(driver)
     for op in (driver, *loops):
         _order_transfers(op.body.block, stages)
     innermost = [
@@ -171,13 +217,55 @@ def schedule_driver(driver: FuncOp, stages: Stages, schedule: str | None) -> lis
         for loop in loops
         if all(isinstance(op, CallOp | TransferOp | scf.YieldOp) for op in loop.body.block.ops)
     ]
+    callers = count_calls(driver)
+    notes = []
     for loop in innermost:
-        if (trips := trip_count(loop) or 0) < 2:
+        microbatches = trips_from_zero(loop) or 0
+        if microbatches < 2:
             continue
-        if (dependence := (body := _Body(loop, stages)).dependence()) is None:
-            _pipeline(body, driver, schedule, trips)
-        else:
-            warn(message := f"this loop is not pipelined, and runs in order: {dependence}", loop)
+        body = _Body(loop, stages)
+        if dependence := body.dependence():
+            message = f"this loop is not pipelined, and runs in order: {dependence}"
+            warn(message, loop)
             notes.append(f"{place_of(loop)}: {message}")
-    erase_dead_ops(driver)
+            continue
+        for call in body.calls if schedule == "gpipe" else ():  # Its tasks get more to do.
+            if callers[task_of(call)] > 1 or not is_private(task_of(call)):
+                copy_task(call)
+        _pipeline(body, driver, schedule, microbatches)
     return notes
+
+
+def schedule_driver(driver: FuncOp, schedule: str) -> None:
+    interface = interface_of_driver(driver)
+    loops = [op for op in driver.walk() if isinstance(op, scf.ForOp)]
+    loops = [*map(without_unchanged_carries, loops)]
+    notes = [] if schedule == "none" else _pipeline_loops(driver, loops, schedule)
+    erase_dead_ops(driver)
+    if not is_driver(driver):  # Back ends know a driver by its calls and transfers.
+        call_new_task(driver, interface.meshes[0], "idle", end_of(driver.body.block))
+    new_notes = [note for note in notes if note not in interface.fallbacks]
+    write_interface(driver, replace(interface, fallbacks=(*interface.fallbacks, *new_notes)))
+
+
+@dataclass(frozen=True)
+class ScheduleStagesPass(StagePass):
+    """Pipelines the innermost loops of each driver by `schedule`, and orders its transfers.
+
+    It takes the loops that count from 0 in steps of 1, and hold only calls and transfers. It warns
+    of one whose trips depend on each other. `mesh-localize` ends with it, unless `schedule=none`.
+    """
+
+    name = "mesh-schedule-stages"
+
+    def applies_to(self, module: ModuleOp) -> bool:
+        return bool(_drivers_in(module))
+
+    def rewrite(self, ctx: Context, module: ModuleOp) -> None:
+        for driver in _drivers_in(module):
+            schedule_driver(driver, self.schedule)
+
+
+def _drivers_in(module: ModuleOp) -> list[FuncOp]:
+    functions = (f for inner in modules_in(module) for f in defined_functions(inner).values())
+    return [function for function in functions if is_driver(function)]
