@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
+# Open MPI asks for these in a container, whose user is root.
+os.environ.setdefault("OMPI_ALLOW_RUN_AS_ROOT", "1")
+os.environ.setdefault("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
 
 # A background job ignores Ctrl-C, and so would the tools that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

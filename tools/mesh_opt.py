@@ -181,6 +181,10 @@ def _run(argv: Sequence[str]) -> int:
         from importlib.metadata import version
 
         print(f"mesh-opt {version('mesh-opt')} (xDSL {version('xdsl')})")
+    elif arguments.mpi_adapter:
+        from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER
+
+        print(ADAPTER)
     elif arguments.list_passes:
         print("\n".join(sorted(available_passes())))
     else:

@@ -32,6 +32,7 @@ _SWITCHES = {
     "--mlir-timing --time-passes": "print the time of each stage to standard error",
     "--mlir-disable-threading": "accepted; passes always run on one thread",
     "--emit-object": "compile the output of convert-mesh-to-mpi into an object file",
+    "--mpi-adapter": "print the path of the C file that links native code with any MPI",
     "--list-passes": "list all passes, xDSL's included",
     "--version": "print the version",
 }

@@ -5,7 +5,6 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.calls import defined_functions, entry_functions, find_function
-from mesh_dialect.backends import load_engine
 from mesh_dialect.backends.choice import ENGINES, backend_named
 from mesh_dialect.backends.mpi.cluster import is_follower, one_voice
 from mesh_dialect.diagnostics import MeshError, position_of, warn
@@ -210,8 +208,7 @@ def _group_lines(run: Run) -> Iterator[str]:
 
 def run(options: Namespace) -> int:
     """The exit status. A function that fails does not keep the others from being checked."""
-    engine = ENGINES.get(options.backend)
-    together = partial(one_voice, load_engine(engine)) if engine else nullcontext
+    together = one_voice if options.backend in ENGINES else nullcontext
     with together():
         runner = _Runner(options)
     status = 0

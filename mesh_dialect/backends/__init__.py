@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Protocol, cast
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -36,9 +36,6 @@ class Engine(Protocol):
     """A module that says how an MPI rank computes. Ranks import it by name."""
 
     __name__: str
-
-    def world(self) -> Any:
-        """Starts MPI, and gives mpi4py's COMM_WORLD or a look-alike."""
 
     def build(self, module: ModuleOp, entry: str, folder: Path) -> None:
         """Puts into `folder` what `load` needs. Several ranks may share one folder."""

@@ -4,28 +4,39 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ArrayAttr, BoolAttr, DictionaryAttr, ModuleOp, UnitAttr
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import Rewriter
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    BoolAttr,
+    DictionaryAttr,
+    ModuleOp,
+    StringAttr,
+    SymbolRefAttr,
+    UnitAttr,
+)
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.analysis.calls import defined_functions, entry_functions
+from mesh_dialect.analysis.calls import callee_of, callees_first, defined_functions, entry_functions
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.ir.collectives import SendOp
 from mesh_dialect.ir.interface import INTERFACE
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import AxesQueryOp, MeshShapeOp
-from mesh_dialect.ir.symbols import modules_in
+from mesh_dialect.ir.symbols import modules_in, symbol_names, unused_name
 from mesh_dialect.ir.tasks import TASK, is_driver
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.passes.base import AtomicPass
 from mesh_dialect.passes.lower_slices import LowerSlicesPass
+from mesh_dialect.passes.mesh_to_mpi import abi
 from mesh_dialect.passes.mesh_to_mpi.collectives import Lowering
 from mesh_dialect.passes.mesh_to_mpi.drivers import lower_driver
 from mesh_dialect.passes.mesh_to_mpi.groups import digit, own_position
 from mesh_dialect.passes.mesh_to_mpi.library import Library
+from mesh_dialect.passes.mesh_to_mpi.messages import Messages
 from mesh_dialect.passes.mesh_to_mpi.payload import expand_payload
 from mesh_dialect.passes.mesh_to_mpi.reductions import needs_rewriting, rewrite_reduction
 from mesh_dialect.passes.mesh_to_shard.linalg import upgrade_linalg
@@ -33,6 +44,7 @@ from mesh_dialect.passes.mesh_to_shard.tosa import upgrade_tosa
 from mesh_dialect.passes.support.importing import import_annotations
 from mesh_dialect.passes.support.replacing import building_before
 from mesh_dialect.rules.local.devices import DeviceBuilder
+from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.sharding.mesh import Axis
 
 _GREATEST_RANK = 2**31 - 1
@@ -48,6 +60,9 @@ class MeshToMPIPass(AtomicPass):
 
     name = "convert-mesh-to-mpi"
 
+    adapter: bool = False
+    """Call MPI through the C file that `mesh-opt --mpi-adapter` names, which suits any MPI."""
+
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         import_annotations(ctx, module)
         for op in module.walk():
@@ -57,7 +72,7 @@ class MeshToMPIPass(AtomicPass):
         expand_payload(module)
         LowerSlicesPass().rewrite(ctx, module)
         for inner in reversed(modules_in(module)):
-            _lower(inner)
+            _lower(inner, abi.ADAPTER_PREFIX if self.adapter else "")
 
 
 def _check(op: Operation) -> None:
@@ -103,10 +118,42 @@ def _export(function: FuncOp) -> None:
         )
 
 
-def _lower(module: ModuleOp) -> None:
-    for function in entry_functions(module):
+def _sends(function: FuncOp) -> bool:
+    return any(isinstance(op, SendOp) for each in callees_first(function) for op in each.walk())
+
+
+def _give_callers_a_copy(function: FuncOp, module: ModuleOp) -> None:
+    """A caller in the module may be the one that receives, so only C's call must wait."""
+    calls = [op for op in module.walk() if isinstance(op, CallOp) and callee_of(op) is function]
+    if calls:
+        name = unused_name(f"{function.sym_name.data}.inner", symbol_names(module))
+        for call in calls:
+            call.callee = SymbolRefAttr(name)
+        copy = function.clone()
+        copy.sym_name = StringAttr(name)
+        copy.sym_visibility = StringAttr("private")
+        module.body.block.add_op(copy)
+
+
+def _finish_sends_on_return(function: FuncOp, library: Library) -> None:
+    """A send that outlives the call may never complete, once this rank is in MPI_Finalize."""
+    for end in [op for op in function.walk() if isinstance(op, ReturnOp)]:
+        build = TensorBuilder(Block())
+        build.location = end.location
+        Messages(build, library).finish_sends()
+        Rewriter.inline_block(build.block, InsertPoint.before(end))
+
+
+def _lower(module: ModuleOp, prefix: str) -> None:
+    entries = entry_functions(module)
+    senders = [function for function in entries if _sends(function) and not is_driver(function)]
+    for function in senders:
+        _give_callers_a_copy(function, module)
+    for function in entries:
         _export(function)
-    library = Library(module)
+    library = Library(module, prefix)
+    for function in senders:
+        _finish_sends_on_return(function, library)
     for driver in [*filter(is_driver, defined_functions(module).values())]:
         lower_driver(module, driver, library)
     for op in module.walk():

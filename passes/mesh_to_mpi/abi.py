@@ -3,18 +3,22 @@
 Handles, addresses and counts are as wide as a pointer, so the IR passes them as `index`.
 """
 
+from pathlib import Path
+
 from xdsl.dialects.builtin import IndexType, IntegerType
 from xdsl.ir import Attribute
 
 from mesh_dialect.dialects.elements import bit_width, byte_size, is_unsigned, real_part
 from mesh_dialect.sharding.reduction import Reduction
 
+ADAPTER = Path(__file__).with_name("adapter.c")
+"""It offers this ABI on top of any MPI, under names that start with `ADAPTER_PREFIX`."""
+ADAPTER_PREFIX = "mesh_"
+
 COMM_WORLD = 0x101
 BYTE = 0x247
-ANY_SOURCE = -1
 PROC_NULL = -3
 STATUS_IGNORE = 0
-BUFFER_AUTOMATIC = 2
 ORDER_C = 0xC
 
 OPS = {
@@ -39,6 +43,8 @@ def datatype(kind: Reduction, element: Attribute) -> int | None:
     if kind not in OPS:
         return None
     if isinstance(element, IntegerType | IndexType):
+        if kind in (Reduction.SUM, Reduction.PRODUCT) and bit_width(element) < 32:
+            return None  # Open MPI's vector code saturates, where we wrap around.
         return None if compares and is_unsigned(element) else INTEGERS.get(bit_width(element))
     return None if compares or kind.is_bitwise else FLOATS.get(str(element))
 

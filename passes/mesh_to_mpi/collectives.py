@@ -1,19 +1,22 @@
 """Each collective as one call to MPI. Counts are 64 bits wide."""
 
-from xdsl.dialects import arith, cf, scf
+from xdsl.dialects import cf
 from xdsl.dialects.builtin import i32
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import SSAValue
 
 from mesh_dialect.analysis.permutes import senders
 from mesh_dialect.ir import collectives as ops
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.passes.mesh_to_mpi import abi, layouts
+from mesh_dialect.passes.mesh_to_mpi.control import loop_while
 from mesh_dialect.passes.mesh_to_mpi.conversions import look_up
-from mesh_dialect.passes.mesh_to_mpi.groups import Group
+from mesh_dialect.passes.mesh_to_mpi.groups import Group, digit
+from mesh_dialect.passes.mesh_to_mpi.heap import Tiles
 from mesh_dialect.passes.mesh_to_mpi.library import Library, c_int, load, variable
+from mesh_dialect.passes.mesh_to_mpi.messages import UNBOUNDED_KEY, Messages
 from mesh_dialect.rules.local.devices import DeviceBuilder
-from mesh_dialect.rules.local.scalars import INDEX, Index
+from mesh_dialect.rules.local.scalars import Index
 
 MESSAGE_TAG = 27749
 """Of `mesh.send`, on MPI_COMM_WORLD. A communicator would wait for the rest of the group."""
@@ -109,18 +112,16 @@ class Lowering:
         return look_up(build, table, build.position(group.axes), i32)
 
     def _send(self) -> None:
-        """Through MPI's own buffer, so that the sender does not wait for the receiver."""
+        """From a copy, since the sender goes on without waiting for the receiver."""
         build, source = self._build, self._op.input
-
-        def attach() -> Index:
-            self._mpi("Comm_attach_buffer_c", abi.COMM_WORLD, abi.BUFFER_AUTOMATIC, 0)
-            return abi.COMM_WORLD
-
-        world = self._library.once(build, ("mesh", "buffered_world"), attach)
-        count = layouts.count_of(build, build.sizes(source))
-        sent = self._as_bytes(layouts.flat_tensor(build, source), count)
+        tiles, messages = Tiles(build, self._library), Messages(build, self._library)
+        messages.poll_sends()
+        copy = tiles.copy_of(source)
+        sent = self._as_bytes(tiles.data(copy), layouts.count_of(build, build.sizes(source)))
         rank = self._group.rank_of(self._named_place() or 0)
-        self._mpi("Bsend_c", *sent, rank, c_int(build, MESSAGE_TAG), world)
+        envelope = rank, c_int(build, MESSAGE_TAG), abi.COMM_WORLD
+        messages.send(copy, UNBOUNDED_KEY, "Isend_c", *sent, *envelope)
+        tiles.drop(copy)
 
     def _receive(self, target: SSAValue, count: Index, place: Index | None) -> None:
         build = self._build
@@ -133,13 +134,13 @@ class Lowering:
     def _first_sender(self) -> SSAValue:
         """Asks the members in turn. MPI_ANY_SOURCE could take a message from outside the group."""
         build, has_sent = self._build, variable(self._build, i32)
-        with build.inside(ask := Block(arg_types=[INDEX])):
-            envelope = self._group.rank_of(ask.args[0]), c_int(build, MESSAGE_TAG), abi.COMM_WORLD
+
+        def is_silent(place: SSAValue) -> SSAValue:
+            envelope = self._group.rank_of(place), c_int(build, MESSAGE_TAG), abi.COMM_WORLD
             self._mpi("Iprobe", *envelope, has_sent, abi.STATUS_IGNORE)
-            build.add(scf.ConditionOp(build.compare("eq", load(build, has_sent), 0), *ask.args))
-        with build.inside(turn := Block(arg_types=[INDEX])):
-            following = build.index(build.plus(turn.args[0], 1))
-            build.add(
-                scf.YieldOp(build.value(arith.RemUIOp(following, build.index(self._group.size))))
-            )
-        return build.value(scf.WhileOp([build.index(0)], [INDEX], Region(ask), Region(turn)))
+            return build.compare("eq", load(build, has_sent), 0)
+
+        def following(place: SSAValue) -> SSAValue:
+            return build.index(digit(build, build.plus(place, 1), 1, self._group.size))
+
+        return loop_while(build, is_silent, following, build.index(0))

@@ -1,10 +1,11 @@
 """Where this process stands in a mesh, and whom it talks to. A rank is a global device id."""
 
 from xdsl.dialects import arith, cf, scf
-from xdsl.dialects.builtin import i32
+from xdsl.dialects.builtin import i1, i8, i32
 from xdsl.ir import Block, SSAValue
 
 from mesh_dialect.ir.queries import ProcessLinearIndexOp
+from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.passes.mesh_to_mpi import abi
 from mesh_dialect.passes.mesh_to_mpi.conversions import look_up
 from mesh_dialect.passes.mesh_to_mpi.layouts import flat_tensor
@@ -37,6 +38,18 @@ def own_position(build: DeviceBuilder, library: Library) -> SSAValue:
         return position
 
     return library.helper(build, (build.mesh_name, "position"), body)[0]
+
+
+def is_member(build: DeviceBuilder, library: Library, name: str) -> SSAValue:
+    """Whether this device of the builder's mesh is also in the mesh `name`."""
+
+    def body() -> SSAValue:
+        members = set(find_mesh(build.declaration, name).devices)
+        table = [device in members for device in build.mesh.devices]
+        position = build.value(ProcessLinearIndexOp(build.mesh_name))
+        return build.compare("ne", look_up(build, table, position, i8), build.scalar(0, i8))
+
+    return library.helper(build, (build.mesh_name, "is_in", name), body, (), [i1])[0]
 
 
 def digit(build: DeviceBuilder, number: Index, stride: int, size: int) -> Index:

@@ -126,10 +126,23 @@ def new_buffer(build: TensorBuilder, count: Index, element: Attribute) -> SSAVal
     return build.value(memref.AllocOp([build.index(count)], [], _flat_buffer(element), alignment))
 
 
-def tensor_of(build: TensorBuilder, buffer: SSAValue, sizes: Sequence[Index]) -> SSAValue:
-    flat = build.value(bufferization.ToTensorOp(buffer, restrict=True, writable=True))
+def address_of(build: TensorBuilder, buffer: SSAValue) -> SSAValue:
+    return build.value(memref.ExtractAlignedPointerAsIndexOp.get(buffer))
+
+
+def copy_buffer(build: TensorBuilder, source: SSAValue, target: SSAValue) -> None:
+    build.add(memref.CopyOp(source, target))
+
+
+def shaped(build: TensorBuilder, flat: SSAValue, sizes: Sequence[Index]) -> SSAValue:
+    """`flat` has a `?` size."""
     if not dynamic_part(sizes):
         flat = build.cast(
             flat, tensor_type(static_part([count_of(build, sizes)]), element_of(flat))
         )
     return unflatten(build, flat, sizes)
+
+
+def tensor_of(build: TensorBuilder, buffer: SSAValue, sizes: Sequence[Index]) -> SSAValue:
+    flat = build.value(bufferization.ToTensorOp(buffer, restrict=True, writable=True))
+    return shaped(build, flat, sizes)

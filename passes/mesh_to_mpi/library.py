@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from xdsl.dialects import func, llvm, memref, scf
+from xdsl.dialects import func, llvm, memref
 from xdsl.dialects.builtin import IntegerAttr, MemRefType, ModuleOp, TensorType, UnitAttr, i32, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from mesh_dialect.ir.symbols import lookup_function, symbol_names, unused_name
 from mesh_dialect.ir.types import is_tensor
-from mesh_dialect.passes.mesh_to_mpi.layouts import buffer_of
+from mesh_dialect.passes.mesh_to_mpi.control import when
+from mesh_dialect.passes.mesh_to_mpi.layouts import address_of, buffer_of
 from mesh_dialect.rules.local.scalars import INDEX, Index, ScalarBuilder
 from mesh_dialect.rules.local.tensors import TensorBuilder
 
@@ -32,8 +33,11 @@ def load(build: ScalarBuilder, variable: SSAValue) -> SSAValue:
 class Library:
     """Defines each symbol at the end of `module`, when it is first used."""
 
-    def __init__(self, module: ModuleOp) -> None:
-        self._module, self._taken = module, symbol_names(module)
+    def __init__(self, module: ModuleOp, prefix: str) -> None:
+        """`prefix` stands before the names of MPI's functions."""
+        self._module = module
+        self._prefix = prefix
+        self._taken = symbol_names(module)
         self._symbols: dict[Name, str] = {}
 
     def _symbol(self, name: Name, define: Callable[[str], Operation]) -> str:
@@ -68,37 +72,42 @@ class Library:
 
         return build.add(func.CallOp(self._symbol(name, define), arguments, results)).results
 
+    def _global(self, build: ScalarBuilder, name: Name) -> SSAValue:
+        def define(symbol: str) -> Operation:
+            return llvm.GlobalOp(i64, symbol, "internal", value=IntegerAttr(0, i64))
+
+        return build.value(llvm.AddressOfOp(self._symbol(name, define), llvm.LLVMPointerType()))
+
+    def global_word(self, build: ScalarBuilder, name: Name) -> SSAValue:
+        """The address of a word that is 0 when the process starts."""
+        return build.index_cast(build.value(llvm.PtrToIntOp(self._global(build, name))))
+
     def once(self, build: ScalarBuilder, name: Name, make: Callable[[], Index]) -> SSAValue:
         """The handle, never 0, that the ops of `make` gave when they first ran in this process."""
 
-        def define_global(symbol: str) -> Operation:
-            return llvm.GlobalOp(i64, symbol, "internal", value=IntegerAttr(0, i64))
-
         def body() -> SSAValue:
-            symbol = self._symbol((*name, "handle"), define_global)
-            slot = build.value(llvm.AddressOfOp(symbol, llvm.LLVMPointerType()))
-            stored = build.value(llvm.LoadOp(slot, i64))
-            with build.inside(first_time := Block()):
+            slot = self._global(build, (*name, "handle"))
+
+            def fill() -> None:
                 build.add(llvm.StoreOp(build.index_cast(make(), i64), slot))
-                build.add(scf.YieldOp())
-            is_first = build.compare("eq", stored, build.scalar(0, i64))
-            build.add(scf.IfOp(is_first, [], Region(first_time)))
+
+            stored = build.value(llvm.LoadOp(slot, i64))
+            when(build, build.compare("eq", stored, build.scalar(0, i64)), fill)
             return build.index_cast(build.value(llvm.LoadOp(slot, i64)))
 
         return self.helper(build, name, body)[0]
 
     def mpi(self, build: TensorBuilder, function: str, *arguments: Index) -> None:
         """A flat tensor or a memref stands for its address. MPI ends the job if a call fails."""
-        name, values = f"MPI_{function}", [*map(build.index, arguments)]
+        name = f"{self._prefix}MPI_{function}"
+        values = [*map(build.index, arguments)]
 
         def call(*values: SSAValue) -> None:
             # Only here does a tensor become a buffer. In the caller, CSE would share that buffer
             # with a later call, although bufferization may let an op in between overwrite it.
             buffers = [buffer_of(build, value) if is_tensor(value) else value for value in values]
             plain = [
-                build.value(memref.ExtractAlignedPointerAsIndexOp.get(value))
-                if isinstance(value.type, MemRefType)
-                else value
+                address_of(build, value) if isinstance(value.type, MemRefType) else value
                 for value in buffers
             ]
             self._declare(name, [value.type for value in plain])

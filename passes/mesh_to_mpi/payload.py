@@ -1,4 +1,4 @@
-"""The ops that LLVM 22 reads but has no pass to lower, as `linalg.generic`."""
+"""The ops that LLVM 22 has no pass to lower, as others."""
 
 from typing import Any
 
@@ -8,13 +8,14 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.dialects.properties import integer
-from mesh_dialect.ir.types import element_of
+from mesh_dialect.ir.types import element_of, is_tensor
+from mesh_dialect.passes.mesh_to_mpi import stablehlo
 from mesh_dialect.passes.mesh_to_mpi.conversions import same_bits, signless
 from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.sharding.reduction import Reduction
 
 
-def _softmax(build: TensorBuilder, op: Operation) -> SSAValue:
+def _softmax(build: TensorBuilder, op: Operation) -> list[SSAValue]:
     value, dimension = op.operands[0], integer(op, "dimension")
 
     def statistic(rows: SSAValue, kind: Reduction, combiner: Any) -> SSAValue:
@@ -26,10 +27,10 @@ def _softmax(build: TensorBuilder, op: Operation) -> SSAValue:
 
     powers = build.map([value, statistic(value, Reduction.MAX, arith.MaximumfOp)], power)
     total = statistic(powers, Reduction.SUM, arith.AddfOp)
-    return build.map([powers, total], lambda a, b: build.value(arith.DivfOp(a, b)))
+    return [build.map([powers, total], lambda a, b: build.value(arith.DivfOp(a, b)))]
 
 
-def _bitcast(build: TensorBuilder, op: Operation) -> SSAValue:
+def _bitcast(build: TensorBuilder, op: Operation) -> list[SSAValue]:
     element = element_of(op.results[0])
 
     def retype(x: SSAValue) -> SSAValue:
@@ -38,16 +39,23 @@ def _bitcast(build: TensorBuilder, op: Operation) -> SSAValue:
         )
         return same_bits(build, bits, element)
 
-    return build.map(op.operands, retype, element)
+    return [build.map(op.operands, retype, element)]
 
 
-_EXPANSIONS = {"linalg.softmax": _softmax, "tensor.bitcast": _bitcast}
+_EXPANSIONS = {"linalg.softmax": _softmax, "tensor.bitcast": _bitcast, **stablehlo.EXPANSIONS}
 
 
 def expand_payload(module: ModuleOp) -> None:
-    for op in [op for op in module.walk() if op.name in _EXPANSIONS and op.results]:
+    """The ops of a body come before the op that has it."""
+    ops = module.walk(region_first=True)
+    for op in [op for op in ops if op.name in _EXPANSIONS and op.results]:
         build = TensorBuilder(Block())
         build.location = op.location
-        value = build.cast(_EXPANSIONS[op.name](build, op), op.result_types[0])
+        if (values := _EXPANSIONS[op.name](build, op)) is None:
+            continue
+        pairs = zip(values, op.result_types, strict=True)
+        results = [
+            build.cast(value, type_) if is_tensor(value) else value for value, type_ in pairs
+        ]
         Rewriter.inline_block(build.block, InsertPoint.before(op))
-        Rewriter.replace_op(op, [], [value])
+        Rewriter.replace_op(op, [], results)

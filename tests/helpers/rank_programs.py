@@ -1,20 +1,27 @@
 """Programs for the back ends that start ranks. A launch takes seconds, so each holds many cases."""
 
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 from partitioning import after
-from support import DATA, ROOT
+from support import BIN, DATA, ROOT
 
 from mesh_dialect import AnnotatePass, print_module, simulate
+from mesh_dialect.backends.llvm.toolchain import runtime_libraries
+from mesh_dialect.backends.mpi.installation import find_mpicc, find_mpiexec
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.ir.symbols import functions_of
+from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.numbers import float_info, integer_info, is_inexact
 from mesh_dialect.runtime.poison import other_poison
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 from mesh_dialect.runtime.tolerance import differs, doubled
+from mesh_dialect.tools import mesh_opt
 
 PROGRAMS = DATA / "programs"
 
@@ -42,6 +49,32 @@ MESSAGES = """
     %sent = mesh.send %f32 on @m mesh_axes = [1] destination = [%other] : (tensor<4x8xf32>, index) -> tensor<4x8xf32>
     %got = mesh.recv %f32 on @m mesh_axes = [1] source = [%other] : (tensor<4x8xf32>, index) -> tensor<4x8xf32>
     %wide = mesh.all_reduce %bf16 on @line mesh_axes = [0] : tensor<4x8xbf16> -> tensor<4x8xf64>"""
+
+
+def under_mpiexec(ranks, *command, mpiexec=None):
+    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OMPI_MCA_rmaps_base_oversubscribe": "1"}
+    return subprocess.run(
+        [mpiexec or find_mpiexec(), "-n", str(ranks), *map(str, command)],
+        capture_output=True,
+        text=True,
+        timeout=240,
+        stdin=subprocess.DEVNULL,
+        env=os.environ | variables,
+    )
+
+
+def c_program(folder, text, source, *flags):
+    """Links `source` with the program `text`, by the standard ABI if this MPI has that."""
+    adapter = not (BIN / "mpicc_abi").exists()
+    (folder / "program.mlir").write_text(text)
+    (folder / "main.c").write_text(source)
+    passes = [f"--convert-mesh-to-mpi=adapter={int(adapter)}", "--emit-object"]
+    assert mesh_opt.main([str(folder / "program.mlir"), *passes, "-o", str(folder / "f.o")]) == 0
+    compiler = [find_mpicc(), ADAPTER] if adapter else [BIN / "mpicc_abi"]
+    libraries = runtime_libraries()
+    flags = ["-no-pie", f"-Wl,-rpath,{libraries[0].parent}", *flags]
+    subprocess.run([*compiler, "main.c", "f.o", *libraries, *flags], cwd=folder, check=True)
+    return folder / "a.out"
 
 
 def argument(element):

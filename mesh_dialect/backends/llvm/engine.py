@@ -3,7 +3,6 @@
 import ctypes
 import json
 import math
-import shutil
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -16,12 +15,13 @@ from xdsl.ir import Block, Region
 
 from mesh_dialect.analysis.calls import defined_functions
 from mesh_dialect.backends.llvm import toolchain
-from mesh_dialect.backends.llvm.world import world as world
+from mesh_dialect.backends.mpi.installation import find_mpicc, start_mpi
 from mesh_dialect.diagnostics import MeshError, Position, position_of
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, tensor_type
 from mesh_dialect.passes.mesh_to_mpi import MeshToMPIPass
+from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER
 from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.runtime.numbers import Arrays
 from mesh_dialect.runtime.program import Program
@@ -66,14 +66,13 @@ def _add_entry(module: ModuleOp, name: str) -> None:
 
 
 def build(module: ModuleOp, entry: str, folder: Path) -> None:
-    if (compiler := shutil.which("cc")) is None:
-        raise MeshError("--backend llvm needs a C compiler, cc, to link: apt install gcc")
+    compiler = toolchain.find_c_compiler()
     for op in module.walk():
-        if isinstance(op, func.CallOp) and op.callee.string_value().startswith("MPI_"):
+        if isinstance(op, func.CallOp) and toolchain.is_mpi_function(op.callee.string_value()):
             advice = "run the file from before convert-mesh-to-mpi, which still has its mesh"
             raise MeshError(f"this program calls MPI itself; {advice}", op)
     _add_entry(module := module.clone(), entry)
-    MeshToMPIPass().rewrite(make_context(), module)
+    MeshToMPIPass(adapter=True).rewrite(make_context(), module)
     for op in module.walk():
         if isinstance(op, cf.AssertOp):
             op.properties["msg"] = StringAttr(json.dumps([op.msg.data, position_of(op)]))
@@ -82,7 +81,10 @@ def build(module: ModuleOp, entry: str, folder: Path) -> None:
     flags = ["-shared", "-fPIC", "-Wl,--wrap=puts,-z,notext", "-o", folder / LIBRARY]
     libraries = toolchain.runtime_libraries()
     flags += (flag for path in libraries for flag in ("-Xlinker", f"-rpath={path.parent}"))
-    toolchain.run_tool([compiler, *flags, compiled, *libraries, "-lm", "-xc", "-"], _CALLER)
+    (caller := folder / "caller.c").write_text(_CALLER)
+    command = [find_mpicc(), *flags, compiled, caller, ADAPTER, *libraries, "-lm"]
+    # An mpicc may name the compiler of the machine that built it.
+    toolchain.run_tool(command, TMPDIR=folder, OMPI_CC=compiler, MPICH_CC=compiler)
 
 
 def descriptor(array: np.ndarray) -> list[int]:
@@ -99,7 +101,7 @@ def load(program: Program, folder: Path) -> Callable[[Arrays], Arrays]:
 
 def _call(library: ctypes.CDLL, program: Program, arguments: Arrays) -> Arrays:
     arrays = [np.require(array, requirements=["C", "A"]) for array in arguments]
-    device = world().rank if program.schedule else 0  # Only a driver's devices differ.
+    device = start_mpi().rank if program.schedule else 0  # Only a driver's devices differ.
     for number, argument in enumerate(program.arguments):
         if not program.holds(number, device):  # It is never read, but its rank counts.
             arrays[number] = np.zeros([1] * len(shape_of(argument)), arrays[number].dtype)

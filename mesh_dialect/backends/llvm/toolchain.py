@@ -4,17 +4,19 @@ import os
 import re
 import shutil
 import subprocess
-import sys
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, UnregisteredAttr
+from xdsl.ir import Attribute
 
+from mesh_dialect.backends.scratch import scratch_folder
 from mesh_dialect.diagnostics import MeshError, Position
 from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.dialects.properties import name_of
+from mesh_dialect.ir.symbols import functions_of
+from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER_PREFIX
 
 PIPELINE = (
     # To linalg on tensors.
@@ -36,6 +38,7 @@ _ADVICE = {
     **dict.fromkeys(("stablehlo", "chlo"), "run it with --backend xla"),
     **dict.fromkeys(("mesh", "shard", "sdy"), "add --convert-mesh-to-mpi"),
 }
+_FOREIGN_ATTRIBUTES = {*_ADVICE, "dlti"}
 _NO_OP = "mesh.compile_only"
 _PLACE = r'"?(?P<file>[^"\n]+)"?:(?P<line>\d+):(?P<column>\d+)'
 _ERROR = re.compile(rf"^{_PLACE}: error: (?P<cause>.*)", re.MULTILINE)
@@ -49,29 +52,33 @@ def find_tool(name: str) -> Path:
     raise MeshError(f"native code needs {name} of LLVM 22: apt install mlir-22-tools")
 
 
-def find_mpi_library() -> Path:
-    """That of the `mpich` wheel comes first, as its mpiexec does."""
-    prefixes = [Path(sys.prefix), Path(shutil.which("mpiexec") or "/usr/bin/-").parents[1]]
-    folders = [prefix / name for prefix in prefixes for name in ("lib", "lib64")]
-    folders += map(Path, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
-    for library in (folder / "libmpi_abi.so.1" for folder in folders):
-        if library.exists():
-            return library
-    needed = "libmpi_abi.so.1, an MPI with the standard ABI"
-    raise MeshError(f"native code needs {needed}: pip install 'mesh-opt[mpi]'")
+def is_mpi_function(name: str) -> bool:
+    return bool(re.fullmatch(rf"({ADAPTER_PREFIX})?MPI_\w+", name))
+
+
+def find_c_compiler() -> str:
+    if (compiler := shutil.which("cc")) is None:
+        raise MeshError("native code needs a C compiler, cc: apt install gcc")
+    return compiler
 
 
 def runtime_libraries() -> list[Path]:
-    """What compiled code calls, besides the C library."""
+    """What compiled code calls, besides MPI and the C library."""
     folder = find_tool("mlir-runner").resolve().parents[1] / "lib"
-    return [find_mpi_library(), *sorted(folder.glob("libmlir_c_runner_utils.so*"))[:1]]
+    names = "libmlir_c_runner_utils.so*", "libmlir_float16_utils.so*"
+    return [path for name in names for path in sorted(folder.glob(name))[:1]]
 
 
-def run_tool(command: Sequence[str | Path], text: str = "") -> str:
-    done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace")
+def run_tool(command: Sequence[str | Path], text: str = "", **variables: str | Path) -> str:
+    environment = {**os.environ, **variables}
+    done = subprocess.run(
+        command, input=text, capture_output=True, text=True, errors="replace", env=environment
+    )
     if done.returncode == 0:
         return done.stdout
-    cause, position = next(iter(done.stderr.splitlines()), f"status {done.returncode}"), None
+    lines = done.stderr.splitlines() or [f"status {done.returncode}"]
+    cause = next((line for line in lines if "error" in line), lines[0])
+    position = None
     if error := _ERROR.search(done.stderr):
         cause, position = error["cause"], _position(error)
     raise MeshError(f"{Path(command[0]).name} cannot compile this: {cause}", position)
@@ -96,19 +103,53 @@ def refuse_foreign_ops(module: ModuleOp) -> None:
             raise MeshError(f"LLVM cannot compile {name_of(op)}; {advice}", op)
 
 
+def _is_foreign(attribute: object) -> bool:
+    if isinstance(attribute, ArrayAttr):
+        return any(map(_is_foreign, attribute.data))
+    if isinstance(attribute, DictionaryAttr):
+        return any(map(_is_foreign, attribute.data.values()))
+    name = getattr(attribute, "name", "")
+    return isinstance(attribute, UnregisteredAttr) or name.partition(".")[0] in _FOREIGN_ATTRIBUTES
+
+
+def _without_foreign(attributes: Mapping[str, Attribute]) -> dict[str, Attribute]:
+    return {key: value for key, value in attributes.items() if not _is_foreign(value)}
+
+
+def _drop_foreign_attributes(module: ModuleOp) -> None:
+    """They mean nothing to native code, and LLVM's tools refuse a dialect that they lack."""
+    for op in module.walk():
+        # A module's may describe another processor.
+        op.attributes = {} if isinstance(op, ModuleOp) else _without_foreign(op.attributes)
+        for key in ("arg_attrs", "res_attrs"):
+            if isinstance(listed := op.properties.get(key), ArrayAttr):
+                kept = (DictionaryAttr(_without_foreign(each.data)) for each in listed)
+                op.properties[key] = ArrayAttr(kept)
+
+
+def _stub_library(module: ModuleOp, folder: Path) -> Path:
+    """mlir-runner wants a definition of all that is called, although it will call none of it."""
+    declared = (name for name, f in functions_of(module).items() if not f.body.blocks)
+    source = "".join(f"void {name}(void) {{}}\n" for name in filter(is_mpi_function, declared))
+    flags = ["-shared", "-fPIC", "-nostdlib", "-o", folder / "stubs.so", "-xc", "-"]
+    run_tool([find_c_compiler(), *flags], source, TMPDIR=folder)
+    return folder / "stubs.so"
+
+
 def compile_object(module: ModuleOp) -> bytes:
     """For this machine's processor."""
     refuse_foreign_ops(module)
-    # mlir-runner is the one tool of its package that emits objects. It must run something.
     module = module.clone()
+    _drop_foreign_attributes(module)
+    # mlir-runner is the one tool of its package that emits objects. It must run something.
     module.body.block.add_op(no_op := func.FuncOp(_NO_OP, ((), ())))
     no_op.body.block.add_op(func.ReturnOp())
-    pipeline = f"--pass-pipeline=builtin.module({','.join(PIPELINE)})"
-    libraries = ",".join(map(str, runtime_libraries()))
-    with tempfile.TemporaryDirectory(prefix="mesh-opt-") as folder:
-        lowered, output = Path(folder, "program.mlirbc"), Path(folder, "program.o")
+    passes = f"--pass-pipeline=builtin.module({','.join(PIPELINE)})"
+    with scratch_folder("mesh-opt-") as folder:
+        lowered, output = folder / "program.mlirbc", folder / "program.o"
         text = print_module(module, debuginfo=True)
-        run_tool([find_tool("mlir-opt"), pipeline, "--emit-bytecode", "-o", lowered], text)
+        run_tool([find_tool("mlir-opt"), passes, "--emit-bytecode", "-o", lowered], text)
+        libraries = ",".join(map(str, [_stub_library(module, folder), *runtime_libraries()]))
         flags = [f"-e={_NO_OP}", "--entry-point-result=void", f"--shared-libs={libraries}", "--O2"]
         flags += ["--dump-object-file", f"--object-filename={output}"]
         try:

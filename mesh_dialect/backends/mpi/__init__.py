@@ -25,9 +25,11 @@ def run_on_ranks(
     Under mpiexec every rank must call it; rank 0 gets the results, and the others an empty list.
     """
     from mesh_dialect.backends.mpi.cluster import has_joined
+    from mesh_dialect.backends.mpi.installation import require_mpi4py
     from mesh_dialect.backends.mpi.join import join
     from mesh_dialect.backends.mpi.launch import launch
 
+    require_mpi4py()
     return (join if has_joined() else launch)(load_engine(engine), module, entry, mesh, tiles)
 
 

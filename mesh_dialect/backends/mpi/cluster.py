@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mesh_dialect.backends import Engine
+from mesh_dialect.backends.mpi.installation import start_mpi
 
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 
@@ -34,12 +34,12 @@ def wait_asleep(request: Any) -> None:
 
 
 @contextmanager
-def one_voice(engine: Engine) -> Iterator[None]:
+def one_voice() -> Iterator[None]:
     """For work that every rank repeats. If it fails on any, all stop, and one says why."""
     if not has_joined():
         yield
         return
-    world, failure = engine.world(), None
+    world, failure = start_mpi(), None
     try:
         with warnings.catch_warnings():
             if world.rank:

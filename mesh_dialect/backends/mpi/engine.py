@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mesh_dialect.runtime.numbers import Arrays
@@ -13,17 +12,7 @@ if TYPE_CHECKING:
 
 
 def build(*_: object) -> None:
-    if find_spec("mpi4py") is None:
-        from mesh_dialect.diagnostics import MeshError
-
-        raise MeshError("the MPI back end needs mpi4py: pip install 'mesh-opt[mpi]'")
-
-
-def world() -> Any:
-    build()
-    from mpi4py import MPI
-
-    return MPI.COMM_WORLD
+    """The kernels need no building."""
 
 
 def load(program: Program, folder: Path) -> Callable[[Arrays], Arrays]:

@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Job:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         self.program = self.folder / "program.mlir"
         self.log = self.folder / "log"

@@ -1,11 +1,9 @@
 """Runs as one rank of a job that a cluster's mpiexec started."""
 
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,6 +12,8 @@ from xdsl.dialects.builtin import ModuleOp
 from mesh_dialect.backends import Engine
 from mesh_dialect.backends.mpi.buffers import raw, spans
 from mesh_dialect.backends.mpi.cluster import one_voice, wait_asleep
+from mesh_dialect.backends.mpi.installation import start_mpi
+from mesh_dialect.backends.scratch import scratch_folder
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of, shape_of
@@ -28,9 +28,9 @@ _SECONDS_TO_YIELD = 0.5
 def join(
     engine: Engine, module: ModuleOp, entry: str, mesh: Mesh, tiles: Sequence[Arrays]
 ) -> list[Arrays]:
-    world, devices = engine.world(), list(mesh.devices)
+    world, devices = start_mpi(), list(mesh.devices)
     # Each rank builds for itself: the machines may share neither files nor a kind of processor.
-    with one_voice(engine), tempfile.TemporaryDirectory(prefix="mesh-run-") as folder:
+    with one_voice(), scratch_folder("mesh-run-") as folder:
         program = Program(module, entry)
         if world.size <= max(devices):
             raise MeshError(
@@ -40,8 +40,8 @@ def join(
             )
         run = None
         if world.rank in devices:
-            engine.build(module, entry, Path(folder))
-            run = partial(engine.load(program, Path(folder)), tiles[devices.index(world.rank)])
+            engine.build(module, entry, folder)
+            run = partial(engine.load(program, folder), tiles[devices.index(world.rank)])
     try:
         own = run() if run else ()
         wait_asleep(world.Ibarrier())

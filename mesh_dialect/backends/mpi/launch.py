@@ -3,11 +3,8 @@
 import fcntl
 import os
 import re
-import shutil
 import subprocess
 import sys
-import sysconfig
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -16,7 +13,9 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.backends import Engine
+from mesh_dialect.backends.mpi.installation import find_mpiexec
 from mesh_dialect.backends.mpi.job import Job
+from mesh_dialect.backends.scratch import scratch_folder
 from mesh_dialect.diagnostics import MeshError, Position
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.printer import print_module
@@ -26,14 +25,21 @@ from mesh_dialect.runtime.numbers import Arrays
 from mesh_dialect.sharding.mesh import Mesh
 
 _SECONDS_TO_END = 5
-
-
-def find_mpiexec() -> str:
-    """That of the `mpich` wheel comes first, since mpi4py prefers the library beside it."""
-    found = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
-    if found is None:
-        raise MeshError("starting ranks needs mpiexec: pip install 'mesh-opt[mpi]'")
-    return found
+_MOST_LOG_LINES = 25
+# By these, mpiexec finds a batch system's allocation or a list of hosts, and starts ranks there.
+_CLUSTER_VARIABLE = re.compile(
+    r"(SLURM|PBS|LSB|LSF|LOADL|SGE|COBALT|FLUX)_|PE_HOSTFILE"
+    r"|(I_MPI_)?HYDRA_(HOST_FILE|BOOTSTRAP|LAUNCHER|RMK)"
+    r"|(OMPI|PRTE)_MCA_(plm|ras|\w*hostfile|\w*dash_host)"
+)
+_OPEN_MPI_DEATH = re.compile(r"process rank (\d+) with PID .*?(signal \d+)", re.DOTALL)
+# Open MPI 4 and 5 would refuse more ranks than cores, and tie each to one core.
+_OPEN_MPI_SETTINGS = {
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
 
 
 def launch(
@@ -60,24 +66,29 @@ def launch(
 
 @contextmanager
 def _new_job() -> Iterator[Job]:
-    with tempfile.TemporaryDirectory(prefix="mesh-run-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder("mesh-run-") as folder:
         job = Job(folder)
         with open(job.lock, "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield job
 
 
+def _environment(ranks: int) -> dict[str, str]:
+    threads = max(1, (os.cpu_count() or 1) // ranks)
+    own = {name: text for name, text in os.environ.items() if not _CLUSTER_VARIABLE.match(name)}
+    return {"OMP_NUM_THREADS": str(threads), **_OPEN_MPI_SETTINGS, **own}
+
+
 def _run_ranks(mpiexec: str, ranks: int, job: Job) -> int:
     # -P keeps a file in the working directory from standing in for a module.
     worker = [sys.executable, "-P", "-m", f"{__package__}.worker", str(job.folder)]
-    threads = str(max(1, (os.cpu_count() or 1) // ranks))
     with open(job.log, "wb") as log:
         process = subprocess.Popen(
-            [mpiexec, "-n", str(ranks), *worker],
+            [mpiexec, "-host", "localhost", "-n", str(ranks), *worker],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env={"OMP_NUM_THREADS": threads, **os.environ},
+            env=_environment(ranks),
             start_new_session=True,
         )
         try:
@@ -105,7 +116,11 @@ def _failure(module: ModuleOp, job: Job, ranks: int, status: int) -> MeshError:
                 cause = re.search(r"EXIT STRING: (.*)|(EXIT CODE: \d+)", log)
                 detail = f" ({(cause[1] or cause[2]).lower()})" if cause else ""
                 return MeshError(f"MPI rank {rank} died{detail}, so all ranks were stopped")
-    last_words = next((line for line in reversed(log.splitlines()) if line.strip("=- ")), "")
-    return MeshError(
-        f"an MPI rank died or did not start; mpiexec gave status {status}. {last_words}".strip()
-    )
+    if death := _OPEN_MPI_DEATH.search(log):
+        rank, cause = death.groups()
+        return MeshError(f"MPI rank {rank} died ({cause.lower()}), so all ranks were stopped")
+    lines = list(dict.fromkeys(line for line in log.splitlines() if line.strip("=-* ")))
+    if len(lines) > _MOST_LOG_LINES:
+        lines[_MOST_LOG_LINES - 5 : -5] = ["..."]
+    message = f"an MPI rank died or did not start; mpiexec gave status {status}"
+    return MeshError("\n  ".join([message, *lines]))

@@ -46,6 +46,8 @@ def reduction(kind: Reduction, dtype: np.dtype) -> Iterator[tuple[MPI.Op, MPI.Da
     combine = combiner(kind, dtype)
     has_arithmetic = dtype.kind in "iu" or (is_inexact(dtype) and dtype.itemsize >= 4)
     native = (_NATIVE_SIGNED if dtype.kind == "i" else _NATIVE).get(kind)
+    if dtype.itemsize < 4 and native in (MPI.SUM, MPI.PROD):
+        native = None  # Open MPI's vector code saturates, where we wrap around.
     if has_arithmetic and native is not None:
         yield native, MPI.Datatype.fromcode(dtype.char)
         return

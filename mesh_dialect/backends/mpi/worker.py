@@ -5,9 +5,11 @@ import os
 import shutil
 import sys
 import threading
+from typing import Any
 
-from mesh_dialect.backends import Engine, load_engine
+from mesh_dialect.backends import load_engine
 from mesh_dialect.backends.mpi.cluster import wait_asleep
+from mesh_dialect.backends.mpi.installation import start_mpi
 from mesh_dialect.backends.mpi.job import Job
 
 
@@ -20,7 +22,7 @@ def _end_with_launcher(job: Job) -> None:
         os._exit(1)
 
 
-def _run_device(engine: Engine, job: Job, entry: str, device: int) -> bool:
+def _run_device(job: Job, note: dict[str, Any], device: int) -> bool:
     """Whether it succeeded. The imports are here because ranks outside the mesh need none."""
     from mesh_dialect.diagnostics import MeshError, position_of
     from mesh_dialect.dialects.context import make_context
@@ -33,9 +35,10 @@ def _run_device(engine: Engine, job: Job, entry: str, device: int) -> bool:
     try:
         ctx = make_context(allow_unregistered=True)
         module = read_module(job.program.read_text("utf-8"), str(job.program), ctx)
-        program = Program(module, entry)
+        program = Program(module, note["entry"])
         dtypes = [dtype_of(element_of(argument)) for argument in program.arguments]
-        results = engine.load(program, job.folder)(job.read_arrays(f"arguments-{device}", dtypes))
+        run = load_engine(note["engine"]).load(program, job.folder)
+        results = run(job.read_arrays(f"arguments-{device}", dtypes))
         job.write_arrays(f"results-{device}", results)
         return True
     except MeshError as error:
@@ -53,14 +56,13 @@ def main(folder: str) -> None:
     threading.Thread(target=_end_with_launcher, args=(job,), daemon=True).start()
     note = job.read_note("job")
     assert note is not None
-    engine = load_engine(note["engine"])
-    world = engine.world()
+    world = start_mpi()
     job.write_note(f"started-{world.rank}", pid=os.getpid())
     if world.size <= max(note["devices"]):
         message = "mpiexec belongs to another MPI than the library that the ranks load"
         job.write_note(f"error-{world.rank}", message=message)
         world.Abort(1)
-    if world.rank in note["devices"] and not _run_device(engine, job, note["entry"], world.rank):
+    if world.rank in note["devices"] and not _run_device(job, note, world.rank):
         world.Abort(1)
     wait_asleep(world.Ibarrier())
 

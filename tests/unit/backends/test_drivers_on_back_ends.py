@@ -3,7 +3,6 @@
 import os
 import random
 import re
-import subprocess
 
 import ml_dtypes
 import numpy as np
@@ -12,11 +11,11 @@ from drivers import AWKWARD_MOVES, TWO_STAGES, counting, moves, moving, run_on, 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from partitioning import after
+from rank_programs import under_mpiexec
 from staged_programs import random_staged_program
 from support import BIN, ROOT, peer_module, peer_tool
 
 from mesh_dialect import MeshError, PartitionPass, read_module, simulate
-from mesh_dialect.backends.mpi.launch import find_mpiexec
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.ir.symbols import meshes_of
 from mesh_dialect.passes.registry import PASSES
@@ -113,10 +112,7 @@ def test_xla_keeps_every_bit_of_a_narrow_float():
 
 def test_under_mpiexec_rank_0_collects_the_results_of_every_stage():
     peer_module("mpi4py")
-    command = [find_mpiexec(), "-n", "4", BIN / "mesh-run", TWO_STAGES, "--backend=mpi", "--check"]
-    done = subprocess.run(
-        command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL
-    )
+    done = under_mpiexec(4, BIN / "mesh-run", TWO_STAGES, "--backend=mpi", "--check")
     assert done.returncode == 0 and "the simulator gives the same" in done.stdout, done.stderr
 
 

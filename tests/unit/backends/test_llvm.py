@@ -7,10 +7,19 @@ import subprocess
 
 import numpy as np
 import pytest
+from drivers import AWKWARD_MOVES, counting, moving, run_on
 from partitioning import tensor
 from random_programs import generate
-from rank_programs import ELEMENTS, all_programs, assert_agrees, every_collective, with_main
-from support import BIN, ROOT, peer_module, peer_tool, run_tool
+from rank_programs import (
+    ELEMENTS,
+    all_programs,
+    assert_agrees,
+    c_program,
+    every_collective,
+    under_mpiexec,
+    with_main,
+)
+from support import ROOT, peer_module, peer_tool, run_tool
 from torch_exports import annotated_export
 
 from mesh_dialect import read_module
@@ -220,14 +229,7 @@ int main(void) {
 def test_a_long_loop_keeps_no_memory(tmp_path):
     """A buffer or a communicator that is made in each trip and kept would take over 100 bytes."""
     trips = 20_000 if os.environ.get("ALL_NATIVE") else 300
-    flags = ["--convert-mesh-to-mpi", "--emit-object", "-o", tmp_path / "step.o"]
-    assert not run_tool("mesh-opt", *flags, stdin=LOOP).stderr
-    (tmp_path / "main.c").write_text(MEASURE)
-    link = [BIN / "mpicc_abi", "-no-pie", f"-DTRIPS={trips}", "main.c", "step.o"]
-    subprocess.run(link, cwd=tmp_path, check=True)
-    output = subprocess.check_output(
-        [BIN / "mpiexec", "-n", "2", tmp_path / "a.out"], stdin=subprocess.DEVNULL, timeout=600
-    )
+    output = under_mpiexec(2, c_program(tmp_path, LOOP, MEASURE, f"-DTRIPS={trips}")).stdout
     growths = list(map(int, output.split()))
     assert len(growths) == 2 and max(growths) < 8 * trips
     alone = subprocess.run([tmp_path / "a.out"], capture_output=True, text=True, timeout=600)
@@ -283,6 +285,20 @@ func.func @f(%in: tensor<4xf32>) -> (tensor<8xf32>, tensor<4xf32>, tensor<4xf32>
 def test_a_pipeline_may_run_cse_before_bufferization(monkeypatch):
     monkeypatch.setattr(toolchain, "PIPELINE", ("cse", *toolchain.PIPELINE))
     assert_agrees(run_on_llvm, read_module(OVERWRITTEN), ["%a", "%b", "%y"])
+
+
+@pytest.mark.slow
+def test_the_adapter_cuts_counts_that_an_int_cannot_hold(tmp_path, monkeypatch):
+    """It is built as if an int ended at 5."""
+    (adapter := tmp_path / "adapter.c").write_text(
+        f"#define MOST_COUNT 5\n{engine.ADAPTER.read_text()}"
+    )
+    monkeypatch.setattr(engine, "ADAPTER", adapter)
+    assert_agrees(run_on_llvm, *every_collective(["i32"]))
+    inputs = [counting(case[-1], np.int32) for case in AWKWARD_MOVES[:3]]
+    moved = run_on("llvm", moving(AWKWARD_MOVES[:3], "i32"), inputs)
+    for result, given in zip(moved, inputs, strict=True):
+        np.testing.assert_array_equal(result, given)
 
 
 def test_a_missing_tool_says_what_to_install(tmp_path, monkeypatch, capsys):

@@ -2,18 +2,19 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 
 import numpy as np
 import pytest
-from rank_programs import PROGRAMS, all_programs, assert_agrees, every_collective
+from drivers import TWO_STAGES
+from rank_programs import PROGRAMS, all_programs, assert_agrees, every_collective, under_mpiexec
 from support import BIN, peer_module, peer_tool, run_tool
 
-from mesh_dialect.backends.mpi import run_on_mpi
+from mesh_dialect.backends.mpi import launch, run_on_mpi
 from mesh_dialect.backends.mpi.job import Job
-from mesh_dialect.backends.mpi.launch import find_mpiexec
 from mesh_dialect.tools.mesh_run import main
 
 peer_module("mpi4py")
@@ -32,16 +33,7 @@ def test_every_collective_kind_and_type_gives_the_simulators_values():
 
 
 def test_large_buffers_go_in_several_rounds():
-    command = [find_mpiexec(), "-n", "4", sys.executable, __file__]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run(
-        command,
-        capture_output=True,
-        text=True,
-        timeout=240,
-        stdin=subprocess.DEVNULL,
-        env=environment,
-    )
+    result = under_mpiexec(4, sys.executable, __file__)
     assert (result.returncode, result.stdout) == (0, "all agree\n"), result.stderr
 
 
@@ -63,21 +55,18 @@ def test_programs_give_the_simulators_values(mesh, tmp_path, capsys):
         np.testing.assert_allclose(actual[key], simulated[key], 1e-5, 1e-6)
 
 
-def under_mpiexec(ranks, *arguments):
-    command = [find_mpiexec(), "-n", str(ranks), BIN / "mesh-run", *arguments]
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=120, stdin=subprocess.DEVNULL
-    )
+def joined(ranks, *arguments, **options):
+    return under_mpiexec(ranks, BIN / "mesh-run", *arguments, **options)
 
 
 def test_it_joins_a_running_mpiexec_in_which_rank_0_is_idle(backend, tmp_path):
     file, output = tmp_path / "uneven.mlir", tmp_path / "out.npz"
     sub_mesh = "(shape = 2) {device_ids = array<i64: 2, 1>}"
     file.write_text((PROGRAMS / "uneven.mlir").read_text().replace("(shape = 4)", sub_mesh))
-    result = under_mpiexec(3, file, backend, "--check", "--output", output)
+    result = joined(3, file, backend, "--check", "--output", output)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("check passed") == 1 and np.load(output).files
-    result = under_mpiexec(2, file, backend)
+    result = joined(2, file, backend)
     assert result.returncode == 1
     assert (
         result.stderr.count("error:")
@@ -102,7 +91,7 @@ def troubled(tmp_path, trouble):
 
 
 @pytest.mark.parametrize(
-    "start", [lambda a: run_tool("mesh-run", *a, timeout=120), lambda a: under_mpiexec(2, *a)]
+    "start", [lambda a: run_tool("mesh-run", *a, timeout=120), lambda a: joined(2, *a)]
 )
 def test_a_failing_rank_ends_all_with_one_message(start, backend, tmp_path):
     result = start([backend, *troubled(tmp_path, 'cf.assert %first, "only the first"')])
@@ -139,6 +128,7 @@ def is_running(pid):
         ("rank", signal.SIGKILL, "mpi"),
         ("launcher", signal.SIGINT, "mpi"),
         ("launcher", signal.SIGKILL, "mpi"),
+        ("launcher", signal.SIGTERM, "mpi"),
         ("rank", signal.SIGKILL, "llvm"),
         ("launcher", signal.SIGKILL, "llvm"),
     ],
@@ -168,6 +158,89 @@ def test_a_death_leaves_no_process_and_no_file(victim, number, backend, tmp_path
         assert errors.startswith("error: MPI rank 1 died") and errors.count("\n") == 1
     eventually(lambda: not any(map(is_running, ranks)) and not list(jobs.glob("mesh-run-*")))
     assert not (tmp_path / "out.npz").exists()
+
+
+NARROW = """mesh.mesh @m(shape = 2)
+func.func @f(%x: tensor<256xi8>, %y: tensor<256xui16>) -> (tensor<256xi8>, tensor<256xui16>, tensor<256xi8>) {
+  %a = mesh.all_reduce %x on @m mesh_axes = [0] : tensor<256xi8> -> tensor<256xi8>
+  %b = mesh.all_reduce %y on @m mesh_axes = [0] : tensor<256xui16> -> tensor<256xui16>
+  %c = mesh.all_reduce %x on @m mesh_axes = [0] reduction = <product> : tensor<256xi8> -> tensor<256xi8>
+  return %a, %b, %c : tensor<256xi8>, tensor<256xui16>, tensor<256xi8>
+}"""
+
+
+@pytest.mark.slow
+def test_under_open_mpis_mpiexec_narrow_sums_wrap_around(backend, tmp_path):
+    """Also where MPICH is installed beside Python."""
+    (file := tmp_path / "narrow.mlir").write_text(NARROW)
+    np.savez(tmp_path / "in.npz", arg0=np.full((2, 256), 100), arg1=np.full((2, 256), 40000))
+    files = "--inputs", tmp_path / "in.npz", "--output", tmp_path / "out.npz"
+    result = joined(2, file, backend, "--per-device", *files, mpiexec=peer_tool("mpiexec.openmpi"))
+    assert result.returncode == 0, result.stderr
+    results = np.load(tmp_path / "out.npz").values()
+    assert [np.unique(each).tolist() for each in results] == [[-56], [14464], [16]]
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.slow
+def test_the_ranks_of_a_job_share_no_temporary_folder(tmp_path):
+    peer_tool("mlir-runner-22")
+    host = script(tmp_path / "host", f'export TMPDIR=$(mktemp -d -p {tmp_path}); exec "$@"')
+    command = BIN / "mesh-run", TWO_STAGES, "--backend=llvm", "--check"
+    result = under_mpiexec(4, host, *command)
+    assert result.returncode == 0 and "the simulator gives the same" in result.stdout, result.stderr
+    assert [list(folder.glob("mesh-*")) for folder in tmp_path.glob("tmp.*")] == [[]] * 4
+
+
+def test_inside_a_slurm_allocation_the_ranks_start_here(tmp_path, monkeypatch):
+    script(tmp_path / "srun", f"touch {tmp_path}/called; kill -9 $PPID")
+    nodes = f"localhost,{socket.gethostname()}"
+    allocation = {"JOBID": "1", "JOB_ID": "1", "NODELIST": nodes, "NNODES": "2"}
+    for name, value in (allocation | {"TASKS_PER_NODE": "1(x2)"}).items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    monkeypatch.setenv("HYDRA_BOOTSTRAP", "slurm")
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    assert main(["--backend=mpi", *map(str, troubled(tmp_path, ""))]) == 0
+    assert not (tmp_path / "called").exists()
+
+
+def test_a_failed_launch_says_all_that_mpiexec_said(tmp_path, monkeypatch, capsys):
+    said = "-----\nThere are not enough slots\nfor this\nlaunch.\n-----"
+    mpiexec = script(tmp_path / "mpiexec", f'echo "{said}"; exit 3')
+    monkeypatch.setattr(launch, "find_mpiexec", lambda: str(mpiexec))
+    assert main(["--backend=mpi", *map(str, troubled(tmp_path, ""))]) == 1
+    assert "status 3 There are not enough slots for this launch." in " ".join(
+        capsys.readouterr().err.split()
+    )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["mesh-run", "--backend=llvm"],
+        ["mesh-opt", "--mesh-partition", "--convert-mesh-to-mpi", "--emit-object"],
+    ],
+    ids=["mesh-run", "mesh-opt"],
+)
+def test_sigterm_during_compilation_leaves_no_folder(command, tmp_path):
+    real = peer_tool("mlir-opt-22")
+    stall = f'case "$1" in --pass*) touch {tmp_path}/compiling; exec sleep 100;; esac'
+    script(tmp_path / "mlir-opt-22", f'{stall}; exec {real} "$@"')
+    (scratch := tmp_path / "scratch").mkdir()
+    variables = {"TMPDIR": str(scratch), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    arguments = [BIN / command[0], *command[1:], PROGRAMS / "mlp.mlir"]
+    with subprocess.Popen(arguments, env=os.environ | variables) as tool:
+        try:
+            eventually((tmp_path / "compiling").exists)
+            assert any(scratch.iterdir())
+        finally:
+            tool.terminate()
+    assert tool.returncode == -signal.SIGTERM and not any(scratch.iterdir())
 
 
 if __name__ == "__main__":
