@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import random
+import sys
 import types
 
 import numpy as np
@@ -132,6 +133,28 @@ def test_a_cache_is_left_empty(forward):
     assert_close(results[0], model(x))
     assert_close(results[1], model(2 * x))
     assert_close(ours(x), model(x))
+
+
+LIBRARY = """
+import functools, torch
+TABLES, CALLS = {}, [0]
+steps = functools.lru_cache(torch.arange)
+
+class Layer(torch.nn.Module):
+    def forward(self, x):
+        CALLS[0] += 1
+        return x * steps(4) + TABLES.setdefault(4, torch.ones(4))
+"""
+
+
+def test_no_fake_stays_in_the_caches_of_an_installed_library(monkeypatch):
+    library = types.ModuleType("layers")
+    library.__file__ = "site-packages/layers.py"
+    monkeypatch.setitem(sys.modules, "layers", library)
+    exec(LIBRARY, vars(library))
+    model = library.Layer()
+    result = partitioned(model)(x)
+    assert_close(model(x), result)
 
 
 def test_nothing_changes_when_the_model_raises():

@@ -8,9 +8,11 @@ import gc
 import pickle
 import random
 import sys
-from collections import OrderedDict, UserDict, UserList, deque
+from argparse import Namespace
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from types import (
     BuiltinMethodType,
     CellType,
@@ -30,6 +32,7 @@ from mesh_dialect.frontends.torch.peers import dispatch, fakes, torch
 ABSENT = object()
 RANDOM_STATE = "the random generator"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+_RECORDS = (SimpleNamespace, Namespace, UserDict, UserList, ChainMap, torch.nn.Module)
 _CACHED_FUNCTION: Any = type(functools.cache(len))
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -176,6 +179,8 @@ class Snapshot:
         self.objects: dict[int, Any] = {}
         """By their `id`."""
         self._saved: list[tuple[_Holder, _Contents]] = []
+        self._of_libraries: list[tuple[_Holder, _Contents]] = []
+        """Their own bookkeeping may change, but no fake tensor may stay in their caches."""
         self._pending = deque(roots)
         while self._pending:
             name, value = self._pending.popleft()
@@ -241,7 +246,20 @@ class Snapshot:
         module = sys.modules.get(kind.__module__)
         if module is None or _is_users(vars(module)):
             self._save(_attributes(kind.__name__, kind, read))
-            self._follow("", enumerate(kind.__bases__))
+        elif issubclass(kind, torch.nn.Module) and not kind.__module__.startswith("torch."):
+            self._watch(_attributes("", kind, read))
+            self._watch(_table("", vars(module)))
+        self._follow("", enumerate(kind.__bases__))
+
+    def _watch(self, holder: _Holder) -> None:
+        """The class or the globals of a library's layer, and the caches that stand in them."""
+        contents = holder.read()
+        self._of_libraries.append((holder, contents))
+        for key, value in contents.items():
+            if isinstance(value, _CACHED_FUNCTION):
+                self._pending.append(("", value))
+            elif type(value) is dict and not key.startswith("__"):
+                self._of_libraries.append((_table("", value), dict(value)))
 
     def _visit_items(self, name: str, value: Any) -> None:
         if isinstance(value, dict):
@@ -257,7 +275,7 @@ class Snapshot:
 
     def _visit_attributes(self, name: str, value: Any) -> None:
         kind = type(value)
-        is_record = kind in (SimpleNamespace, UserDict, UserList) or kind.__name__ == "Namespace"
+        is_record = isinstance(value, _RECORDS) or is_dataclass(value)
         # Loggers, files and the like change in ways that are no state of the model.
         if isinstance(value, fakes.FakeTensor) or (_is_standard(kind) and not is_record):
             return
@@ -289,17 +307,20 @@ class Snapshot:
         for holder, saved in self._saved:
             if any(self._changes_in(holder, saved)):
                 holder.write(saved)
+        for holder, saved in self._of_libraries:
+            if any(self.new_fakes_in(change.new) for change in self._changes_in(holder, saved)):
+                holder.write(saved)
         # An `lru_cache` shows its entries only to the collector, and can only be emptied.
         for function in self.objects.values():
-            if isinstance(function, _CACHED_FUNCTION):
-                entries = self.new_tensors_in(gc.get_referents(function))
-                if any(map(fakes.is_fake, entries)):
-                    function.cache_clear()
+            is_cached = isinstance(function, _CACHED_FUNCTION)
+            if is_cached and self.new_fakes_in(gc.get_referents(function)):
+                function.cache_clear()
 
-    def new_tensors_in(self, value: Any) -> list[Any]:
+    def new_fakes_in(self, value: Any) -> list[Any]:
         """Those that `value` reaches and that this snapshot has not seen."""
         reached = Snapshot([("", value)]).objects
-        return [v for key, v in reached.items() if torch.is_tensor(v) and key not in self.objects]
+        new = (each for key, each in reached.items() if key not in self.objects)
+        return [each for each in new if isinstance(each, fakes.FakeTensor)]
 
 
 def default_generators() -> list[_Named]:

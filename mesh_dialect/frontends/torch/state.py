@@ -72,7 +72,7 @@ def check_state(call: Call, changed: Sequence[str]) -> None:
     def body(before: Snapshot, guard: Guard, *runs: Callable[[], Any]) -> Any:
         first = tensors_in(runs[0](), before)
         stored.extend(before.changes())
-        kept = [before.new_tensors_in(change.new) for change in stored]
+        kept = [before.new_fakes_in(change.new) for change in stored]
         guard.protect([tensor for tensors in kept for tensor in tensors])
         between = call.snapshot()
         second = tensors_in(runs[1](), before)

@@ -169,7 +169,7 @@ def tensors_in(result: Any, before: Snapshot) -> list[Any]:
     """The leaves of a pytree, and the new tensors inside other objects, such as a cache."""
     tensors = []
     for leaf in pytree.tree_leaves(result):
-        tensors += [leaf] if torch.is_tensor(leaf) else before.new_tensors_in(leaf)
+        tensors += [leaf] if torch.is_tensor(leaf) else before.new_fakes_in(leaf)
     return tensors
 
 
@@ -189,7 +189,7 @@ class Trace:
         replaced = dict(zip(map(id, self.outputs), values, strict=True))
         memo = self.before.objects | replaced
         result = pytree.tree_map(lambda leaf: copy.deepcopy(leaf, memo), self.result)
-        if any(map(fakes.is_fake, self.before.new_tensors_in(result))):
+        if self.before.new_fakes_in(result):
             raise MeshError("the model returns tensors inside an object that cannot be copied")
         return result
 
