@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -14,7 +15,8 @@ def _type_of(value: Any) -> Any:
 
 def _is_array(value: Any) -> bool:
     """Not a reference or a token, which can neither be moved nor be described by a shape."""
-    return hasattr(_type_of(value), "shape") and not isinstance(value, jax.Ref)
+    aval = _type_of(value)
+    return hasattr(aval, "shape") and not isinstance(aval, jax.ref.AbstractRef)
 
 
 def _describe(value: Any) -> str:
@@ -44,6 +46,13 @@ def _stand_in(value: Any, sharding: Any) -> Any:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
+def _example(value: Any) -> Any:
+    if not _is_array(value):
+        return SimpleNamespace(aval=_type_of(value))
+    sharding = _committed_sharding(value)
+    return _stand_in(value, value.format if sharding and _layout_of(value) else sharding)
+
+
 def is_same_sharding(first: Any, second: Any, rank: int) -> bool:
     """Up to spelling. The mesh counts, since it is part of an array's type."""
     is_same_mesh = getattr(first, "mesh", None) == getattr(second, "mesh", None)
@@ -51,9 +60,9 @@ def is_same_sharding(first: Any, second: Any, rank: int) -> bool:
 
 
 def _moved(value: Any, wanted: Any) -> Any:
-    """JAX itself places an array that is not committed. One that is never read has no format."""
+    """JAX itself places an array that is not committed."""
     own = _committed_sharding(value)
-    if own is None or wanted.sharding is None or not _is_array(value):
+    if own is None or wanted is None or not _is_array(value):
         return value
     if value.aval.sharding.spec.unreduced:
         return value
@@ -100,10 +109,7 @@ class Arguments:
 
     def as_examples(self) -> "Arguments":
         """Without the data, which we must not keep alive."""
-        pairs = zip(self.leaves, self.shardings, strict=True)
-        return self.with_shardings(
-            leaf.format if own is not None and _layout_of(leaf) else own for leaf, own in pairs
-        )
+        return replace(self, leaves=[*map(_example, self.leaves)])
 
     def placed_like(self, examples: "Arguments") -> "Arguments":
         """Only to be traced. A reference stays where it is."""

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax._src.core import trace_state_clean
+from jax._src.mesh import get_concrete_mesh
 from jax.extend.backend import register_backend_cache
 from xdsl.dialects.builtin import ModuleOp
 
@@ -72,7 +73,7 @@ class JittedFunction:
             return self._examples
         if self._devices is None:
             return None
-        key = "examples", arguments.kind, jax.sharding.get_abstract_mesh()
+        key = "examples", arguments.kind, get_concrete_mesh()
         return self._cache.get(key, arguments.as_examples)
 
     def _program_for(self, arguments: Arguments) -> tuple[Program | StagedProgram, Any]:

@@ -4,6 +4,8 @@ from copy import copy
 from functools import cached_property
 from typing import Any
 
+from jax.experimental.layout import Format
+
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.reader import read_module
@@ -82,8 +84,15 @@ class Program:
 
     @cached_property
     def formats(self) -> list[Any]:
-        """Of each array among the arguments."""
-        return self.lowered.in_tree.flatten_up_to(self.compiled.input_formats)
+        """Of each array among the arguments, or None if it is never read.
+
+        JAX's own `input_formats` fails on a function that closes over a reference.
+        """
+        executable = self.compiled._executable
+        kept = map(Format, executable._xla_in_layouts, executable._in_shardings)
+        by_number = dict(zip(sorted(self.facts["kept_var_idx"]), kept, strict=False))
+        first = len(self.lowered._lowering.const_args)
+        return [by_number.get(first + n) for n in range(len(self.jaxpr.in_avals))]
 
     @cached_property
     def _repeatable_call(self) -> Any:

@@ -3,20 +3,31 @@
 JAX cannot lower such a function, so it is lowered without shardings, and we run its executables.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 from jax._src import core
 from jax._src.interpreters import pxla
 from jax.core import ShapedArray
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters.mlir import LoweringParameters
-from xdsl.dialects.builtin import ArrayAttr, BoolAttr, DictionaryAttr, ModuleOp, NameLoc, StringAttr
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    BoolAttr,
+    DictionaryAttr,
+    IntegerAttr,
+    ModuleOp,
+    NameLoc,
+    StringAttr,
+    i32,
+)
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 
 from mesh_dialect.analysis.calls import find_function
-from mesh_dialect.analysis.donation import DONOR, donated
+from mesh_dialect.analysis.donation import ALIASED, DONOR, donated
 from mesh_dialect.analysis.schedule import unroll
 from mesh_dialect.backends.xla.driver import DriverExecutable, Shards
 from mesh_dialect.backends.xla.executable import Executable, local_devices
@@ -93,6 +104,32 @@ def _lowered_without_shardings(jaxpr: Any, donations: Sequence[bool]) -> ModuleO
     return module
 
 
+def _tie_updates(main: FuncOp) -> None:
+    """Ties each donated argument to the result that updates it, which then stays on its stage.
+
+    That is the nearest one by ops that keep its type. The others pair up in order, as in JAX.
+    """
+    entries = [dict(entry.data) for entry in main.arg_attrs or ()]
+    tied = {number: j for number, j in donated(main).items() if ALIASED in entries[number]}
+    nearest: dict[SSAValue, tuple[int, int]] = {
+        argument: (0, number)
+        for number, argument in enumerate(main.args)
+        if DONOR in entries[number] and number not in tied
+    }
+    for op in main.body.block.ops:
+        sources = [nearest[v] for v in op.operands if v in nearest and (v.type,) == op.result_types]
+        if sources:
+            distance, number = min(sources)
+            nearest[op.results[0]] = distance + 1, number
+    results = enumerate(terminator_of(main.body).operands)
+    taken = set(tied.values())
+    for (_, number), j in sorted((nearest[value], j) for j, value in results if value in nearest):
+        if ALIASED not in entries[number] and j not in taken:
+            entries[number][ALIASED] = IntegerAttr(j, i32)
+            taken.add(j)
+    main.arg_attrs = ArrayAttr(map(DictionaryAttr, entries))
+
+
 def _undecided(main: FuncOp, avals: Sequence[Any]) -> dict[int, SpecLimits]:
     """For the arguments and results that no annotation places."""
     users = ([use.operation for use in argument.uses] for argument in main.args)
@@ -105,6 +142,15 @@ def _in_default_layout(array: Any) -> Any:
     """Our executables take no other."""
     is_default = pxla.is_default_layout(array.format.layout, array.sharding, array.aval)
     return array if is_default else jax.numpy.copy(array)
+
+
+def _joiner(aval: Any, sharding: Any) -> Callable[[Shards], Any]:
+    """Makes a result from its tiles as `jax.jit` does, so a key is a key and a weak type weak."""
+    if aval.dtype == jax.dtypes.float0:  # The gradient of an integer has no data.
+        return lambda _: np.zeros(aval.shape, aval.dtype)
+    placed = core.update_aval_with_sharding(aval, sharding)
+    join = pxla.global_aval_to_result_handler(placed, sharding, True)
+    return lambda shards: join([shards[device.id] for device in sharding._device_assignment])
 
 
 class StagedProgram:
@@ -129,6 +175,7 @@ class StagedProgram:
             if isinstance(sharding, jax.sharding.Sharding):
                 self._state(module, number, sharding)
         main = find_function(module, "main")
+        _tie_updates(main)
         # As in `jax.jit`, a donated array lives on unless a result can take its place.
         self._consumed = [number for number in donated(main) if is_donated[number]]
         ids = {device for mesh in meshes_of(module).values() for device in mesh.devices}
@@ -143,10 +190,7 @@ class StagedProgram:
         self._shardings = shardings[: len(stated)]
         self._result_shardings = shardings[len(stated) :]
         self._place = pxla.InputsHandler(self._shardings, [None] * len(stated))
-        self._joiners = [
-            pxla.global_aval_to_result_handler(core.update_aval_with_sharding(aval, own), own, True)
-            for aval, own in zip(jaxpr.out_avals, self._result_shardings, strict=True)
-        ]
+        self._joiners = [*map(_joiner, jaxpr.out_avals, self._result_shardings)]
         self._home = find_mesh(main, interface.meshes[0])
         self._executable: DriverExecutable | Executable = (
             DriverExecutable(module, unroll(main), devices, self._consumed)
@@ -198,12 +242,7 @@ class StagedProgram:
             tiles = self._run([{s.device.id: s.data for s in a.addressable_shards} for a in usable])
         for number in self._consumed:
             arrays[number].delete()
-        results = (
-            join([shards[device.id] for device in sharding._device_assignment])
-            for join, sharding, shards in zip(
-                self._joiners, self._result_shardings, tiles, strict=True
-            )
-        )
+        results = (join(shards) for join, shards in zip(self._joiners, tiles, strict=True))
         return self._out_tree.unflatten(results)
 
     @property
