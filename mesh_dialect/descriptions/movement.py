@@ -111,6 +111,8 @@ class Gather(Description):
     """Of a slice. None takes a whole dimension of unknown size."""
     clamps: bool
     """A start moves until the slice fits. Otherwise, a slice that sticks out is an error."""
+    is_sorted: bool = False
+    """A promise about the indices, which lets a compiler do less."""
 
 
 @dataclass(frozen=True)
@@ -123,3 +125,6 @@ class Scatter(Description):
     """Takes the old elements and then the updates. None overwrites."""
     drops: bool
     """An update that sticks out is skipped. Otherwise it is an error."""
+    is_sorted: bool = False
+    is_unique: bool = False
+    """Two promises about the indices, which spare a compiler a sort and atomic updates."""

@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import (
     ArrayAttr,
     DenseArrayBase,
     DenseIntOrFPElementsAttr,
+    DictionaryAttr,
     IntAttr,
     IntegerAttr,
     UnregisteredOp,
@@ -20,6 +21,8 @@ from mesh_dialect.ir.shard_op import unannotated
 if TYPE_CHECKING:
     import numpy as np
 
+FRONTEND_ATTRIBUTES = "mhlo.frontend_attributes"
+"""What a framework tells XLA about an op, such as where to run it and with which others."""
 # A splat that stands for more integers than this is data, and not a list of sizes.
 _LONGEST_LIST = 2**24
 _CONSTANT_OPS = {"arith.constant", "stablehlo.constant", "tosa.const", "tosa.const_shape"}
@@ -110,3 +113,11 @@ def keyword_of(attr: Attribute | None, default: str = "") -> str:
         return default
     data = getattr(attr, "data", None)
     return re.findall(r"\w+", str(attr if data is None else data))[-1]
+
+
+def pass_on_frontend_attributes(source: Operation, target: Operation) -> None:
+    """To an op that does part of the work of `source`. Its own entries win."""
+    if isinstance(given := source.attributes.get(FRONTEND_ATTRIBUTES), DictionaryAttr):
+        own = target.attributes.get(FRONTEND_ATTRIBUTES)
+        entries = own.data if isinstance(own, DictionaryAttr) else {}
+        target.attributes[FRONTEND_ATTRIBUTES] = DictionaryAttr({**given.data, **entries})

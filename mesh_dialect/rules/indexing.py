@@ -145,8 +145,13 @@ def gather(op: Operation, description: Gather, constants: Constants) -> Rule | N
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         build, tile = local.build, shape_of(local.operands[0])
         sizes = tuple(a and b and min(a, b) for a, b in zip(description.sizes, tile, strict=True))
-        if not (first_rows := access.first_rows(local)):
-            return local.encoded(replace(description, sizes=sizes))
+        first_rows = access.first_rows(local)
+        # Padding is in no order. Clamping keeps the order of numbers, but not that of tuples.
+        clamps_tuples = first_rows and len(description.numbers.start_index_map) > 1
+        keeps_order = not (clamps_tuples or local.padded_rows(1, reduced_only=False))
+        own = replace(description, sizes=sizes, is_sorted=description.is_sorted and keeps_order)
+        if not first_rows:
+            return local.encoded(own)
         indices, neutral = build.signless(local.operands[1]), build.neutral(kind, element)
 
         def local_row(index: Index, d: int) -> Index:
@@ -163,7 +168,7 @@ def gather(op: Operation, description: Gather, constants: Constants) -> Rule | N
             return build.select(build.all_of(held), value, neutral)
 
         local.operands[1] = access.moved(local, indices, nearest_row, element_of(indices))
-        (rows,) = local.encoded(replace(description, sizes=sizes))
+        (rows,) = local.encoded(own)
         maps = dict(enumerate(map(access.index_map, first_rows), 1))
         return [build.map([rows, *[indices] * len(maps)], keep_own, own_maps=maps)]
 
@@ -215,7 +220,10 @@ def scatter(op: Operation, description: Scatter, constants: Constants) -> Rule |
             zero = build.scalar(0, element_of(local.operands[i]))
             local.operands[i] = build.pad(local.operands[i], d, rows, rows, zero)
             local.result_types[i] = with_shape(local.result_types[i], shape_of(local.operands[i]))
-        results = local.encoded(description) if any(local.shares) else local.clone()
+        # A shift keeps both promises. Padding does not, nor does the -1 of a dropped window.
+        is_shifted = not (margins or local.padded_rows(tables, reduced_only=False))
+        own = description if is_shifted else replace(description, is_sorted=False, is_unique=False)
+        results = local.encoded(own) if any(local.shares) else local.clone()
         return [build.slice(result, tile) for result in results]
 
     return Rule(

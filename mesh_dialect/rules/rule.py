@@ -146,6 +146,8 @@ class Rule:
     """Operands that only give a shape."""
     heavy: bool = False
     """The op costs far more than moving its data, so it is never repeated to save bytes."""
+    is_random: bool = False
+    """Replicas of the op would disagree, so the hook runs even if nothing is split."""
     static_hook: bool = False
     """The hook needs to know the local sizes, so no `?` mesh axis may split the op."""
     static: frozenset[int] = frozenset()

@@ -9,12 +9,14 @@ from xdsl.dialects.builtin import DictionaryAttr, IntegerAttr, StringAttr, i64
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.descriptions.base import plain
-from mesh_dialect.dialects.properties import data_of, integer
+from mesh_dialect.dialects.properties import FRONTEND_ATTRIBUTES, data_of, integer
+from mesh_dialect.ir.manual import free_mesh, manual_axes
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, tensor_type
 from mesh_dialect.rules.custom_calls import declared_rule
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import rule_of
 from mesh_dialect.rules.rule import Rule
+from mesh_dialect.sharding.mesh import Axis
 
 
 def _splitting(op: Operation, split: Container[int]) -> Rule:
@@ -64,6 +66,19 @@ def random_bits(op: Operation) -> Rule:
     return _splitting(op, ())
 
 
+@rule_of("stablehlo.rng")
+def random_numbers(op: Operation) -> Rule:
+    """It has no key, so each device draws other numbers. All take those of the first."""
+
+    def localize(local: LocalOp) -> Sequence[SSAValue]:
+        (drawn,) = local.clone()
+        shape = free_mesh(local.build.mesh, manual_axes(op)).shape
+        axes = tuple(Axis(number) for number, size in enumerate(shape) if size != 1)
+        return [local.build.broadcast(drawn, axes, 0) if axes else drawn]
+
+    return replace(_splitting(op, ()), is_random=True, localize=localize)
+
+
 @rule_of("stablehlo.iota")
 def iota(op: Operation) -> Rule:
     """Each device counts from where its tile starts."""
@@ -98,7 +113,7 @@ def _batch_dimensions(op: Operation) -> list[int]:
     target = data_of(op, "call_target_name")
     if op.operands and (target in CUSTOM_CALLS or target in _OWN_DIMENSIONS):
         return list(range(len(shape_of(op.operands[0])) - _OWN_DIMENSIONS.get(target, 0)))
-    count = _entry(op, "mhlo.frontend_attributes", "num_batch_dims")
+    count = _entry(op, FRONTEND_ATTRIBUTES, "num_batch_dims")
     if isinstance(count, StringAttr) and re.fullmatch(r"[0-9]{1,2}", count.data):
         return list(range(int(count.data)))
     reduced = _entry(op, "mhlo.backend_config", "reduction_dim")

@@ -259,7 +259,7 @@ class DeviceWriter:
         local = LocalOp(
             op, instance.rule, choice.shares, operands, captured, [*types], build, portable
         )
-        if not choice.axes:
+        if not (choice.axes or instance.rule.is_random):
             if instance.absorbed:
                 values = dict(captured) | dict(zip(inputs, tiles, strict=True))
                 for inner in reversed(ops[1:]):

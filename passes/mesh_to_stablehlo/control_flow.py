@@ -10,7 +10,12 @@ from mesh_dialect.diagnostics import warn
 from mesh_dialect.dialects.properties import data_of, ints
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.passes.mesh_to_stablehlo.builder import known
-from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values, lowers
+from mesh_dialect.passes.mesh_to_stablehlo.converter import (
+    Converter,
+    Values,
+    attributes_for_xla,
+    lowers,
+)
 
 
 def _refuse_in_scalar_body(b: Converter) -> None:
@@ -101,7 +106,9 @@ def _assert(b: Converter, op: Operation, condition: SSAValue) -> Values:
 @lowers("func.call", "stablehlo.composite")
 def _call(b: Converter, op: Operation, *operands: SSAValue) -> Values:
     _refuse_in_scalar_body(b)
-    return b.add(b.make_call(op, operands))
+    call = b.make_call(op, operands)
+    call.attributes.update(attributes_for_xla(op))
+    return b.add(call)
 
 
 @lowers("mesh.shard", "sdy.sharding_constraint", "sdy.reshard", "sdy.propagation_barrier")

@@ -6,10 +6,15 @@ from typing import Any, TypeVar
 
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.dialects.properties import constant_of, name_of
+from mesh_dialect.dialects.properties import (
+    FRONTEND_ATTRIBUTES,
+    constant_of,
+    name_of,
+    pass_on_frontend_attributes,
+)
 from mesh_dialect.dialects.stablehlo.ops import OPS, make_op
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.passes.mesh_to_stablehlo.builder import Builder, Sizes, hlo_element, sizes, static
@@ -31,6 +36,15 @@ def lowers(*names: str) -> Callable[[_F], _F]:
         return lowering
 
     return register
+
+
+def attributes_for_xla(op: Operation) -> dict[str, Attribute]:
+    """XLA's serializer has no unit attribute."""
+    return {
+        key: value
+        for key, value in op.attributes.items()
+        if not key.startswith(("mesh.", "sdy.")) and not isinstance(value, UnitAttr)
+    }
 
 
 class Converter(Builder):
@@ -106,7 +120,12 @@ class Converter(Builder):
             raise ValueError("there is no lowering for it")
         if name.startswith(("arith.", "affine.")) and (folded := self._fold(op, operands)):
             return folded
+        previous = self.block.last_op
         results = _LOWERINGS[name](self, op, *operands)
+        written = self.block.last_op
+        while FRONTEND_ATTRIBUTES in op.attributes and written and written is not previous:
+            pass_on_frontend_attributes(op, written)
+            written = written.prev_op
         return [results] if isinstance(results, SSAValue) else results
 
     def _fold(self, op: Operation, operands: Values) -> Values:
@@ -133,10 +152,5 @@ class Converter(Builder):
         ]
         copy = make_op(op.name, operands, op.result_types, regions)
         copy.properties.update(op.properties)
-        # XLA's serializer has no unit attribute.
-        copy.attributes.update(
-            (key, value)
-            for key, value in op.attributes.items()
-            if not key.startswith(("mesh.", "sdy.")) and not isinstance(value, UnitAttr)
-        )
+        copy.attributes.update(attributes_for_xla(op))
         return self.add(copy)

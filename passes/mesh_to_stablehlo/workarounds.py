@@ -65,6 +65,7 @@ def _move_as_bits(b: Builder, op: Operation) -> SSAValue:
     operands = [b.bitcast(v, bits) if element_of(v) == element else v for v in op.operands]
     moved = make_op(op.name, operands, [tensor_type(sizes(op.results[0]), bits)])
     moved.properties.update(op.properties)
+    moved.attributes.update(op.attributes)
     op.erase()
     return b.bitcast(Builder.add(b, moved)[0], element)
 

@@ -33,10 +33,20 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh_op, symbol_names
 from mesh_dialect.ir.types import is_tensor, shape_of
-from mesh_dialect.passes.sdy_to_mesh.collectives import list_groups
+from mesh_dialect.passes.sdy_to_mesh.collectives import (
+    PER_DEVICE_OPS,
+    list_groups,
+    resolve_on_one_device,
+)
 from mesh_dialect.passes.sdy_to_mesh.keys import HLO_KEY, SDY_KEY
 from mesh_dialect.passes.sdy_to_mesh.manual import REGION, flatten_regions
-from mesh_dialect.passes.sdy_to_mesh.meshes import Layout, Meshes, mesh_for_strings, mesh_of
+from mesh_dialect.passes.sdy_to_mesh.meshes import (
+    Layout,
+    Meshes,
+    fits_into,
+    mesh_for_strings,
+    mesh_of,
+)
 from mesh_dialect.passes.sdy_to_mesh.one_device import run_on_one_device
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.op_sharding import OpSharding, ShardingType
@@ -152,6 +162,7 @@ def _take_annotations(op: Operation) -> Iterator[_Annotation]:
 
 def _substitute(op: Operation, new: Operation) -> Operation:
     new.location = op.location
+    new.attributes.update(op.attributes)
     Rewriter.replace_op(op, new)
     return new
 
@@ -185,13 +196,20 @@ def _only_device(op: Operation, declared: dict[str, SdyMesh]) -> int | None:
 
 
 def _main_mesh(
-    module: ModuleOp, declared: dict[str, SdyMesh], written: list[Written]
+    module: ModuleOp,
+    declared: dict[str, SdyMesh],
+    written: list[Written],
+    on_regions: list[TensorSharding],
 ) -> Mesh | None:
+    written = [*written, *on_regions]
     inline = [w.mesh for w in written if isinstance(w, TensorSharding)]
     grids = [m for m in (*declared.values(), *inline) if isinstance(m, SdyMesh) and m.axes]
     if grids:
+        named = (declared.get(w.mesh) if isinstance(w.mesh, str) else w.mesh for w in on_regions)
+        manual = [*filter(None, map(mesh_of, filter(None, dict.fromkeys(named))))]
         meshes = filter(None, map(mesh_of, dict.fromkeys(grids)))
-        return max(meshes, key=lambda mesh: (mesh.size, mesh.rank))
+        # Other shardings can be resharded to, but a manual region must lie on the main mesh.
+        return max(meshes, key=lambda m: (m.size, all(fits_into(m, own) for own in manual), m.rank))
     mesh = mesh_for_strings(w for w in written if isinstance(w, OpSharding))
     count = module.attributes.get("mhlo.num_partitions")
     if mesh is None and isinstance(count, IntegerAttr) and count.value.data > 1:
@@ -275,7 +293,7 @@ def sdy_to_mesh(module: ModuleOp) -> None:
     declared: dict[str, SdyMesh] = {}
     declarations: list[Operation] = []
     annotations: list[_Annotation] = []
-    on_regions: list[Written] = []
+    on_regions: list[TensorSharding] = []
     alone: dict[Operation, int] = {}
     for top in list(module.ops):
         if top.name == "sdy.mesh":
@@ -297,7 +315,7 @@ def sdy_to_mesh(module: ModuleOp) -> None:
                 on_regions += data_of(op, "in_shardings") + data_of(op, "out_shardings")
 
     with errors_at(module):
-        main = _main_mesh(module, declared, [a.written for a in annotations] + on_regions)
+        main = _main_mesh(module, declared, [a.written for a in annotations], on_regions)
     meshes = Meshes(declared, main, symbol_names(module))
     layouts: dict[tuple[Written, int], Layout | None] = {}
     anchors: dict[Any, InsertPoint] = {}
@@ -322,3 +340,7 @@ def sdy_to_mesh(module: ModuleOp) -> None:
         with errors_at(call):
             run_on_one_device(call, device, find_mesh_op(call, next(iter(meshes.used))))
     flatten_regions(module, meshes)
+    if main and main.size == 1 and integer(module, "mhlo.num_replicas", 0) == 1:
+        for op in [op for op in module.walk() if op.name in PER_DEVICE_OPS]:
+            with errors_at(op):
+                resolve_on_one_device(op)

@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.dialects.dense import from_array, to_array
-from mesh_dialect.dialects.properties import integer
+from mesh_dialect.dialects.properties import integer, pass_on_frontend_attributes
 from mesh_dialect.dialects.stablehlo.attributes import GroupAxesAttr
 from mesh_dialect.dialects.stablehlo.ops import COLLECTIVES
 from mesh_dialect.dialects.stablehlo.sdy_attributes import SdyMesh
@@ -23,10 +23,12 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.queries import ProcessLinearIndexOp
 from mesh_dialect.ir.symbols import declare_view
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
-from mesh_dialect.passes.mesh_to_stablehlo.builder import Builder
+from mesh_dialect.passes.mesh_to_stablehlo.builder import Builder, static
 from mesh_dialect.passes.sdy_to_mesh.meshes import mesh_of
+from mesh_dialect.rules.local.scalars import neutral_element
 from mesh_dialect.rules.reductions import body_kinds
 from mesh_dialect.sharding.mesh import Axis, Mesh, positions_in
+from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import REPLICATED
 
 PER_DEVICE_OPS = {op.name for op in COLLECTIVES}
@@ -77,11 +79,15 @@ class PerDeviceBuilder(Builder):
         return self.lookup(self.array(np.array(table), element), [position])
 
     def _rows(self, key: str) -> list[list[int]]:
-        """A table of device ids, as positions in the mesh."""
-        position_of, rows = positions_in(self.mesh), to_array(self.op.properties[key])
-        if "channel_handle" not in self.op.properties or not set(rows.flat) <= position_of.keys():
+        """A table of device ids, as positions in the mesh. Short groups are padded with -1."""
+        position_of = positions_in(self.mesh)
+        rows = to_array(self.op.properties[key]).tolist()
+        if key == "replica_groups":
+            rows = [[device for device in row if device != -1] for row in rows]
+        are_known = all(row and set(row) <= position_of.keys() for row in rows)
+        if "channel_handle" not in self.op.properties or not are_known:
             raise ValueError(f"{self.op.name} must have a channel, and name devices of the mesh")
-        return [[position_of[device] for device in row] for row in rows.tolist()]
+        return [[position_of[device] for device in row] for row in rows]
 
     def _axes_within(self, rows: Sequence[Sequence[int]]) -> list[int]:
         """Those along which the devices of a row differ."""
@@ -96,9 +102,40 @@ class PerDeviceBuilder(Builder):
 
     def _send(self, kind: type[CollectiveOp], value: SSAValue, *args: Any, **fields: Any) -> Any:
         (result,) = self.add(op := kind.get(value, *args, **fields))
-        place, whole = place_of(self.op), Placement(self.mesh_name, REPLICATED)
+        pass_on_frontend_attributes(self.op, op)
+        place = place_of(self.op)
+        whole = Placement(self.mesh_name, REPLICATED)
         reason = f"the manual region has this collective at {place}"
         op.location = Cause(place, shape_of(value), whole, whole, reason).location()
+        return result
+
+    def _reduction(self) -> Reduction:
+        op = self.op
+        kinds = body_kinds(op.regions[0].block)
+        if len(kinds) != 1 or [*map(element_of, op.operands)] != [*map(element_of, op.results)]:
+            raise ValueError(f"the body of {op.name} must be one op, such as add or maximum")
+        return kinds[0]
+
+    def _reduce_in_turns(
+        self, value: SSAValue, groups: Sequence[Sequence[int]], axes: Sequence[int]
+    ) -> SSAValue:
+        """Our groups are of one size, so unequal ones take turns, while the others add nothing."""
+        along = [*map(Axis, axes)]
+        kind = self._reduction()
+        # Groups that have the same places along `axes` share a turn.
+        turns: dict[frozenset[int], set[int]] = {}
+        for group in groups:
+            if len(group) > 1:
+                places = frozenset(self.mesh.index_along(along, position) for position in group)
+                turns.setdefault(places, set()).update(group)
+        nothing = self.constant(neutral_element(kind, element_of(value)), element_of(value))
+        where = self.mesh_name, axes, shape_of(value)
+        result = value
+        for members in turns.values():
+            takes_part = self.per_device([p in members for p in range(self.mesh.size)], i1)
+            term = self.select(takes_part, value, nothing)
+            total = self._send(collectives.AllReduceOp, term, *where, reduction=kind)
+            result = self.select(takes_part, total, result)
         return result
 
     def grouped(self, kind: type[CollectiveOp], keys: dict[str, str]) -> list[SSAValue]:
@@ -108,6 +145,10 @@ class PerDeviceBuilder(Builder):
         if sorted(members) != list(range(mesh.size)):
             raise ValueError(f"the groups of {op.name} must hold each device of the mesh once")
         axes = self._axes_within(groups)
+        if len(set(map(len, groups))) > 1:
+            if kind is not collectives.AllReduceOp:
+                raise ValueError(f"the groups of {op.name} must be of one size")
+            return [self._reduce_in_turns(value, groups, axes) for value in op.operands]
         # The minor axis is the first to change within a group.
         first = groups[0]
         axes.sort(key=lambda n: [mesh.index_along([Axis(n)], p) for p in first])
@@ -118,10 +159,7 @@ class PerDeviceBuilder(Builder):
         if "root" in kind.FIELDS:
             fields["root"] = [0] * len(axes)
         if op.regions:
-            kinds = body_kinds(op.regions[0].block)
-            if len(kinds) != 1 or [*map(element_of, op.operands)] != [*map(element_of, op.results)]:
-                raise ValueError(f"the body of {op.name} must be one op, such as add or maximum")
-            fields["reduction"] = kinds[0]
+            fields["reduction"] = self._reduction()
         return [
             self._send(kind, value, name, axes, shape_of(result), **fields)
             for value, result in zip(op.operands, op.results, strict=True)
@@ -167,5 +205,21 @@ def import_per_device_op(op: Operation, declaration: MeshOp) -> None:
         results = [b.constant(0, element_of(op.results[0]))]
     for new in b.block.ops:
         add_manual_axes(new, manual_axes(op))
+    Rewriter.inline_block(b.block, InsertPoint.before(op))
+    Rewriter.replace_op(op, [], results)
+
+
+def resolve_on_one_device(op: Operation) -> None:
+    """For one device JAX writes no region around a collective, which has nobody to talk to."""
+    b = Builder()
+    b.location = op.location
+    pairs = op.properties.get("source_target_pairs")
+    if not op.operands or (pairs is not None and not to_array(pairs).size):
+        (result,) = op.results  # The device's id, or what nobody sends.
+        results: Sequence[SSAValue] = [b.constant(0, element_of(result), static(shape_of(result)))]
+    elif op.operand_types == op.result_types:
+        results = op.operands
+    else:
+        raise ValueError(f"on one device, {op.name} must give the types of its operands")
     Rewriter.inline_block(b.block, InsertPoint.before(op))
     Rewriter.replace_op(op, [], results)

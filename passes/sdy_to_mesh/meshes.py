@@ -55,6 +55,16 @@ def _axis(mesh: Mesh, reference: AxisRef) -> Axis:
     return mesh.part(number, before, size)
 
 
+def fits_into(main: Mesh, other: Mesh) -> bool:
+    """Whether each axis of `other` is made of parts of the axes of `main`."""
+    every_axis = Sharding([number] for number in range(other.rank))
+    try:
+        get_op_sharding(other, every_axis, other.rank).to_sharding(main)
+    except ValueError:
+        return False
+    return True
+
+
 def _common_grid(tiled: list[OpSharding], devices: Iterable[int]) -> Mesh:
     """A mesh over `devices`, in order, on which all of `tiled` take whole axes if they can."""
     devices = list(devices)

@@ -1,9 +1,11 @@
 """`partition_jit` where a user had `jax.jit`."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
+from functools import partial
 from importlib import import_module
 
 import numpy as np
@@ -14,6 +16,8 @@ from support import ROOT
 
 from mesh_dialect import MeshError, partition_jit
 from mesh_dialect.analysis.summary import summarize
+from mesh_dialect.dialects.properties import integer
+from mesh_dialect.ir.types import shape_of
 
 jnp, P = jax.numpy, jax.P
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("x",))
@@ -147,6 +151,115 @@ def test_custom_partitioning_gets_our_shardings():
     function = partition_jit(lambda x: running(x * 2) + 1, in_shardings=ROWS)
     assert_same_values([function(X)], [np.cumsum(X * 2, 1) + 1])
     assert asked == [P("x")] and not collectives_in(function.module)
+
+
+def test_each_custom_partitioning_gets_shardings_of_its_own():
+    from jax.experimental.custom_partitioning import custom_partitioning
+
+    def local_op(function, **rule):
+        def partition(mesh, operands, _):
+            return mesh, function, operands[0].sharding, (operands[0].sharding,)
+
+        op = custom_partitioning(function)
+        op.def_partition(partition, sharding_rule="i j -> i j", **rule)
+        return op
+
+    down = local_op(lambda x: jnp.cumsum(x, 0), need_replication_factors=("i",))
+    across = local_op(lambda x: jnp.cumsum(x, 1), need_replication_factors=("j",))
+    function = partition_jit(
+        lambda a, b: (down(a), jax.jit(across)(b)), in_shardings=(COLUMNS, ROWS)
+    )
+    assert_same_values(function(X, X), [np.cumsum(X, 0), np.cumsum(X, 1)])
+    assert not collectives_in(function.module)
+
+
+def test_random_numbers_without_a_key_agree_wherever_the_program_has_one_value():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("x", "y"))
+
+    def noisy(x):
+        return x + jax.lax.rng_uniform(0.0, 1.0, ())
+
+    zeros = jax.device_put(np.zeros((2, 2), "f"), jax.NamedSharding(mesh, P("x", "y")))
+    assert len(np.unique(partition_jit(noisy)(zeros))) == 1
+    by_row = jax.shard_map(noisy, mesh=mesh, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
+    rows = np.asarray(partition_jit(by_row)(zeros))
+    assert np.array_equal(rows[:, 0], rows[:, 1])
+
+
+def test_calls_and_collectives_keep_their_frontend_attributes():
+    from jax.experimental.scheduling_groups import scheduling_group
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    @partial(jax.shard_map, mesh=MESH, in_specs=P("x"), out_specs=P())
+    def total(x):
+        with set_xla_metadata(stream="2"):
+            return jax.lax.psum(x, "x")
+
+    flipped = scheduling_group("g")(lambda x: x[::-1])  # Without it, the call would be inlined.
+    function = partition_jit(lambda x: (flipped(x)[1:], total(x)), in_shardings=ROWS)
+    assert_same_values(function(X), [X[::-1][1:], X.reshape(4, 2, 16).sum(0)])
+    assert re.search(r'call @.*scheduling_group = "g"', function.stablehlo)
+    assert re.search(r'\}\) \{mhlo.frontend_attributes = \{stream = "2"', function.stablehlo)
+
+
+@pytest.mark.parametrize("count, spec, holds", [(8, P("x"), 1), (8, P(), 1), (7, P("x"), 0)])
+def test_promises_about_indices_are_kept_unless_there_is_padding(count, spec, holds):
+    hints = {"indices_are_sorted": True, "unique_indices": True, "mode": "promise_in_bounds"}
+    table = jax.NamedSharding(MESH, P() if spec else P("x"))
+
+    def function(table, indices):
+        indices = jax.lax.with_sharding_constraint(indices, jax.NamedSharding(MESH, spec))
+        rows = table.at[indices].get(**hints)
+        return rows, table.at[indices].add(rows, **hints)
+
+    arguments = X.T, np.arange(count, dtype=np.int32) * 2
+    ours = partition_jit(function, in_shardings=(table, None))
+    assert_same_values(ours(*arguments), jax.jit(function)(*arguments))
+    gather = next(op for op in ours.module.walk() if op.name == "stablehlo.gather")
+    scatter = next(op for op in ours.module.walk() if op.name == "stablehlo.scatter")
+    assert integer(gather, "indices_are_sorted") == holds
+    is_padded = shape_of(scatter.operands[1])[0] not in (count, count / 4)
+    assert integer(scatter, "indices_are_sorted") == integer(scatter, "unique_indices") != is_padded
+
+
+def mapped(body, shape, spec, ids=None):
+    devices = np.array(jax.devices())[ids or slice(np.prod(shape))].reshape(shape)
+    mesh = jax.sharding.Mesh(devices, ("a", "b")[: len(shape)])
+    return jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False), mesh
+
+
+def test_collectives_on_a_mesh_of_one_device():
+    def body(x):
+        moved = [jax.lax.ppermute(x, "a", pairs) for pairs in ([], [(0, 0)])]
+        whole = jax.lax.all_gather(x, "a"), jax.lax.all_to_all(x, "a", 1, 0, tiled=True)
+        sums = jax.lax.psum(x, "a"), jax.lax.psum_scatter(x, "a", tiled=True)
+        return [*moved, *whole, *sums, x + jax.lax.axis_index("a")]
+
+    function, mesh = mapped(body, (1,), P("a"), [5])
+    x = jax.device_put(X, jax.NamedSharding(mesh, P("a")))
+    assert_same_values(partition_jit(function)(x), jax.jit(function)(x))
+
+
+@pytest.mark.parametrize(
+    "shape, axis, groups",
+    [((8,), "a", [[0, 5, 2], [3, 4, 1, 6], [7]]), ((2, 4), "b", [[0], [1, 2, 3]])],
+)
+def test_reductions_over_groups_of_unequal_sizes(shape, axis, groups):
+    def body(x):
+        pairs = (jax.lax.psum, x), (jax.lax.pmax, -abs(x)), (jax.lax.pmin, (x * 9).astype("u1"))
+        return [reduce(value, axis, axis_index_groups=groups) for reduce, value in pairs]
+
+    function, _ = mapped(body, shape, P(("a", "b")[: len(shape)]))
+    assert_same_values(partition_jit(function)(abs(X)), jax.jit(function)(abs(X)))
+
+
+def test_a_shard_map_on_a_mesh_that_does_not_fit_that_of_the_arguments():
+    function, _ = mapped(
+        lambda x: jax.lax.psum(x, "a") * jax.lax.axis_index("b"), (3, 2), P("a", "b")
+    )
+    wide = jax.sharding.Mesh(np.array(jax.devices()[:6]).reshape(2, 3), ("c", "d"))
+    x = jax.device_put(X[:6, :6], jax.NamedSharding(wide, P("c", "d")))
+    assert_same_values([partition_jit(function)(x)], [jax.jit(function)(X[:6, :6])])
 
 
 def ring_attention(q, k, v):

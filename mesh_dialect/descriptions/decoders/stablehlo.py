@@ -36,8 +36,6 @@ from mesh_dialect.ir.types import shape_of
 from mesh_dialect.sharding.mesh import Shape
 from mesh_dialect.sharding.tiles import ceil_div
 
-_FALSE = BoolAttr.from_bool(False)
-
 
 @decodes("stablehlo.dot_general", "stablehlo.dot")
 def dot(op: Operation) -> Contraction:
@@ -206,16 +204,25 @@ def reshape(op: Operation) -> Reshape:
 @decodes("stablehlo.gather")
 def gather(op: Operation) -> Gather:
     def encode(local: Gather, shape: Shape) -> Encoding:
-        return Encoding({"slice_sizes": local.sizes, "indices_are_sorted": _FALSE})
+        is_sorted = BoolAttr.from_bool(local.is_sorted)
+        return Encoding({"slice_sizes": local.sizes, "indices_are_sorted": is_sorted})
 
     numbers = data_of(op, "dimension_numbers")
-    return Gather(numbers, ints(op, "slice_sizes"), clamps=True, encode=encode)
+    is_sorted = bool(integer(op, "indices_are_sorted", 0))
+    return Gather(numbers, ints(op, "slice_sizes"), clamps=True, is_sorted=is_sorted, encode=encode)
 
 
 @decodes("stablehlo.scatter")
 def scatter(op: Operation) -> Scatter:
     def encode(local: Scatter, shape: Shape) -> Encoding:
-        return Encoding({"indices_are_sorted": _FALSE, "unique_indices": _FALSE})
+        hints = {"indices_are_sorted": local.is_sorted, "unique_indices": local.is_unique}
+        return Encoding({name: BoolAttr.from_bool(holds) for name, holds in hints.items()})
 
-    numbers = data_of(op, "scatter_dimension_numbers").as_gather()
-    return Scatter(numbers, op.regions[0].block, drops=True, encode=encode)
+    return Scatter(
+        data_of(op, "scatter_dimension_numbers").as_gather(),
+        op.regions[0].block,
+        drops=True,
+        is_sorted=bool(integer(op, "indices_are_sorted", 0)),
+        is_unique=bool(integer(op, "unique_indices", 0)),
+        encode=encode,
+    )

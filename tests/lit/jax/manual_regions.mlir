@@ -2,6 +2,7 @@
 // RUN: mesh-opt %s --mesh-partition | filecheck %s
 // RUN: mesh-opt %s --convert-sdy-to-mesh | mesh-run - --check --entry free_axes_are_solved
 // RUN: mesh-run %s --check --entry partial_sums_may_leave
+// RUN: mesh-run %s --check --entry unequal_groups_take_turns
 sdy.mesh @m = <["x"=4, "y"=2]>
 
 // IMPORT-LABEL: @free_axes_are_solved
@@ -48,4 +49,21 @@ func.func @partial_sums_may_leave(%a: tensor<16xf32>) -> (tensor<4xf32> {sdy.sha
     sdy.return %t : tensor<4xf32>
   } : (tensor<16xf32>) -> tensor<4xf32>
   return %0 : tensor<4xf32>
+}
+
+// The group of one device sends nothing.
+// CHECK-LABEL: @unequal_groups_take_turns
+// CHECK:       mesh.all_reduce {{.*}} : tensor<1xf32> -> tensor<1xf32>
+// CHECK:       mesh.all_reduce {{.*}} : tensor<1xf32> -> tensor<1xf32>
+// CHECK-NOT:   mesh.all_reduce
+func.func @unequal_groups_take_turns(%a: tensor<8xf32>) -> tensor<8xf32> {
+  %0 = sdy.manual_computation(%a) in_shardings=[<@m, [{"x", "y"}]>] out_shardings=[<@m, [{"x", "y"}]>] manual_axes={"x", "y"} (%t: tensor<1xf32>) {
+    %1 = "stablehlo.all_reduce"(%t) <{channel_handle = #stablehlo.channel_handle<handle = 1, type = 1>, replica_groups = dense<[[0, 1, 2, -1], [3, 4, 5, 6], [7, -1, -1, -1]]> : tensor<3x4xi64>, use_global_device_ids}> ({
+    ^bb0(%p: tensor<f32>, %q: tensor<f32>):
+      %s = stablehlo.add %p, %q : tensor<f32>
+      stablehlo.return %s : tensor<f32>
+    }) : (tensor<1xf32>) -> tensor<1xf32>
+    sdy.return %1 : tensor<1xf32>
+  } : (tensor<8xf32>) -> tensor<8xf32>
+  return %0 : tensor<8xf32>
 }
