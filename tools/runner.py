@@ -20,9 +20,9 @@ from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.dialects.verifier import verify_module
 from mesh_dialect.ir.types import element_of, tensor_type
 from mesh_dialect.passes.annotate import AnnotatePass
-from mesh_dialect.passes.functions import erase_unreached
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.support.importing import runnable
+from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.progress import Progress
 from mesh_dialect.runtime.check import Reference, check_without_original
 from mesh_dialect.runtime.inputs import prepared_inputs

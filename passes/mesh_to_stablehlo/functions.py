@@ -19,9 +19,9 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, Region
-from xdsl.traits import Pure
 
 from mesh_dialect.analysis.calls import entry_functions, find_function, reachable_ops
+from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import DEFAULT_VALUE, GlobalTensor, read_interface
 from mesh_dialect.ir.mesh_op import MeshOp
@@ -64,15 +64,6 @@ def _argument_types(
     return tuple(types)
 
 
-def _remove_unused(block: Block) -> None:
-    for op in reversed(list(block.ops)[:-1]):
-        if op.has_trait(Pure) and not any(result.uses for result in op.results):
-            block.erase_op(op)
-        else:
-            for region in op.regions:
-                _remove_unused(region.block)
-
-
 class _Exporter:
     def __init__(self, module: ModuleOp, platform: str | None = None) -> None:
         self._platform = platform
@@ -109,13 +100,13 @@ class _Exporter:
         results = b.lower_block(source.body.block, b.block.args)
         b.add(ReturnOp(*results))
         self._open.pop()
-        _remove_unused(b.block)
         chosen = name or (unused_name(own, self._taken) if own in self._named else own)
         self._named.add(chosen)
         self._taken.add(chosen)
         signature = types, [result.type for result in results]
         function = FuncOp(chosen, signature, Region(b.block), "public" if name else "private")
         function.location = source.location
+        erase_dead_ops(function)
         self.exported[key] = self._by_name[chosen] = function
         return function
 

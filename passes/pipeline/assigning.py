@@ -10,13 +10,13 @@ from mesh_dialect.analysis.calls import is_private, reachable_ops
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.symbols import meshes_of, modules_in, symbol_names
 from mesh_dialect.ir.tasks import STAGES
-from mesh_dialect.passes.functions import erase_unreached
 from mesh_dialect.passes.pipeline.anchors import mesh_named_by
 from mesh_dialect.passes.pipeline.placement import place_ops
 from mesh_dialect.passes.pipeline.stages import Stages
 from mesh_dialect.passes.pipeline.tasks import write_tasks
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.passes.support.importing import import_annotations
+from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.solver.annotations import check_placement, check_producer_claims
 from mesh_dialect.solver.functions import CallGraph
 

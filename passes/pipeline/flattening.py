@@ -15,16 +15,9 @@ from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.pipeline.anchors import BARRIER, Anchors, inputs_of
 from mesh_dialect.passes.pipeline.branches import split_branch
-from mesh_dialect.passes.pipeline.loops import carries_of, count_from_zero, end_of, keeps_types
+from mesh_dialect.passes.pipeline.loops import carries_of, count_from_zero, keeps_types
+from mesh_dialect.passes.support.inlining import inline_call
 from mesh_dialect.solver.functions import CallGraph
-
-
-def inline_call(call: Operation, body: Block) -> None:
-    """Uses `body` up."""
-    end = end_of(body)
-    Rewriter.inline_block(body, InsertPoint.before(call), call.operands)
-    Rewriter.replace_op(call, [], end.operands)
-    Rewriter.erase_op(end)
 
 
 def _route_through_annotation(value: SSAValue, block: Block) -> None:
@@ -70,7 +63,7 @@ class Flattener:
             ):
                 op = op.next_op
             else:
-                inline_call(op, callee.body.clone().block)
+                inline_call(op)
                 op = previous.next_op if previous else block.first_op
 
     def _visit_block(self, block: Block) -> None:

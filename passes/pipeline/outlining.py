@@ -13,8 +13,8 @@ from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import symbol_names, unused_name
 from mesh_dialect.ir.tasks import mark_task
-from mesh_dialect.passes.pipeline.flattening import inline_call
 from mesh_dialect.passes.pipeline.loops import builder_at, end_of
+from mesh_dialect.passes.support.inlining import inline_call
 
 
 def private_function(name: str, body: Block, location: LocationAttr) -> FuncOp:

@@ -22,7 +22,6 @@ from mesh_dialect.ir.shardings import ENTRY
 from mesh_dialect.ir.symbols import modules_in, symbol_names, unused_name
 from mesh_dialect.ir.tasks import STAGES
 from mesh_dialect.ir.types import tensor_type
-from mesh_dialect.passes.functions import erase_unreached
 from mesh_dialect.passes.pipeline.alike import AlikeStages
 from mesh_dialect.passes.pipeline.assignment import Assignment
 from mesh_dialect.passes.pipeline.ends import Ends
@@ -35,6 +34,7 @@ from mesh_dialect.passes.pipeline.projection import (
     step_of,
 )
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
+from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.sharding.sharding import REPLICATED
 from mesh_dialect.solver.search import Solution
 

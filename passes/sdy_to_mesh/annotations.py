@@ -1,7 +1,7 @@
 """Finds the annotations of a module, and replaces each by a `mesh.shard`."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from mesh_dialect.descriptions.arithmetic import Contraction
 from mesh_dialect.descriptions.control import is_control_flow
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.diagnostics import errors_at, warn
+from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.dialects.stablehlo.sdy import COLLECTIVES, constraint
@@ -48,6 +49,7 @@ from mesh_dialect.passes.sdy_to_mesh.meshes import (
     mesh_of,
 )
 from mesh_dialect.passes.sdy_to_mesh.one_device import run_on_one_device
+from mesh_dialect.passes.support.inlining import inline_call
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.op_sharding import OpSharding, ShardingType
 
@@ -169,20 +171,14 @@ def _substitute(op: Operation, new: Operation) -> Operation:
 
 def _inline(named: Operation) -> None:
     """The shardings at its ends become constraints."""
-    body, here = named.regions[0].block, InsertPoint.before(named)
-
-    def constrained(values: Sequence[SSAValue], side: str) -> Sequence[SSAValue]:
-        ops = list(map(constraint, values, data_of(named, side) or ()))
-        for op in ops:
+    body = named.regions[0].block
+    for user, side in ((named, "in_shardings"), (terminator_of(named.regions[0]), "out_shardings")):
+        for number, sharding in enumerate(data_of(named, side) or ()):
+            op = constraint(user.operands[number], sharding)
             op.location = named.location
-        Rewriter.insert_op(ops, here)
-        return [op.results[0] for op in ops] or values
-
-    end = body.last_op
-    assert end is not None
-    Rewriter.inline_block(body, here, constrained(named.operands, "in_shardings"))
-    _replace(named, constrained(end.operands, "out_shardings"))
-    Rewriter.erase_op(end)
+            Rewriter.insert_op(op, InsertPoint.before(user))
+            user.operands[number] = op.results[0]
+    inline_call(named, body)
 
 
 def _only_device(op: Operation, declared: dict[str, SdyMesh]) -> int | None:

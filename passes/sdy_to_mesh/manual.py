@@ -18,9 +18,9 @@ from mesh_dialect.ir.manual import MANUAL, BoundaryOp, ToGlobalOp, ToLocalOp, ad
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh_op, symbol_names, unused_name
 from mesh_dialect.ir.types import is_tensor, shape_of
-from mesh_dialect.passes.functions import erase_unreached
 from mesh_dialect.passes.sdy_to_mesh.collectives import PER_DEVICE_OPS, import_per_device_op
 from mesh_dialect.passes.sdy_to_mesh.meshes import Layout, Meshes
+from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.sharding.sharding import REPLICATED, Sharding
 
 REGION = "sdy.manual_computation"

@@ -1,24 +1,51 @@
-"""Inlining the small functions in which JAX wraps a pad, a flip or a roll.
-
-A chain of movements is found within one block, so a call would cut it in two.
-"""
+"""Replacing a call by the ops of its callee."""
 
 from collections.abc import Collection
 from functools import cache
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, Operation, SSAValue
-from xdsl.rewriter import Rewriter
+from xdsl.ir import Block, Operation
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import callee_of, calls_in, is_private
+from mesh_dialect.analysis.dead_code import erase_unused
 from mesh_dialect.descriptions.arithmetic import Window
 from mesh_dialect.descriptions.movement import Movement, Scatter
 from mesh_dialect.descriptions.registry import describe
-from mesh_dialect.ir.symbols import symbols_used_by
+from mesh_dialect.dialects.properties import FRONTEND_ATTRIBUTES, pass_on_frontend_attributes
+from mesh_dialect.ir.tasks import STAGE, TASK
 from mesh_dialect.ir.types import shape_of
+from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.rules.registry import is_repeatable
 
 _MOST_OPS = 40
+
+
+def may_inline(call: Operation) -> bool:
+    """Whether the call means no more than its callee's ops. Recursion is the caller's concern."""
+    callee = callee_of(call)
+    if callee is None or len(callee.body.blocks) != 1 or TASK in callee.attributes:
+        return False
+    if STAGE in call.attributes or FRONTEND_ATTRIBUTES in call.attributes:
+        return False
+    return all(op.get_attr_or_prop("no_inline") is None for op in (call, callee))
+
+
+def inline_call(call: Operation, body: Block | None = None) -> list[Operation]:
+    """Returns the ops that take its place: those of `body`, or else copies of the callee's."""
+    if body is None:
+        callee = callee_of(call)
+        assert callee is not None
+        body = callee.body.clone().block
+    *ops, end = body.ops
+    for op in ops:
+        pass_on_frontend_attributes(call, op)
+    Rewriter.inline_block(body, InsertPoint.before(call), call.operands)
+    results = list(end.operands)
+    Rewriter.erase_op(end)
+    Rewriter.replace_op(call, [], results)
+    return ops
 
 
 def _size_if_moving(function: FuncOp, callers: tuple[FuncOp, ...] = ()) -> int | None:
@@ -41,14 +68,15 @@ def _size_if_moving(function: FuncOp, callers: tuple[FuncOp, ...] = ()) -> int |
 
 
 def inline_movements(functions: Collection[FuncOp]) -> bool:
-    """Inlines the calls that stand next to a movement or a window. Returns whether any did."""
-    size_of, inlined = cache(_size_if_moving), set[FuncOp]()
+    """Inlines the small functions in which JAX wraps a pad, a flip or a roll. Says if any.
+
+    A chain of movements is found within one block, so a call beside one would cut it in two.
+    """
+    size_of = cache(_size_if_moving)
+    inlined: set[FuncOp] = set()
 
     def is_wrapper(op: Operation | Block) -> bool:
-        callee = callee_of(op) if isinstance(op, Operation) else None
-        if callee is None or "no_inline" in op.attributes:  # pyright: ignore[reportAttributeAccessIssue]
-            return False
-        return size_of(callee) is not None
+        return isinstance(op, Operation) and may_inline(op) and size_of(callee_of(op)) is not None
 
     def moves(op: Operation | Block, *kinds: type) -> bool:
         return is_wrapper(op) or (isinstance(op, Operation) and isinstance(describe(op), kinds))
@@ -58,33 +86,15 @@ def inline_movements(functions: Collection[FuncOp]) -> bool:
         call = pending.pop()
         users = (use.operation for result in call.results for use in result.uses)
         follows = any(moves(value.owner, Movement) for value in call.operands)
-        if (follows or any(moves(user, Movement, Window, Scatter) for user in users)) and (
-            callee := callee_of(call)
-        ):
-            values: dict[SSAValue, SSAValue] = dict(zip(callee.args, call.operands, strict=True))
-            *ops, end = callee.body.block.ops
-            copies = [op.clone(values) for op in ops]
-            Rewriter.replace_op(call, copies, [values[value] for value in end.operands])
-            for op in reversed(copies):  # An unused slice would keep its operand out of a chain.
-                if not any(result.first_use for result in op.results):
-                    Rewriter.erase_op(op)
+        callee = callee_of(call)
+        if callee and (follows or any(moves(user, Movement, Window, Scatter) for user in users)):
+            copies = inline_call(call)
+            # An unused slice would keep its operand out of a chain.
+            erase_unused(copies, copies.__contains__)
             pending += (op for op in copies if op.parent and is_wrapper(op))
             inlined.add(callee)
-    for module in {callee.parent_op() for callee in inlined}:
-        _erase_uncalled(module, inlined)
+    private = set(filter(is_private, inlined))
+    for module in {callee.parent_op() for callee in private}:
+        assert isinstance(module, ModuleOp)
+        erase_unreached(module, private.__contains__)
     return bool(inlined)
-
-
-def _erase_uncalled(module: Operation | None, functions: set[FuncOp]) -> None:
-    block = module.regions[0].block if module else Block()
-    while True:
-        used = {name for op in block.ops for name in symbols_used_by(op, set())}
-        unused = [
-            f
-            for f in functions
-            if f.parent is block and is_private(f) and f.sym_name.data not in used
-        ]
-        if not unused:
-            return
-        for function in unused:
-            block.erase_op(function)

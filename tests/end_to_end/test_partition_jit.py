@@ -199,11 +199,11 @@ def test_calls_and_collectives_keep_their_frontend_attributes():
     function = partition_jit(lambda x: (flipped(x)[1:], total(x)), in_shardings=ROWS)
     assert_same_values(function(X), [X[::-1][1:], X.reshape(4, 2, 16).sum(0)])
     assert re.search(r'call @.*scheduling_group = "g"', function.stablehlo)
-    assert re.search(r'\}\) \{mhlo.frontend_attributes = \{stream = "2"', function.stablehlo)
+    assert re.search(r'stablehlo.all_.*stream = "2"', function.stablehlo)
 
 
-@pytest.mark.parametrize("count, spec, holds", [(8, P("x"), 1), (8, P(), 1), (7, P("x"), 0)])
-def test_promises_about_indices_are_kept_unless_there_is_padding(count, spec, holds):
+@pytest.mark.parametrize("count, spec", [(8, P("x")), (8, P()), (7, P("x"))])
+def test_promises_about_indices_are_kept_unless_there_is_padding(count, spec):
     hints = {"indices_are_sorted": True, "unique_indices": True, "mode": "promise_in_bounds"}
     table = jax.NamedSharding(MESH, P() if spec else P("x"))
 
@@ -215,11 +215,14 @@ def test_promises_about_indices_are_kept_unless_there_is_padding(count, spec, ho
     arguments = X.T, np.arange(count, dtype=np.int32) * 2
     ours = partition_jit(function, in_shardings=(table, None))
     assert_same_values(ours(*arguments), jax.jit(function)(*arguments))
-    gather = next(op for op in ours.module.walk() if op.name == "stablehlo.gather")
-    scatter = next(op for op in ours.module.walk() if op.name == "stablehlo.scatter")
-    assert integer(gather, "indices_are_sorted") == holds
-    is_padded = shape_of(scatter.operands[1])[0] not in (count, count / 4)
-    assert integer(scatter, "indices_are_sorted") == integer(scatter, "unique_indices") != is_padded
+    ops = {op.name: op for op in ours.module.walk()}
+    for name, promise in (
+        ("stablehlo.gather", "indices_are_sorted"),
+        ("stablehlo.scatter", "indices_are_sorted"),
+        ("stablehlo.scatter", "unique_indices"),
+    ):
+        is_padded = shape_of(ops[name].operands[1])[0] not in (count, count / 4)
+        assert integer(ops[name], promise) != is_padded
 
 
 def mapped(body, shape, spec, ids=None):
