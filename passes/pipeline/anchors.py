@@ -78,6 +78,8 @@ class Anchors:
         """What cheap ops make of arguments and constants alone. It includes the weights."""
         self.varying: set[SSAValue] = set()
         """Those of them that change from trip to trip, as a microbatch does."""
+        self.constants: set[SSAValue] = set()
+        """Those of them that no argument goes into."""
         self._histories: dict[SSAValue, _History] = {}
         self._applied_on: dict[int, set[int]] = {}
         self._contents: dict[Operation, Contents] = {}
@@ -111,7 +113,7 @@ class Anchors:
             self._histories[target] = self._histories[source]
         if source in self.weights:
             self.weights[target] = self.weights[source]
-        for members in (self.given, self.varying):
+        for members in (self.given, self.varying, self.constants):
             if source in members:
                 members.add(target)
 
@@ -167,6 +169,8 @@ class Anchors:
         if not self.given.issuperset(inputs) or len(self.stages_of_weights(inputs)) > 1:
             return False
         self.given.update(op.results)
+        if self.constants.issuperset(inputs):
+            self.constants.update(op.results)
         if not self.varying.isdisjoint(inputs):
             self.varying.update(op.results)
         weights = filter(None, map(self.weights.get, inputs))

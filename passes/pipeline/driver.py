@@ -53,7 +53,7 @@ class Driver:
             return False
         return self.stages[self.placements[op.src].mesh] != self.stages[op.placement.mesh]
 
-    def _plan(self, op: ReshardOp) -> TransferPlan:
+    def _cheapest_way(self, op: ReshardOp) -> TransferPlan:
         (here, source), (there, target) = self.placements[op.src], op.placement
         ends = find_mesh(op, here), source, find_mesh(op, there), target
         with errors_at(op):
@@ -65,12 +65,16 @@ class Driver:
         source, target = self.placements[op.src], op.placement
         if not source.sharding.partial and not target.sharding.partial:
             return
-        plan, value, ops = self._plan(op), op.src, []
-        route = Placement(source.mesh, plan.departure), Placement(target.mesh, plan.arrival), target
+        way = self._cheapest_way(op)
+        value = op.src
+        ops = []
+        route = Placement(source.mesh, way.departure), Placement(target.mesh, way.arrival), target
         for placement in route:
             if placement != self.placements[value]:
-                ops.append(new := ReshardOp(value, placement))
-                value, new.location = new.result, op.location
+                new = ReshardOp(value, placement)
+                new.location = op.location
+                ops.append(new)
+                value = new.result
                 self.placements[value] = placement
         Rewriter.replace_op(op, ops)
 
@@ -100,9 +104,10 @@ class Driver:
                 continue
             mesh = self.stages.names[self.stages[op.placement.mesh]]
             neighbour = makers.get(op.prev_op)
-            if maker is None and neighbour in alone and task_mesh(task_of(neighbour)) == mesh:
+            if maker is None and neighbour is not None and neighbour in alone:
+                is_beside = task_mesh(task_of(neighbour)) == mesh
                 is_ready = order.get(op.src.owner, -1) < alone[neighbour]
-                maker = neighbour if is_ready else None
+                maker = neighbour if is_beside and is_ready else None
             if maker is None:
                 maker = call_new_task(self.root, mesh, "reshard", op)
                 self.tasks[task_of(maker)] = Entry((mesh,), ())
@@ -128,23 +133,22 @@ class Driver:
     def _local_block(self, old: Block, values: dict[SSAValue, SSAValue]) -> Block:
         block = Block(arg_types=map(self._type, old.args))
         for argument, new in zip(old.args, block.args, strict=True):
-            new.name_hint, new.location, values[argument] = (
-                argument.name_hint,
-                argument.location,
-                new,
-            )
+            new.name_hint = argument.name_hint
+            new.location = argument.location
+            values[argument] = new
         for op in old.ops:
             block.add_op(local := self._local_op(op, values))
             local.location = op.location
             for result, new in zip(op.results, local.results, strict=True):
-                new.name_hint, values[result] = result.name_hint, new
+                new.name_hint = result.name_hint
+                values[result] = new
         return block
 
     def _local_op(self, op: Operation, values: dict[SSAValue, SSAValue]) -> Operation:
         if isinstance(op, ReshardOp):
             shape = tuple(size or 0 for size in shape_of(op.src))
             ends = self.placements[op.src], op.placement, self.stages.meshes[op.placement.mesh]
-            return TransferOp(values[op.src], shape, *ends, self._plan(op).is_direct)
+            return TransferOp(values[op.src], shape, *ends, self._cheapest_way(op).is_direct)
         return type(op).create(
             operands=[values[value] for value in op.operands],
             result_types=[*map(self._type, op.results)],
@@ -159,7 +163,8 @@ class Driver:
         )
 
     def finish(self) -> FuncOp:
-        root, old = self.root, self.root.body.block
+        root = self.root
+        old = root.body.block
         ends = [self._global_tensors(own) for own in (old.args, end_of(old).operands)]
         for tensor in filter(None, (*ends[0], *ends[1])):
             check_interface(tensor.placement, root)

@@ -1,5 +1,7 @@
 """Opening up the calls and loops of a function, so that each op in them can have its own stage."""
 
+from collections.abc import Container, Hashable, Sequence
+
 from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
@@ -8,14 +10,16 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mesh_dialect.analysis.calls import callee_of
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.descriptions.control import is_branch, is_control_flow, is_loop
-from mesh_dialect.diagnostics import MeshError, warn
+from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.pipeline.anchors import BARRIER, Anchors, inputs_of
 from mesh_dialect.passes.pipeline.branches import split_branch
+from mesh_dialect.passes.pipeline.guesses import Guess
 from mesh_dialect.passes.pipeline.loops import carries_of, count_from_zero, keeps_types
+from mesh_dialect.passes.pipeline.strands import strands_of
 from mesh_dialect.passes.support.inlining import inline_call
 from mesh_dialect.solver.functions import CallGraph
 
@@ -34,7 +38,11 @@ def _route_through_annotation(value: SSAValue, block: Block) -> None:
     value.replace_uses_with_if(claim.result, lambda use: use.operation is not claim)
 
 
-def _why_on_one_mesh(op: Operation) -> str:
+def _key(op: Operation) -> Hashable:
+    return op.name, op.location, op.result_types
+
+
+def why_on_one_mesh(op: Operation) -> str:
     if is_loop(op):
         return "its trip count is not a constant" if keeps_types(op) else "its types change"
     if is_branch(op):
@@ -43,10 +51,15 @@ def _why_on_one_mesh(op: Operation) -> str:
 
 
 class Flattener:
-    def __init__(self, calls: CallGraph, anchors: Anchors) -> None:
-        self.calls, self.anchors = calls, anchors
+    def __init__(self, calls: CallGraph, anchors: Anchors, needless: Container[Hashable]) -> None:
+        self.calls = calls
+        self.anchors = anchors
+        self.needless = needless
         self.trips: dict[Block, int] = {}
         """By their bodies, the loops that may span stages."""
+        self.guesses: list[Guess] = []
+        self.stuck: dict[Operation, list[int]] = {}
+        """What we would have opened but cannot, each with the stages of its weights."""
 
     def flatten(self, function: FuncOp) -> None:
         self._visit_block(function.body.block)
@@ -104,39 +117,54 @@ class Flattener:
         contents = anchors.contents(op)
         named = {anchors.stages[name]: at for name, at in contents.annotations.items()}
         involved = sorted(anchors.stages_of_weights(inputs_of(op)).union(named))
-        if len(involved) < 2:
+        is_guess = len(involved) < 2
+        if is_guess and not self._may_span_stages(op):
             return False
         if is_control_flow(op) and MANUAL not in op.attributes:
             for block in (block for region in op.regions for block in region.blocks):
                 self._inline_calls(block)
-            if is_loop(op) and keeps_types(op) and (trips := trip_count(op)) is not None:
-                self._count(op, trips)
+            if (parts := self._take_apart(op, contents.is_heavy)) is not None:
+                if is_guess and parts:
+                    self.guesses.append(Guess(_key(op), parts))
                 return True
-            if is_branch(op) and not contents.is_heavy and split_branch(op):
-                return True
-        names, why = anchors.stages.names, _why_on_one_mesh(op)
         if len(named) > 1:
+            names = anchors.stages.names
             places = (
                 f"on @{names[stage]} at {place_of(at)}" for stage, at in sorted(named.items())[:2]
             )
+            why = why_on_one_mesh(op)
             cause = f"it has annotations {' and '.join(places)}"
             raise MeshError(
                 f"this {name_of(op)} must run on one mesh, since {why}, but {cause}", op
             )
         if is_control_flow(op):
-            listed = ", ".join(f"@{names[stage]}" for stage in involved)
-            warn(f"this {name_of(op)} reads the weights of {listed} on one mesh, since {why}", op)
+            self.stuck[op] = involved
         return False
+
+    def _may_span_stages(self, op: Operation) -> bool:
+        """Only weights have a stage yet. Separate strands, such as gradients, may get several."""
+        if not is_control_flow(op) or MANUAL in op.attributes or _key(op) in self.needless:
+            return False
+        anchors = self.anchors
+        inputs = [v for v in inputs_of(op) if v in anchors.weights or v not in anchors.constants]
+        return len(strands_of(op, inputs, self.calls)) > 1
+
+    def _take_apart(self, op: Operation, is_heavy: bool) -> Sequence[Operation | Block] | None:
+        """Returns what has replaced a loop or a branch, or None if it must stay whole."""
+        if is_branch(op):
+            return None if is_heavy else split_branch(op)
+        trips = trip_count(op) if is_loop(op) and keeps_types(op) else None
+        if trips is None:
+            return None
+        loop = count_from_zero(op, trips)
+        if not trips:
+            Rewriter.replace_op(loop, [], list(loop.iter_args))
+            return []
+        self.trips[loop.body.block] = trips
+        return [loop.body.block]
 
     def _is_open(self, op: Operation) -> bool:
         return isinstance(op, scf.ForOp) and op.body.block in self.trips
-
-    def _count(self, op: Operation, trips: int) -> None:
-        loop = count_from_zero(op, trips)
-        if trips:
-            self.trips[loop.body.block] = trips
-        else:
-            Rewriter.replace_op(loop, [], list(loop.iter_args))
 
     def _let_weights_pass(self, barrier: Operation) -> bool:
         """A barrier runs on one stage, to which it would draw the weights of the others."""

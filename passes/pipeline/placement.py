@@ -1,5 +1,7 @@
 """Choosing a stage for each op: the anchors are fixed, and a cut sends the fewest bytes."""
 
+from collections.abc import Container, Hashable
+
 from xdsl.dialects import tensor
 from xdsl.dialects.builtin import AnyFloat, IndexType, IntegerType
 from xdsl.dialects.func import FuncOp
@@ -9,15 +11,19 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.sizes import tensor_bytes
-from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.diagnostics import MeshError, warn
+from mesh_dialect.dialects.properties import name_of
+from mesh_dialect.dialects.shortcuts import clone
 from mesh_dialect.ir.types import is_dynamic, is_tensor, tensor_type
-from mesh_dialect.passes.pipeline.anchors import Anchors
+from mesh_dialect.passes.pipeline.anchors import Anchors, inputs_of
 from mesh_dialect.passes.pipeline.cut import Net, cheapest_labels
-from mesh_dialect.passes.pipeline.flattening import Flattener
+from mesh_dialect.passes.pipeline.flattening import Flattener, why_on_one_mesh
+from mesh_dialect.passes.pipeline.guesses import needless
 from mesh_dialect.passes.pipeline.layout import Layout, Node, block_of, is_manual
 from mesh_dialect.passes.pipeline.loops import FIRST_CARRY, end_of, without_unchanged_carries
 from mesh_dialect.passes.pipeline.recomputing import find_cheap_ops
 from mesh_dialect.passes.pipeline.stages import Stages
+from mesh_dialect.passes.pipeline.strands import strands_of
 from mesh_dialect.passes.pipeline.sums import join_sums, split_sums
 from mesh_dialect.passes.support.unused_work import remove_unused_work
 from mesh_dialect.solver.annotations import producer_claim
@@ -140,22 +146,62 @@ def _prepare_crossings(layout: Layout) -> None:
             layout.make_cheap(op)
 
 
+def _stages_read(layout: Layout, op: Operation, calls: CallGraph) -> list[int]:
+    """Those of the tensors that `op` reads, if it draws together strands that lie apart."""
+    inputs = [value for value in inputs_of(op) if layout.leaves(value)]
+    homes = {
+        frozenset(layout.stage_of(leaf) for value in strand for leaf in layout.leaves(value))
+        for strand in strands_of(op, inputs, calls)
+    }
+    return sorted(frozenset[int]().union(*homes)) if len(homes) > 1 else []
+
+
+def _warn_of_stuck(layout: Layout, flattener: Flattener) -> None:
+    for op, weights_on in flattener.stuck.items():
+        if op.parent is None or op not in layout.stage:  # It was dead.
+            continue
+        has_weights = len(weights_on) > 1
+        stages = weights_on if has_weights else _stages_read(layout, op, flattener.calls)
+        if stages:
+            listed = ", ".join(f"@{layout.stages.names[stage]}" for stage in stages)
+            read = f"the {'weights' if has_weights else 'tensors'} of {listed}"
+            warn(f"this {name_of(op)} reads {read} on one mesh, since {why_on_one_mesh(op)}", op)
+
+
+class _Attempt:
+    """A cut of `function`, with all guesses but the `needless` ones."""
+
+    def __init__(
+        self, function: FuncOp, stages: Stages, calls: CallGraph, needless: Container[Hashable]
+    ) -> None:
+        anchors = Anchors(function, stages)
+        self.flattener = Flattener(calls, anchors, needless)
+        self.flattener.flatten(function)
+        self.layout = layout = Layout(function, stages, anchors, self.flattener.trips)
+        for argument in filter(is_tensor, function.args):
+            if claim := producer_claim(argument):
+                layout.claims[argument] = claim
+        remove_unused_work([function])
+        for loop in layout.loops():
+            without_unchanged_carries(loop)
+        erase_dead_ops(function)
+        self.sums = split_sums(layout, needless)
+        find_cheap_ops(layout)
+        _cut(layout)
+        self.guesses = self.flattener.guesses + [own.guess for own in self.sums if own.guess]
+
+
 def place_ops(function: FuncOp, stages: Stages, calls: CallGraph) -> Layout:
     """Rewrites `function`, to the same values, as it goes."""
-    flattener = Flattener(calls, anchors := Anchors(function, stages))
-    flattener.flatten(function)
-    layout = Layout(function, stages, anchors, flattener.trips)
-    for argument in filter(is_tensor, function.args):
-        if claim := producer_claim(argument):
-            layout.claims[argument] = claim
-    remove_unused_work([function])
-    for loop in layout.loops():
-        without_unchanged_carries(loop)
-    erase_dead_ops(function)
-    sums = split_sums(layout)
-    find_cheap_ops(layout)
-    _cut(layout)
-    join_sums(layout, sums)
+    original = clone(function)
+    attempt = _Attempt(function, stages, calls, ())
+    if keys := needless(attempt.guesses, attempt.layout.stage):
+        function.body.detach_block(function.body.block)
+        original.body.move_blocks(function.body)
+        attempt = _Attempt(function, stages, calls, keys)
+    layout = attempt.layout
+    join_sums(layout, attempt.sums)
+    _warn_of_stuck(layout, attempt.flattener)
     _close_loops(layout)
     _prepare_crossings(layout)
     return layout

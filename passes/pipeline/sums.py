@@ -1,27 +1,37 @@
 """Giving each stage an accumulator of its own, so that only the totals cross.
 
 The gradient of a shared weight is such a sum. This reorders additions, as partitioning may.
+Terms that cancel in the original grow apart here, so floats under 32 bits are summed in f32.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Hashable, Iterator
 from math import inf
 from typing import NamedTuple
 
 from xdsl.dialects import arith, scf
-from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+from xdsl.dialects.builtin import f32
+from xdsl.ir import Attribute, BlockArgument, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.descriptions.movement import Broadcast, Reshape, Transpose
 from mesh_dialect.descriptions.registry import applies, describe
 from mesh_dialect.dialects.dense import splat
-from mesh_dialect.dialects.elements import is_float
+from mesh_dialect.dialects.elements import bit_width, is_float
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.shard_op import unannotated
-from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor
+from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor, shape_of, tensor_type
+from mesh_dialect.passes.pipeline.guesses import Guess
 from mesh_dialect.passes.pipeline.layout import Layout
-from mesh_dialect.passes.pipeline.loops import Carry, builder_at, carries_of, end_of, with_carries
+from mesh_dialect.passes.pipeline.loops import (
+    Carry,
+    builder_at,
+    carries_of,
+    end_of,
+    with_carries,
+    without_unchanged_carries,
+)
 from mesh_dialect.rules.local.scalars import neutral_element
 from mesh_dialect.runtime.constants import Evaluator
 from mesh_dialect.sharding.reduction import Reduction
@@ -33,8 +43,12 @@ class Accumulator(NamedTuple):
     argument: BlockArgument
     addition: Operation
     """Adds one term to it, at the end of each trip."""
-    total: Operation | None
-    """Adds it to the accumulators before it, after the loop."""
+
+
+class Sum(NamedTuple):
+    accumulators: list[Accumulator]
+    guess: Guess | None
+    """If they are wider than the original. On one stage, the original serves better."""
 
 
 class _Term(NamedTuple):
@@ -118,62 +132,141 @@ def _zero_before(loop: Operation, like: SSAValue) -> SSAValue:
     return zero
 
 
-def _split(loop: scf.ForOp) -> Iterator[list[Accumulator]]:
-    body, constants = loop.body.block, Evaluator()
-    end, zeros, sums = end_of(body), [], []
-    for number, carry in enumerate(carries_of(loop)):
-        if len(terms := _added_terms(carry, loop, constants)) < 2:
-            continue
-        model, parts = carry.yielded.owner, []
+def _converted(
+    value: SSAValue, element: Attribute, like: Operation, place: InsertPoint
+) -> SSAValue:
+    if element_of(value) == element:
+        return value
+    type_ = tensor_type(shape_of(value), element) if is_tensor(value) else element
+    op = (arith.ExtFOp if element == f32 else arith.TruncFOp)(value, type_)  # pyright: ignore[reportArgumentType]
+    op.location = like.location
+    Rewriter.insert_op(op, place)
+    return op.result
+
+
+def _add(model: Operation, left: SSAValue, right: SSAValue, place: InsertPoint) -> Operation:
+    addition = _like(model, {0: left, 1: right}, place)
+    if addition.results[0].type != left.type:
+        Rewriter.replace_value_with_new_type(addition.results[0], left.type)
+    return addition
+
+
+class _Splitter:
+    def __init__(self, loop: scf.ForOp) -> None:
+        self.loop = loop
+        self.body = loop.body.block
+        self.end = end_of(self.body)
+        self.initial: list[SSAValue] = []
+        """Of the carries that it adds."""
+
+    def split(self, carry: Carry, terms: list[_Term], element: Attribute) -> list[Accumulator]:
+        """The first term keeps the old carry, unless that has another `element`."""
+        model = carry.yielded.owner
         assert isinstance(model, Operation)
+        last = InsertPoint.before(self.end)
+        accumulators = []
         for value, then in terms:
             for op, port in then:
-                value = _like(op, {port: value}, InsertPoint.before(end)).results[0]
-            argument = body.insert_arg(value.type, len(body.args)) if parts else carry.argument
-            addition = _like(model, {0: argument, 1: value}, InsertPoint.before(end))
-            if parts:
-                end.operands = [*end.operands, addition.results[0]]
-                zeros.append(_zero_before(loop, value))
+                value = _like(op, {port: value}, last).results[0]
+            value = _converted(value, element, model, last)
+            if accumulators:
+                argument = self._add_carry(_zero_before(self.loop, value))
+            elif value.type == carry.argument.type:
+                argument = carry.argument
             else:
-                end.operands[number] = addition.results[0]
-            parts.append(Accumulator(argument, addition, None))
-        sums.append(parts)
+                self.end.operands[carry.argument.index - 1] = carry.argument
+                first = _converted(carry.initial, element, model, InsertPoint.before(self.loop))
+                argument = self._add_carry(first)
+            addition = _add(model, argument, value, last)
+            self.end.operands[argument.index - 1] = addition.results[0]
+            accumulators.append(Accumulator(argument, addition))
+        return accumulators
+
+    def _add_carry(self, initial: SSAValue) -> BlockArgument:
+        argument = self.body.insert_arg(initial.type, len(self.body.args))
+        self.end.operands = [*self.end.operands, argument]
+        self.initial.append(initial)
+        return argument
+
+
+def _result_of(argument: BlockArgument) -> SSAValue:
+    loop = argument.block.parent_op()
+    assert loop is not None
+    return loop.results[argument.index - 1]
+
+
+def _split(loop: scf.ForOp, needless: Container[Hashable]) -> Iterator[Sum]:
+    constants = Evaluator()
+    splitter = _Splitter(loop)
+    sums: dict[BlockArgument, Sum] = {}
+    for carry in carries_of(loop):
+        terms = _added_terms(carry, loop, constants)
+        key = loop.location, carry.argument.index, carry.argument.type
+        if len(terms) < 2 or key in needless:
+            continue
+        element = element_of(carry.argument)
+        is_narrow = is_float(element) and bit_width(element) < bit_width(f32)
+        accumulators = splitter.split(carry, terms, f32 if is_narrow else element)
+        guess = Guess(key, [each.argument for each in accumulators]) if is_narrow else None
+        sums[carry.argument] = Sum(accumulators, guess)
     if not sums:
         return
-    loop = with_carries(loop, range(len(loop.results)), zeros)
-    after = InsertPoint.after(loop)
-    for parts in sums:
-        first = total = loop.results[parts[0].argument.index - 1]
-        uses = list(first.uses)
-        for i, part in enumerate(parts[1:], 1):
-            op = _like(part.addition, {0: total, 1: loop.results[part.argument.index - 1]}, after)
-            parts[i], total = part._replace(total=op), op.results[0]
+    after = InsertPoint.after(with_carries(loop, range(len(loop.results)), splitter.initial))
+    for original, own in sums.items():
+        uses = list(_result_of(original).uses)
+        first, *others = own.accumulators
+        total = _result_of(first.argument)
+        for argument, addition in others:
+            total = _add(addition, total, _result_of(argument), after).results[0]
+        total = _converted(total, element_of(original), first.addition, after)
         for use in uses:
             use.operation.operands[use.index] = total
-        yield parts
+        yield own
 
 
-def split_sums(layout: Layout) -> list[list[Accumulator]]:
-    """Each term of a sum gets its own accumulator, since its stage is not known yet."""
-    sums = [parts for loop in layout.loops() for parts in _split(loop)]
+def split_sums(layout: Layout, needless: Container[Hashable]) -> list[Sum]:
+    """Each term of a sum gets its own accumulator, since its stage is not known yet.
+
+    The totals of an inner loop may be terms of an outer one, so those come first.
+    """
+    sums = [own for loop in layout.loops() for own in _split(loop, needless)]
     if sums:
         erase_dead_ops(layout.function)
+        for loop in layout.loops():
+            without_unchanged_carries(loop)
     return sums
 
 
-def join_sums(layout: Layout, sums: list[list[Accumulator]]) -> None:
+def _drop_term(zero: SSAValue, layout: Layout) -> None:
+    """Takes a value that has become zero out of the sum that it is a term of."""
+    for op in [use.operation for use in zero.uses]:
+        if not _is_addition(op):  # It is linear.
+            _drop_term(op.results[0], layout)
+            Rewriter.erase_op(op)
+            continue
+        (rest,) = (value for value in op.operands if value is not zero)
+        Rewriter.replace_op(op, [], [rest])
+        if not isinstance(rest, BlockArgument) or rest.block not in layout.trips:
+            continue
+        if end_of(rest.block).operands[rest.index - 1] is rest:
+            _drop_term(_result_of(rest), layout)  # An outer accumulator has lost its only term.
+
+
+def join_sums(layout: Layout, sums: list[Sum]) -> None:
     """The accumulators that ended up on one stage become one again."""
-    for parts in sums:
+    for own in sums:
         first_on: dict[int, BlockArgument] = {}
-        for argument, addition, total in parts:
+        for argument, addition in own.accumulators:
+            if addition.parent is None:
+                continue
             first = first_on.setdefault(layout.stage[argument], argument)
-            if first is argument or total is None:
+            if first is argument:
                 continue
             end = end_of(argument.block)
             addition.operands[0] = end.operands[first.index - 1]
             end.operands[first.index - 1] = addition.results[0]
             end.operands[argument.index - 1] = argument
-            Rewriter.replace_op(total, [], total.operands[:1])
+            _drop_term(_result_of(argument), layout)
     for op in layout.function.walk() if sums else ():
         if op in layout.cheap:
             layout.make_cheap(op)

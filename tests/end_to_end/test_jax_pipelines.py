@@ -129,3 +129,36 @@ def test_state_does_not_keep_a_loop_in_order(schedule, tmp_path):
     argument = [{name = "params*#*", mesh = "stage*"}, {name = "batch", mesh = "stage0"}]"""
     # The warning of a loop that runs in order would be an error here.
     run_like_jax(step, ([*numbers[:3]], numbers[3:, :4]), plan, tmp_path, schedule=schedule)
+
+
+def test_nested_sums_a_tied_weight_and_a_branch_over_gradients_and_state(tmp_path):
+    jnp, each = jax.numpy, jax.tree.map
+
+    def loss(params, x):
+        return jnp.sum(jnp.tanh(jnp.tanh(jnp.tanh(x @ params[0]) @ params[1]) @ params[0].T) ** 2)
+
+    def summed(function, like, rows):
+        def accumulate(total, row):
+            return each(jnp.add, total, function(row)), None
+
+        return jax.lax.scan(accumulate, each(jnp.zeros_like, like), rows)[0]
+
+    def step(params, momentum, batch):
+        gradients = summed(partial(summed, partial(jax.grad(loss), params), params), params, batch)
+
+        def clipped():
+            norm = jnp.sqrt(sum(jnp.sum(g * g) for g in gradients))
+            return each(lambda m, g: 0.9 * m + g / norm, momentum, gradients)
+
+        momentum = jax.lax.cond(batch[0, 0, 0, 0] != 0, clipped, lambda: momentum)
+        return each(jnp.subtract, params, momentum), momentum
+
+    numbers = np.random.default_rng(0).standard_normal((10, 6, 6), np.float32) / 2
+    plan = """
+    mesh = {shape = [2, 1], stage_axis = 0}
+    argument = [{name = "params*#*", mesh = "stage*"}, {name = "batch", mesh = "stage0"}]"""
+    arguments = [*numbers[:2]], [*numbers[2:4]], numbers[4:, :4].reshape(2, 3, 4, 6)
+    steps = run_like_jax(step, arguments, plan, tmp_path)
+    hops = {(hop, shape): n for hop in ("01", "10") for shape, n in (((4, 6), 6), ((6, 6), 1))}
+    assert float_crossings(steps) == hops
+    assert "".join(slot.mesh[-1] for slot in (*steps.arguments, *steps.results)) == "010100101"

@@ -22,6 +22,44 @@ def dot(left, right, contracted, types):
     return f"stablehlo.dot_general {left}, {right}, contracting_dims = {dimensions} : {signature}"
 
 
+def training(stages, trips, devices=1, tied=False, split="[[], [0]]"):
+    """Sums of gradients, with a layer on each stage. `tied` applies the first weight again."""
+    row, weight = "tensor<4x6xf32>", "tensor<6x6xf32>"
+    batch, homes = f"tensor<{trips}x4x6xf32>", list(range(stages))
+    uses, types = homes + [0] * tied, ", ".join([weight] * stages)
+    lines = [
+        f"mesh.mesh @m{s}(shape = {devices}) "
+        f"{{device_ids = array<i64: {str([*range(s * devices, (s + 1) * devices)])[1:-1]}>}}"
+        for s in homes
+    ]
+    lines += [
+        f"func.func @main(%batch: {batch}, {', '.join(f'%p{s}: {weight}' for s in homes)})"
+        f" -> ({types}) {{",
+        f"%xs = mesh.shard %batch to <@m0, {split}> : {batch}",
+        *(f"%w{s} = mesh.shard %p{s} to <@m{s}, [[]]> : {weight}" for s in homes),
+        f"%zero = arith.constant dense<0.0> : {weight}",
+        *(
+            f"%c{name} = arith.constant {n} : index"
+            for name, n in (("0", 0), ("1", 1), ("m", trips))
+        ),
+        f"%r:{stages} = scf.for %i = %c0 to %cm step %c1 "
+        f"iter_args({', '.join(f'%s{s} = %zero' for s in homes)}) -> ({types}) {{",
+        f"%h0 = tensor.extract_slice %xs[%i, 0, 0] [1, 4, 6] [1, 1, 1] : {batch} to {row}",
+    ]
+    for n, s in enumerate(uses):
+        lines.append(f"%z{n} = {dot(f'%h{n}', f'%w{s}', (1, 0), (row, weight, row))}")
+        lines.append(f"%h{n + 1} = math.tanh %z{n} : {row}")
+    d, sums = f"%h{len(uses)}", [f"%s{s}" for s in homes]
+    for n, s in reversed(list(enumerate(uses))):
+        lines.append(f"%e{n} = arith.mulf {d}, %z{n} : {row}")
+        lines.append(f"%g{n} = {dot(f'%h{n}', f'%e{n}', (0, 0), (row, row, weight))}")
+        lines.append(f"%d{n} = {dot(f'%e{n}', f'%w{s}', (1, 1), (row, weight, row))}")
+        lines.append(f"%t{n} = arith.addf {sums[s]}, %g{n} : {weight}")
+        d, sums[s] = f"%d{n}", f"%t{n}"
+    lines.append(f"scf.yield {', '.join(sums)} : {types}\n}}")
+    return "\n".join([*lines, f"return {', '.join(f'%r#{s}' for s in homes)} : {types}\n}}"])
+
+
 class _Writer:
     """Layers forward and perhaps backward, with shared weights, skips, calls and carried state."""
 

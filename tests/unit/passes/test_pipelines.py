@@ -5,13 +5,23 @@ from collections import Counter
 from fractions import Fraction
 from functools import cache
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from partitioning import after, checked, collectives_in, staged
-from staged_programs import check_staged_program, dot
+from small_staged_programs import check_small_staged_program
+from staged_programs import check_staged_program, dot, training
 
-from mesh_dialect import MeshError, MeshWarning, PartitionPass, check, print_module, read_module
+from mesh_dialect import (
+    MeshError,
+    MeshWarning,
+    PartitionPass,
+    check,
+    print_module,
+    read_module,
+    simulate,
+)
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.schedule import Call, Send, access_of, unroll
 from mesh_dialect.dialects.context import make_context
@@ -22,43 +32,6 @@ from mesh_dialect.passes.pipeline.in_flight import InFlight
 SCHEDULES = "1f1b", "gpipe"
 ROW, WEIGHT = "tensor<4x6xf32>", "tensor<6x6xf32>"
 TWO = "mesh.mesh @a(shape = 2)\nmesh.mesh @b(shape = 2) {device_ids = array<i64: 2, 3>}\n"
-
-
-def training(stages, trips, devices=1, tied=False, split="[[], [0]]"):
-    """Sums of gradients, with a layer on each stage. `tied` applies the first weight again."""
-    batch, homes = f"tensor<{trips}x4x6xf32>", list(range(stages))
-    uses, types = homes + [0] * tied, ", ".join([WEIGHT] * stages)
-    lines = [
-        f"mesh.mesh @m{s}(shape = {devices}) "
-        f"{{device_ids = array<i64: {str([*range(s * devices, (s + 1) * devices)])[1:-1]}>}}"
-        for s in homes
-    ]
-    lines += [
-        f"func.func @main(%batch: {batch}, {', '.join(f'%p{s}: {WEIGHT}' for s in homes)})"
-        f" -> ({types}) {{",
-        f"%xs = mesh.shard %batch to <@m0, {split}> : {batch}",
-        *(f"%w{s} = mesh.shard %p{s} to <@m{s}, [[]]> : {WEIGHT}" for s in homes),
-        f"%zero = arith.constant dense<0.0> : {WEIGHT}",
-        *(
-            f"%c{name} = arith.constant {n} : index"
-            for name, n in (("0", 0), ("1", 1), ("m", trips))
-        ),
-        f"%r:{stages} = scf.for %i = %c0 to %cm step %c1 "
-        f"iter_args({', '.join(f'%s{s} = %zero' for s in homes)}) -> ({types}) {{",
-        f"%h0 = tensor.extract_slice %xs[%i, 0, 0] [1, 4, 6] [1, 1, 1] : {batch} to {ROW}",
-    ]
-    for n, s in enumerate(uses):
-        lines.append(f"%z{n} = {dot(f'%h{n}', f'%w{s}', (1, 0), (ROW, WEIGHT, ROW))}")
-        lines.append(f"%h{n + 1} = math.tanh %z{n} : {ROW}")
-    d, sums = f"%h{len(uses)}", [f"%s{s}" for s in homes]
-    for n, s in reversed(list(enumerate(uses))):
-        lines.append(f"%e{n} = arith.mulf {d}, %z{n} : {ROW}")
-        lines.append(f"%g{n} = {dot(f'%h{n}', f'%e{n}', (0, 0), (ROW, ROW, WEIGHT))}")
-        lines.append(f"%d{n} = {dot(f'%e{n}', f'%w{s}', (1, 1), (ROW, WEIGHT, ROW))}")
-        lines.append(f"%t{n} = arith.addf {sums[s]}, %g{n} : {WEIGHT}")
-        d, sums[s] = f"%d{n}", f"%t{n}"
-    lines.append(f"scf.yield {', '.join(sums)} : {types}\n}}")
-    return "\n".join([*lines, f"return {', '.join(f'%r#{s}' for s in homes)} : {types}\n}}"])
 
 
 @cache
@@ -146,7 +119,7 @@ def test_like_stages_are_solved_once(monkeypatch):
     assert len(solved) == 3
 
 
-def test_the_stages_one_by_one():
+def test_the_passes_one_by_one():
     text = training(3, 4, 2, tied=True)
     module = staged(text)
     check(read_module(text), module, "main")
@@ -285,6 +258,132 @@ def test_a_branch_with_matmuls_runs_on_one_mesh():
     check(read_module(text), module, "main")
 
 
+GRADIENTS = f"""
+%h = math.cos %x : {ROW} {LAYERS}
+%back = {dot("%y", "%v", (1, 1), (ROW, WEIGHT, ROW))}
+%gv = {dot("%first", "%y", (0, 0), (ROW, ROW, WEIGHT))}
+%gu = {dot("%h", "%back", (0, 0), (ROW, ROW, WEIGHT))}"""
+BOTH = f"{WEIGHT}, {WEIGHT}"
+UPDATES = f"""
+%new_u = arith.subf %u, %r#0 : {WEIGHT}
+%new_v = arith.subf %v, %r#1 : {WEIGHT}
+return %new_u, %new_v : {BOTH}"""
+
+
+def waves(first, second):
+    return f"""%0 = math.cos {first} : {WEIGHT}
+    %1 = math.sin {second} : {WEIGHT}
+    scf.yield %0, %1 : {BOTH}"""
+
+
+def unless_flag(body):
+    return f"scf.if %flag -> ({BOTH}) {{ {body} }} else {{ scf.yield %gu, %gv : {BOTH} }}"
+
+
+def repeated(bound):
+    carried = f"iter_args(%s = %gu, %t = %gv) -> ({BOTH})"
+    return f"scf.for %i = %c0 to {bound} step %c2 {carried} {{ {waves('%s', '%t')} }}"
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        unless_flag(waves("%gu", "%gv")),
+        unless_flag(f"%n:2 = {unless_flag(waves('%gu', '%gv'))} scf.yield %n#0, %n#1 : {BOTH}"),
+        repeated("%c7"),
+    ],
+    ids=["branch", "nested", "loop"],
+)
+def test_control_flow_leaves_the_gradients_where_they_are(op):
+    checked(text := on_two(f"{GRADIENTS}\n%r:2 = {op} {UPDATES}", BOTH))
+    found = crossings(steps_of(after(text, PartitionPass())))
+    assert found == {("a", "b", (4, 6)): 1, ("b", "a", (4, 6)): 1}
+
+
+def test_a_branch_over_the_gradients_of_one_stage_stays_whole():
+    branch = unless_flag(waves("%gu", "%gv")).replace("%gu", "%other")
+    body = f"{GRADIENTS}\n%other = math.tanh %gv : {WEIGHT}\n%r:2 = {branch}"
+    checked(text := on_two(f"{body} return %r#0, %r#1 : {BOTH}", BOTH))
+    (kept,) = (op for op in after(text, PartitionPass()).walk() if op.name == "scf.if")
+    assert "math.sin" in {op.name for op in kept.walk()}
+
+
+def test_a_loop_that_draws_the_gradients_together_says_so():
+    bound = "%n = arith.select %flag, %c2, %c7 : index"
+    annotated = GRADIENTS.replace("%gv =", "%pv =").replace("%gu =", "%pu =") + (
+        f"\n%gu = mesh.shard %pu to <@a, [[]]> : {WEIGHT}"
+        f"\n%gv = mesh.shard %pv to <@b, [[]]> : {WEIGHT}"
+    )
+    text = on_two(f"{annotated}\n{bound}\n%r:2 = {repeated('%n')} {UPDATES}", BOTH)
+    module = read_module(text)
+    with pytest.warns(MeshWarning, match="scf.for reads the tensors of @a, @b on one mesh"):
+        PartitionPass().apply(make_context(), module)
+    check(read_module(text), module, "main")
+
+
+def sum_of_two(element, second="%v", outer_trips=1):
+    """Of `%x @ %u + %x @ second`, in 100 trips of an inner loop."""
+    row = ROW.replace("f32", element)
+    weight = WEIGHT.replace("f32", element)
+    loops = f"""%zero = arith.constant dense<0.0> : {ROW}
+    %c1 = arith.constant 1 : index
+    %outer = arith.constant {outer_trips} : index
+    %inner = arith.constant 100 : index
+    %r = scf.for %i = %c0 to %outer step %c1 iter_args(%total = %zero) -> {ROW} {{
+      %part = scf.for %j = %c0 to %inner step %c1 iter_args(%sum = %zero) -> {ROW} {{
+        %trip = arith.addi %i, %j : index
+        %always = arith.cmpi sge, %trip, %c0 : index
+        %h = arith.select %always, %x, %zero : {ROW}
+        %0 = {dot("%h", "%u", (1, 0), (row, weight, row))}
+        %1 = {dot("%h", second, (1, 0), (row, weight, row))}
+        %2 = {dot("%h", "%u", (1, 1), (row, weight, row))}
+        %3 = arith.addf %0, %1 : {ROW}
+        %4 = arith.addf %3, %2 : {ROW}
+        %next = arith.addf %sum, %4 : {ROW}
+        scf.yield %next : {ROW}
+      }}
+      %more = arith.addf %total, %part : {ROW}
+      scf.yield %more : {ROW}
+    }}
+    return %r : {ROW}"""
+    return on_two(loops).replace("f32", element)
+
+
+@pytest.mark.parametrize(
+    ("element", "large", "small"), [("f16", 500, 1), ("bf16", 64, 1), ("f8E5M2", 1024, 0)]
+)
+def test_narrow_terms_that_cancel_are_summed_wider(element, large, small):
+    inputs = [np.eye(4, 6), np.full((6, 6), large), np.full((6, 6), small - 2 * large), True]
+    module = after(sum_of_two(element, outer_trips=2), PartitionPass())
+    (result,) = simulate(module, "main", inputs).results
+    np.testing.assert_array_equal(result.astype("f"), np.full((4, 6), 200 * small))
+    sent = (step.op for step in steps_of(module).steps if isinstance(step, Send))
+    assert sum("f32" in str(op.result.type) for op in sent) == 2
+
+
+def test_a_narrow_sum_on_one_stage_stays_as_it_is():
+    assert "f32" not in print_module(after(sum_of_two("f16", "%u"), PartitionPass()))
+
+
+@pytest.mark.parametrize("second", ["%u", "%v"])
+def test_the_totals_of_nested_sums_cross_once(second):
+    text = sum_of_two("f32", second, outer_trips=3).replace("constant 100", "constant 4")
+    checked(text)
+    assert crossings(steps_of(after(text, PartitionPass()))).total() == 2 * (second == "%v")
+
+
+def test_reshards_after_a_transfer_wait_for_it():
+    checked(f"""mesh.mesh @a(shape = 2)
+    mesh.mesh @b(shape = 1) {{device_ids = array<i64: 2>}}
+    func.func @main(%x: {ROW}, %y: {ROW}) -> ({ROW}, {ROW}) {{
+      %own = mesh.shard %y to <@b, [[0]]> : {ROW}
+      %far = mesh.shard %x to <@a, [[0]]> : {ROW}
+      %made = math.cos %far : {ROW}
+      %sent = mesh.shard %made to <@b, [[], [0]]> annotate_for_users : {ROW}
+      return %own, %sent : {ROW}, {ROW}
+    }}""")
+
+
 def test_nothing_needs_to_cross():
     checked(on_two(f"return %v, %x, %flag : {WEIGHT}, {ROW}, i1", f"{WEIGHT}, {ROW}, i1"))
 
@@ -358,7 +457,19 @@ def test_the_cut_finds_the_narrowest_place():
     assert cheapest_labels([0, None, None, 1], fork) == [0, 1, 1, 1]
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(st.integers(0, 10**6))
 def test_random_programs(seed):
     check_staged_program(random.Random(seed))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_small_random_programs(seed):
+    check_small_staged_program(seed)
+
+
+@pytest.mark.slow
+def test_more_small_random_programs():
+    for seed in range(25, 200):
+        check_small_staged_program(seed)
