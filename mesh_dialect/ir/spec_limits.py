@@ -39,7 +39,7 @@ def read_spec_limits(function: FuncOp) -> dict[int, SpecLimits]:
             case DictionaryAttr(
                 data={"dimensions": IntegerAttr() as count, "mesh": DenseArrayBase() as shape}
             ):
-                limits[number] = SpecLimits(count.value.data, tuple(map(int, shape.get_values())))
+                limits[number] = SpecLimits(count.value.data, tuple(map(int, shape.iter_values())))
             case _:
                 raise MeshError(f"`{SPEC_LIMITS}` needs `dimensions` and `mesh`", function)
     return limits

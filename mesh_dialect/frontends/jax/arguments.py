@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.core
+from jax.ref import AbstractRef
 
 
 def _type_of(value: Any) -> Any:
@@ -16,7 +17,7 @@ def _type_of(value: Any) -> Any:
 def _is_array(value: Any) -> bool:
     """Not a reference or a token, which can neither be moved nor be described by a shape."""
     aval = _type_of(value)
-    return hasattr(aval, "shape") and not isinstance(aval, jax.ref.AbstractRef)
+    return hasattr(aval, "shape") and not isinstance(aval, AbstractRef)
 
 
 def _describe(value: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.core import trace_state_clean
+from jax.ref import AbstractRef
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -44,7 +45,7 @@ def _types(traced: Any) -> list[Any]:
 
 def _require_placed_references(traced: Any, placed: Sequence[Any]) -> None:
     for number, (aval, sharding) in enumerate(zip(_types(traced), placed, strict=True)):
-        if isinstance(aval, jax.ref.AbstractRef) and sharding is None:
+        if isinstance(aval, AbstractRef) and sharding is None:
             raise MeshError(
                 f"array {number} of the arguments is a Ref on one device, and `devices` cannot "
                 "move a Ref; make it from an array that lies on a mesh of these devices"

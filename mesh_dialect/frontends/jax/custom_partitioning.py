@@ -42,10 +42,10 @@ def _lower_numbered(traced: Any) -> Any:
     numbers = count()
 
     def rule(ctx: Any, *values: Any, **params: Any) -> Any:
-        block = ir.InsertionPoint.current.block
+        here: Any = ir.InsertionPoint.current
         results = _custom_partitioning_lowering_rule(ctx, *values, **params)
         number = mlir.i32_attr(next(numbers))
-        for op in list(block.operations)[-1:]:
+        for op in list(here.block.operations)[-1:]:  # None if JAX had nothing to write.
             op.attributes[_NUMBER] = number
         return results
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax._src import api_util
 from jax._src.interpreters.pxla import JitGlobalCppCacheKeys, cc_shard_arg
-from jax._src.lib import _jax
+from jax._src.lib import _jax  # pyright: ignore[reportPrivateImportUsage]
 from jax._src.tree_util import dispatch_registry
 
 Run = Callable[..., tuple[Any, Any, Any]]

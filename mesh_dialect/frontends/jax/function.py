@@ -116,7 +116,7 @@ class JittedFunction:
             return None
         # The types of arrays on different meshes would not combine.
         traced = arguments.with_shardings([None] * len(committed)).trace(self._jitted)
-        stated = [None] * len(traced._consts)
+        stated: list[Any] = [None] * len(traced._consts)
         stated += committed if self._plan is None else [None] * len(committed)
         for number, option in enumerate(traced._params["in_shardings"]):
             if isinstance(option, jax.sharding.Sharding):
