@@ -5,7 +5,7 @@
 Such a sharding has whole axes only, cuts evenly, and is not partial.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, DictionaryAttr, IntegerAttr, i64
 from xdsl.dialects.func import FuncOp
@@ -39,7 +39,8 @@ def read_spec_limits(function: FuncOp) -> dict[int, SpecLimits]:
             case DictionaryAttr(
                 data={"dimensions": IntegerAttr() as count, "mesh": DenseArrayBase() as shape}
             ):
-                limits[number] = SpecLimits(count.value.data, tuple(map(int, shape.iter_values())))
+                sizes = cast(Any, shape).get_values()
+                limits[number] = SpecLimits(count.value.data, tuple(map(int, sizes)))
             case _:
                 raise MeshError(f"`{SPEC_LIMITS}` needs `dimensions` and `mesh`", function)
     return limits
