@@ -16,6 +16,9 @@ typedef intptr_t Handle;
 typedef int64_t Count;
 _Static_assert(sizeof(MPI_Request) <= sizeof(Handle), "a request must fit into a word");
 
+// A failed assertion prints to stdout and aborts, which would drop a full buffer.
+__attribute__((constructor)) static void flush_each_line(void) { setvbuf(stdout, NULL, _IOLBF, 0); }
+
 // The caller ignores the status, and the communicator's error handler may return.
 static int checked(int status) {
   if (status != MPI_SUCCESS) {

@@ -52,7 +52,11 @@ MESSAGES = """
 
 
 def under_mpiexec(ranks, *command, mpiexec=None):
-    variables = {"PYTHONPATH": os.pathsep.join(sys.path), "OMPI_MCA_rmaps_base_oversubscribe": "1"}
+    variables = {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "OMPI_MCA_mpi_yield_when_idle": "1",  # Other tests share the cores.
+    }
     return subprocess.run(
         [mpiexec or find_mpiexec(), "-n", str(ranks), *map(str, command)],
         capture_output=True,

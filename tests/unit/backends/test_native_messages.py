@@ -47,7 +47,7 @@ func.func @f(%x: !t) -> !t attributes {mesh.interface = {
 """
 BY_HAND = """
 mesh.mesh @m(shape = 2)
-func.func @send(%x: !t) {
+func.func @hand_over(%x: !t) {
   %s = mesh.send %x on @m mesh_axes = [0] destination = [1] : (!t) -> !t
   return
 }
@@ -56,7 +56,7 @@ func.func @f(%x: !t) -> !t {
   %zero = arith.constant 0 : index
   %is_first = arith.cmpi eq, %me, %zero : index
   %y = scf.if %is_first -> !t {
-    func.call @send(%x) : (!t) -> ()
+    func.call @hand_over(%x) : (!t) -> ()
     scf.yield %x : !t
   } else {
     %r = mesh.recv %x on @m mesh_axes = [0] source = [0] : (!t) -> !t
