@@ -79,6 +79,13 @@ class Flattener:
                 inline_call(op)
                 op = previous.next_op if previous else block.first_op
 
+    def _inline_into(self, op: Operation, nested: bool) -> None:
+        """With `nested`, into the branches in its regions too."""
+        for block in (block for region in op.regions for block in region.blocks):
+            self._inline_calls(block)
+            for inner in filter(is_branch, block.ops) if nested else ():
+                self._inline_into(inner, nested)
+
     def _visit_block(self, block: Block) -> None:
         self._inline_calls(block)
         for value in (*block.args, *(result for op in block.ops for result in op.results)):
@@ -121,8 +128,7 @@ class Flattener:
         if is_guess and not self._may_span_stages(op):
             return False
         if is_control_flow(op) and MANUAL not in op.attributes:
-            for block in (block for region in op.regions for block in region.blocks):
-                self._inline_calls(block)
+            self._inline_into(op, nested=is_branch(op) and not contents.is_heavy)
             if (parts := self._take_apart(op, contents.is_heavy)) is not None:
                 if is_guess and parts:
                     self.guesses.append(Guess(_key(op), parts))

@@ -146,11 +146,16 @@ def test_nested_sums_a_tied_weight_and_a_branch_over_gradients_and_state(tmp_pat
     def step(params, momentum, batch):
         gradients = summed(partial(summed, partial(jax.grad(loss), params), params), params, batch)
 
-        def clipped():
+        @jax.jit
+        def clipped(momentum, gradients):
             norm = jnp.sqrt(sum(jnp.sum(g * g) for g in gradients))
             return each(lambda m, g: 0.9 * m + g / norm, momentum, gradients)
 
-        momentum = jax.lax.cond(batch[0, 0, 0, 0] != 0, clipped, lambda: momentum)
+        def unless_zero(number, then):
+            return lambda: jax.lax.cond(number != 0, then, lambda: momentum)
+
+        update = partial(clipped, momentum, gradients)
+        momentum = unless_zero(batch[0, 0, 0, 0], unless_zero(batch[0, 0, 0, 1], update))()
         return each(jnp.subtract, params, momentum), momentum
 
     numbers = np.random.default_rng(0).standard_normal((10, 6, 6), np.float32) / 2
