@@ -12,6 +12,7 @@ from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.collectives import AllSliceOp, CollectivePermuteOp, RecvOp, SendOp, ShiftOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
+from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.runtime.collectives import answer_query, cut_evenly, named_member
 from mesh_dialect.runtime.driver import Post, Wait
 from mesh_dialect.runtime.interpreter import Interpreter
@@ -59,7 +60,8 @@ class Rank:
         if self._has_messages:
             self._mailbox = Mailbox(_communicator(tuple(devices)), devices)
         if self._program.schedule:
-            self._courier = Courier(_communicator(tuple(devices)), devices)
+            transfers = sum(isinstance(op, TransferOp) for op in self._program.function.walk())
+            self._courier = Courier(_communicator(tuple(devices)), devices, max(transfers, 2))
         with session():
             execution = self._program.start(self._device, Interpreter(), arguments)
             try:

@@ -73,11 +73,16 @@ class Courier:
 
     _CROSSING, _RELAY = range(2)
 
-    def __init__(self, communicator: MPI.Intracomm, devices: list[int]) -> None:
-        """`devices` holds the global id of each rank of `communicator`."""
+    def __init__(self, communicator: MPI.Intracomm, devices: list[int], most_posts: int) -> None:
+        """`devices` holds the global id of each rank of `communicator`.
+
+        The sends of at most `most_posts` posts are under way, so that a fast stage's memory is
+        bounded. Waiting for older ones cannot deadlock: an earlier step posts their receives.
+        """
+        self._most_posts = most_posts
         self._communicator = communicator.Dup()
         self._ranks = {device: rank for rank, device in enumerate(devices)}
-        self._sends: list[MPI.Request] = []
+        self._sends: list[list[MPI.Request]] = []
         self._receives: dict[Phase, list[MPI.Request]] = defaultdict(list)
         self._copies: dict[Phase, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
 
@@ -92,12 +97,14 @@ class Courier:
             self._receives[phase] += (
                 communicator.Irecv(data[s], rank, tag) for s in spans(data.size)
             )
+        sends = []
         for device, array in post.outgoing:
             data, rank = raw(array), self._ranks[device]
-            self._sends += (communicator.Isend(data[s], rank, tag) for s in spans(data.size))
+            sends += (communicator.Issend(data[s], rank, tag) for s in spans(data.size))
         # A request holds on to its buffer.
-        MPI.Request.Testsome(self._sends)
-        self._sends = [request for request in self._sends if request]
+        self._sends = [each for each in (*self._sends, sends) if not MPI.Request.Testall(each)]
+        if len(self._sends) > self._most_posts:
+            MPI.Request.Waitall(self._sends.pop(0))
 
     def wait(self, phase: Phase) -> None:
         MPI.Request.Waitall(self._receives.pop(phase))
@@ -105,7 +112,8 @@ class Courier:
             view[...] = buffer
 
     def close(self) -> None:
-        MPI.Request.Waitall(self._sends)
+        for sends in self._sends:
+            MPI.Request.Waitall(sends)
         self._communicator.Free()
 
 

@@ -181,6 +181,35 @@ def test_under_open_mpis_mpiexec_narrow_sums_wrap_around(backend, tmp_path):
     assert [np.unique(each).tolist() for each in results] == [[-56], [14464], [16]]
 
 
+# Rank 0 posts 200 sends while rank 1 sleeps, and prints the most arrays that were alive at once.
+RUNS_AHEAD = """
+import time, weakref, numpy as np
+from mpi4py import MPI
+from mesh_dialect.backends.mpi.transport import Courier
+from mesh_dialect.runtime.driver import Phase, Post
+courier, sent, most = Courier(MPI.COMM_WORLD, [0, 1], most_posts=2), [], 0
+time.sleep(0.5 * MPI.COMM_WORLD.rank)
+for number in range(200):
+    phase, array = Phase(number, False), np.full(8, number - 999 * MPI.COMM_WORLD.rank)
+    if MPI.COMM_WORLD.rank:
+        courier.post(Post(phase, [], [(0, array)]))
+        courier.wait(phase)
+        assert (array == number).all()
+    else:
+        courier.post(Post(phase, [(1, array)], []))
+        sent.append(weakref.ref(array))
+        most = max(most, sum(each() is not None for each in sent))
+courier.close()
+print(most or "", end="")
+"""
+
+
+@pytest.mark.slow
+def test_a_fast_stage_keeps_only_a_few_tiles_for_a_slow_one():
+    result = under_mpiexec(2, sys.executable, "-c", RUNS_AHEAD)
+    assert result.returncode == 0 and int(result.stdout) <= 3, result.stderr
+
+
 def script(path, text):
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
