@@ -1,5 +1,6 @@
 """Pass pipelines, as mlir-opt and as xdsl-opt spell them."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
@@ -71,6 +72,10 @@ def make_pass(name: str, options: str) -> ModulePass:
         if key not in types:
             known = ", ".join(key.replace("_", "-") for key in types) or "none"
             raise ValueError(f"{name} has no option {option[1]}; it has {known}")
+        if str in _kinds(types[key]) and (path := _path_with_spaces(option)):
+            values[key] = (path,)
+            position = len(options) - len(options[option.start(2) + len(path) :].lstrip())
+            continue
         values[key] = _option_values(option[2], types[key])
         if name in PASSES and values[key] == ("",):
             raise ValueError(f"{option[1]} of {name} is empty")
@@ -81,6 +86,15 @@ def make_pass(name: str, options: str) -> ModulePass:
         return pass_class.from_spec(ArgSpec(pass_class.name, values))
     except ValueError as error:
         raise ValueError(f"bad options for {name}: {error}") from None
+
+
+def _path_with_spaces(option: re.Match[str]) -> str | None:
+    """The value together with the words after it, if that names a file."""
+    if not option[2]:
+        return None
+    rest = option.string[option.start(2) :]
+    ends = [word.end() for word in re.finditer(r"\S+", rest)][1:]
+    return next((rest[:end] for end in ends if os.path.isfile(rest[:end])), None)
 
 
 def _kinds(hint: Any) -> set[Any]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +11,7 @@ from typing import Any
 from mesh_dialect.diagnostics import MeshError, Position
 from mesh_dialect.limits import MAX_DEVICES, MAX_LINK_FIGURE, MAX_MESH_RANK
 from mesh_dialect.machine.network import Level
+from mesh_dialect.toml_text import parse_toml
 from mesh_dialect.units import parse_bandwidth, parse_bytes, parse_flop_rate, parse_seconds
 
 Fields = dict[str, Any]
@@ -171,14 +171,8 @@ def _read(path: Path) -> Fields:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise MeshError(f"cannot read the machine file {path}: {cause}") from None
-    lines = text.split("\n")
-    try:
-        entries = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        cause, _, place = str(error).partition(" (at ")
-        line, column = map(int, re.findall(r"\d+", place) or (len(text.splitlines()), 1))
-        raise MeshError(f"this is not TOML: {cause}", Position(str(path), line, column)) from None
-    return _fields(path.stem, _Table(entries, str(path), lines))
+    entries = parse_toml(text, str(path), "this is not TOML: ")
+    return _fields(path.stem, _Table(entries, str(path), text.split("\n")))
 
 
 @cache

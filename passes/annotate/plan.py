@@ -20,15 +20,14 @@ from mesh_dialect.passes.annotate.meshes import (
 from mesh_dialect.passes.annotate.tables import (
     known_keys,
     listed,
-    parse_toml,
     read_text,
     text_at,
-    too_large,
 )
 from mesh_dialect.resharding.planner import check_plannable
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.toml_text import parse_toml, too_large
 
 SIDES = ("argument", "result")
 _SHARDING_KEYS = ("sharding", "partial", "kind")

@@ -1,13 +1,8 @@
 """Reading TOML, and checked values from its tables."""
 
-import re
-import tomllib
-from bisect import bisect_left
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from mesh_dialect.diagnostics import MeshError, Position
 
 _TYPE_NAMES = {str: "strings", int: "whole numbers", float: "fractions"}
 
@@ -46,30 +41,3 @@ def read_text(path: Path) -> str:
         raise ValueError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or 'it is not UTF-8 text'}"
         ) from None
-
-
-def too_large(error: Exception) -> str:
-    """Python's own message advises changing the interpreter's limits."""
-    is_nesting = isinstance(error, RecursionError)
-    return "values are nested too deeply" if is_nesting else "a number has too many digits"
-
-
-def parse_toml(text: str, file: str) -> dict[str, Any]:
-    lines = text.split("\n")
-
-    def overflows_by(line: int) -> bool:
-        try:
-            tomllib.loads("\n".join(lines[:line]))
-        except (ValueError, RecursionError) as error:
-            return not isinstance(error, tomllib.TOMLDecodeError)
-        return False
-
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        at = re.search(r" \(at line (\d+), column (\d+)\)", str(error))
-        place = Position(file, int(at[1]), int(at[2])) if at else Position(file, 1, 1)
-        raise MeshError(str(error).removesuffix(at[0] if at else ""), place) from None
-    except (ValueError, RecursionError) as error:  # These come without a position.
-        line = bisect_left(range(len(lines)), True, key=overflows_by)
-        raise MeshError(too_large(error), Position(file, line, 1)) from None

@@ -81,3 +81,24 @@ def test_a_machine_is_found_under_any_spelling(name, tmp_path, monkeypatch, caps
         assert mesh_report.main([str(ROOT / "examples/mlp.mlir"), *flags]) == 0
         outputs.append(capsys.readouterr().out.partition('"functions"')[2])
     assert "step_seconds" in outputs[0] and outputs[0] == outputs[1]
+
+
+def test_a_path_with_spaces_needs_no_quotes(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "f.mlir").write_text(MATMUL)
+    (tmp_path / "my plan (1).toml").write_text(PLAN)
+    shutil.copy(ROOT / "mesh_dialect/machine/presets/cpu.toml", "my own.toml")
+    passes = (
+        "--mesh-annotate=plan=my plan (1).toml",
+        "--mesh-partition=machine=my own.toml portable",
+    )
+    assert mesh_opt.main(["f.mlir", *passes]) == 0
+    assert "tensor<4x16xf32>" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flag", ["--plan", "--machine"])
+def test_a_character_that_looks_right_is_named(flag, tmp_path, capsys):
+    (file := tmp_path / "pasted.toml").write_text("\nshape =\u00a02\n", "utf-8")
+    assert mesh_report.main([str(ROOT / "examples/mlp.mlir"), flag, str(file)]) == 1
+    error = capsys.readouterr().err
+    assert "pasted.toml:2:8: error: " in error and "NO-BREAK SPACE" in error
