@@ -28,8 +28,26 @@ PASSES = {
 MLIR_PASSES = {
     "inline": loader("passes.functions", "InlinePass"),
     "symbol-dce": loader("passes.functions", "SymbolDCEPass"),
+    "test-mesh-all-slice-op-lowering": loader("passes.stand_in.mlir_tests", "AllSliceLoweringPass"),
+    "test-mesh-resharding-spmdization": loader("passes.stand_in.mlir_tests", "ReshardingTestPass"),
+    "test-mesh-simplifications": loader("passes.stand_in.mlir_tests", "SimplificationsPass"),
 }
 """Only mesh-opt has these. Offered to xDSL, their names could clash with another plugin's."""
+
+MLIR_NAMES = {
+    "convert-shard-to-mpi": "convert-mesh-to-mpi",
+    "mesh-sharding-propagation": "sharding-propagation",
+    "shard-partition": "mesh-partition",
+    "shard-simplify": "test-mesh-simplifications",
+    "test-grid-all-slice-op-lowering": "test-mesh-all-slice-op-lowering",
+    "test-grid-resharding-partition": "test-mesh-resharding-spmdization",
+    "test-grid-simplifications": "test-mesh-simplifications",
+    "test-single-fold": "test-constant-fold",
+}
+"""What some release of MLIR calls a pass of ours."""
+
+UPSTREAM_PASSES = {*MLIR_NAMES.values(), "mesh-spmdization"}
+"""Those that upstream has too. Its own never leave the dialect that they were given."""
 
 # Only `mesh`: a second plugin that offered `stablehlo` or `shard` too would make xDSL raise.
 UNIVERSE = Universe(all_dialects={"mesh": loader("ir.dialect", "MeshDialect")}, all_passes=PASSES)

@@ -111,8 +111,15 @@ class _Driver:
         with self._timed("read"):
             ctx = make_context(self.arguments.allow_unregistered_dialect)
             module = read_module(text, name, ctx, first_line=first_line)
+        form = None
+        if self.arguments.print_as_mlir_opt and not self.arguments.emit_object:
+            from mesh_dialect.passes.stand_in.mlir_form import MLIRForm
+
+            form = MLIRForm(module, self.passes)
         for pass_ in self.passes:
             self._apply(pass_, ctx, module)
+        if form:
+            form.rewrite(ctx, module)
         if not self.arguments.emit_object:
             return self._print(module).encode()
         from mesh_dialect.backends.llvm.toolchain import compile_object

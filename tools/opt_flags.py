@@ -22,7 +22,7 @@ _SWITCHES = {
     "--verify-diagnostics": "check diagnostics against `expected-error {{...}}` comments",
     "--verify-each": "verify the module after each pass; on unless it is set to false",
     "--allow-unregistered-dialect": "accept unknown ops in generic form",
-    "--print-as-mlir-opt": "name values, spell ops and alias affine maps as mlir-opt does",
+    "--print-as-mlir-opt": "print as mlir-opt does: its names and forms, and no mesh.interface",
     "--mlir-print-local-scope": "write affine maps out, in place of aliases",
     "--mlir-print-op-generic --print-op-generic": "print every op in generic form",
     "--mlir-print-debuginfo --print-debuginfo": "print every op's location",

@@ -11,9 +11,20 @@ from xdsl.passes import ModulePass
 from xdsl.utils.arg_spec import ArgSpec, ParameterType
 
 from mesh_dialect.dialects.context import multiverse
-from mesh_dialect.passes.registry import MLIR_PASSES, PASSES
+from mesh_dialect.passes.registry import MLIR_NAMES, MLIR_PASSES, PASSES
 
-_ALIASES = {"shard-partition": "mesh-partition"}
+# MLIR's options that steer how it searches, and their values. Our passes always run to the end.
+_IDLE_OPTIONS = {
+    "canonicalize": {
+        "max_iterations": r"-?\d+",
+        "max_num_rewrites": r"-?\d+",
+        "region_simplify": "disabled|normal|aggressive|true|false",
+        "test_convergence": "|true|false|0|1",
+        "top_down": "|true|false|0|1",
+    },
+    "sharding-propagation": {"traversal": "forward|backward|forward-backward|backward-forward"},
+    "test-constant-fold": {"max_iterations": r"-?\d+"},
+}
 
 _QUOTED = r""""[^"]*+"|'[^']*+'"""
 _STEP = re.compile(
@@ -28,7 +39,7 @@ _VALUE = re.compile(rf"(?:{_QUOTED}|[^,])++")
 @cache
 def available_passes() -> Mapping[str, Callable[[], type[ModulePass]]]:
     passes = {**MLIR_PASSES, **multiverse().all_passes, **PASSES}
-    return passes | {alias: passes[name] for alias, name in _ALIASES.items()}
+    return passes | {alias: passes[name] for alias, name in MLIR_NAMES.items()}
 
 
 def parse_pass_pipeline(text: str) -> Iterator[ModulePass]:
@@ -56,7 +67,7 @@ def check_pass_name(name: str) -> str:
         close = get_close_matches(name, available_passes(), 1)
         advice = f"did you mean {close[0]}?" if close else "see --list-passes"
         raise ValueError(f"there is no pass named {name}; {advice}")
-    return _ALIASES.get(name, name)
+    return MLIR_NAMES.get(name, name)
 
 
 def make_pass(name: str, options: str) -> ModulePass:
@@ -69,6 +80,11 @@ def make_pass(name: str, options: str) -> ModulePass:
         if not (option := _OPTION.match(options, position)):
             raise ValueError(f"cannot read the options of {name}: {options[position:]}")
         key = option[1].replace("-", "_")
+        position = option.end()
+        if key not in types and (allowed := _IDLE_OPTIONS.get(pass_class.name, {}).get(key)):
+            if not re.fullmatch(allowed, _unquoted(option[2] or "")):
+                raise ValueError(f"{option[1]} of {name} must match {allowed}, got {option[2]}")
+            continue
         if key not in types:
             known = ", ".join(key.replace("_", "-") for key in types) or "none"
             raise ValueError(f"{name} has no option {option[1]}; it has {known}")
@@ -81,7 +97,6 @@ def make_pass(name: str, options: str) -> ModulePass:
             raise ValueError(f"{option[1]} of {name} is empty")
         if _kinds(types[key]) == {int} and not all(type(v) is int for v in values[key]):
             raise ValueError(f"{option[1]} of {name} takes a whole number, got {option[2]}")
-        position = option.end()
     try:
         return pass_class.from_spec(ArgSpec(pass_class.name, values))
     except ValueError as error:

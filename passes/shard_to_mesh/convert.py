@@ -24,7 +24,6 @@ from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.passes.shard_to_mesh.halos import (
     Attributes,
     block_attributes,
-    blocks_on,
     check_blocks,
     lower_neighbors,
     lower_shard_shape,
@@ -44,13 +43,18 @@ _NO_VALUES = "a sharding as a value is not supported"
 def shard_to_mesh(module: ModuleOp) -> None:
     for op in module.walk():
         _refuse_unsupported(op)
+    for op in [op for op in module.walk() if op.name == "shard.get_sharding"]:
+        annotation = op.operands[0].owner
+        if not isinstance(annotation, shard.ShardOp):
+            raise MeshError("shard.get_sharding needs the result of a shard.shard", op)
+        Rewriter.replace_op(op, [], [annotation.sharding])
     ops = [op for op in module.walk() if op.name.startswith("shard.")]
     for op in ops:
         if op.name not in _SHARDING_SOURCES + _SHARDING_USERS + _HALO_OPS:
             _replace(op, _renamed(op))
     placements: dict[SSAValue, tuple[Placement, Attributes]] = {}
     for op in ops:
-        if op.name in _SHARDING_SOURCES:
+        if isinstance(op, shard.ShardingOp):
             placements[op.results[0]] = _placement(op)
         elif op.name == "shard.shard":
             placement, blocks = placements[op.operands[1]]
@@ -69,7 +73,8 @@ def shard_to_mesh(module: ModuleOp) -> None:
             mark_signature(function)
     for sharding in placements:
         assert isinstance(sharding, OpResult)
-        Rewriter.erase_op(sharding.op)
+        if sharding.first_use is None:
+            Rewriter.erase_op(sharding.op)
     verify_module(module)
 
 
@@ -82,9 +87,9 @@ def _refuse_unsupported(op: Operation) -> None:
         raise MeshError("shard.all_reduce is supported on tensors only", op)
     if isinstance(op, FuncOp) and any(map(_is_sharding, op.function_type.inputs)):
         raise MeshError(f"{_NO_VALUES}, but @{op.sym_name.data} takes one", op)
-    if op.name not in _SHARDING_USERS and any(map(_is_sharding, op.operand_types)):
-        use = "it is returned here" if op.name == "func.return" else f"{op.name} takes one"
-        raise MeshError(f"{_NO_VALUES}, but {use}", op)
+    may_take_one = op.name in (*_SHARDING_USERS, "func.return")
+    if not may_take_one and any(map(_is_sharding, op.operand_types)):
+        raise MeshError(f"{_NO_VALUES}, but {op.name} takes one", op)
     for value in op.operands:
         is_known = isinstance(value, OpResult) and value.op.name in _SHARDING_SOURCES
         if _is_sharding(value.type) and not is_known:
@@ -108,12 +113,7 @@ def _renamed(op: Operation) -> Operation:
     )
 
 
-def _placement(op: Operation) -> tuple[Placement, Attributes]:
-    if not isinstance(op, shard.ShardingOp):
-        annotation = op.operands[0].owner
-        if not isinstance(annotation, ShardOp):
-            raise MeshError("shard.get_sharding needs the result of a shard.shard", op)
-        return annotation.placement, blocks_on([annotation])
+def _placement(op: shard.ShardingOp) -> tuple[Placement, Attributes]:
     name = op.grid.root_reference.data
     sharding = Sharding(axes.get_values() for axes in op.split_axes.axes)
     try:

@@ -39,10 +39,11 @@ func.func @offsets_of_another_size(%x: tensor<9xf32>) {
 // -----
 
 shard.grid @g(shape = 4)
-func.func @returned() -> !shard.sharding {
+func.func @chosen(%c: i1) -> !shard.sharding {
   %s = shard.sharding @g split_axes = [[0]] : !shard.sharding
-  // expected-error @below {{a sharding as a value is not supported, but it is returned here}}
-  return %s : !shard.sharding
+  // expected-error @below {{a sharding as a value is not supported, but arith.select takes one}}
+  %t = arith.select %c, %s, %s : !shard.sharding
+  return %t : !shard.sharding
 }
 
 // -----

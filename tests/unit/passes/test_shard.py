@@ -114,7 +114,6 @@ def test_upstreams_pass_partitions_our_annotations():
     np.testing.assert_array_equal(np.concatenate(run.results[0], 1), -x)
 
 
-REFUSED = {"return_sharding": "a sharding as a value"}
 UNDEFINED = {"test_reduce_0d": (), "test_reduce_1d": (6,)}
 
 
@@ -125,14 +124,10 @@ def test_upstreams_llvm_22_file_partitions():
     assert len(functions) == 15
     for name, rest in functions:
         alone = f"{grids}\nfunc.func @{name}{rest}"
-        if name in REFUSED:
-            with pytest.raises(MeshError, match=REFUSED[name]):
-                after(alone, PARTITION)
-            continue
         through_upstream(after(alone, PARTITION, TO_SHARD))
         if name in UNDEFINED:
             assert simulate(after(alone, PARTITION), name).results[0].shape == UNDEFINED[name]
-        else:
+        elif "-> !shard.sharding" not in alone:  # A sharding is nothing to compute with.
             check(after(alone, TO_MESH), after(alone, PARTITION), name)
 
 
