@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.fitting import write_within_limit
 from mesh_dialect.passes.insert_reshards import Outcome
 from mesh_dialect.passes.localize import warn_above_limit
@@ -30,7 +31,10 @@ class SpmdizationPass(StagePass):
         """Runs on each function that the pass has written."""
 
     def partition(self, ctx: Context, module: ModuleOp, quiet: bool = False) -> Outcome:
-        """Rewrites only the annotated functions. `quiet` leaves the fallbacks to the caller."""
+        """Rewrites only the annotated functions, and leaves their buffers as tensors.
+
+        `quiet` leaves the fallbacks to the caller.
+        """
         import_annotations(ctx, module)
         outcome, functions = write_within_limit(module, self)
         for warning in () if quiet else outcome.fallbacks:
@@ -42,6 +46,7 @@ class SpmdizationPass(StagePass):
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         self.partition(ctx, module)
+        restore_buffers(module)
 
 
 @dataclass(frozen=True)
@@ -59,3 +64,4 @@ class PartitionPass(SpmdizationPass):
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         self.partition(ctx, module)
         optimize_collectives(module)
+        restore_buffers(module)

@@ -9,6 +9,7 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.fitting import tighten_limits
 from mesh_dialect.passes.pipeline.assigning import assign_stages
 from mesh_dialect.passes.pipeline.solving import solved_parts
@@ -110,6 +111,7 @@ class PropagationPass(StagePass):
                 if each.memory_limit and not self.limit:
                     root = each.problem.graph.root.function
                     root.attributes[MEMORY_LIMIT] = IntegerAttr(each.memory_limit, i64)
+        restore_buffers(module)
         # Later stages cannot tell these from what the user asked for, so they will not warn.
         for warning in fallbacks:
             warnings.warn(warning, stacklevel=2)

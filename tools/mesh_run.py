@@ -52,7 +52,7 @@ def _argument_parser() -> argparse.ArgumentParser:
         "-o",
         type=path,
         metavar="OUT.npz",
-        help="gets global arrays result0, result1, ...",
+        help="gets global arrays result0, result1, ..., and argN for a buffer that is written",
     )
     add("--check", action="store_true", help="compare with the original, run on one device")
     add("--backend", choices=("sim", "mpi", "llvm", "xla"), default="sim", help="default: sim")

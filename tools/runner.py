@@ -18,6 +18,7 @@ from mesh_dialect.diagnostics import MeshError, position_of, warn
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.dialects.verifier import verify_module
+from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.types import element_of, tensor_type
 from mesh_dialect.passes.annotate import AnnotatePass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
@@ -92,7 +93,9 @@ class _Runner:
         options, source = self.options, _needed_by(entry, self.module)
         ShardToMeshPass().apply(self.ctx, source)
         written = Program(runnable(source), entry)
-        module = self._partitioned(source) if _is_whole(written) else source
+        module = self._partitioned(source) if _is_whole(written) else written.module
+        if _is_whole(written) and not is_partitioned(find_function(module, entry)):
+            module = runnable(module)  # Nothing is annotated, so nothing was imported.
         mesh_shapes: dict[str, tuple[int, ...]] = {}
         for mesh, shape in options.mesh_shape:
             mesh_shapes |= match_mesh_shape(module, {mesh: shape} if mesh else shape)
@@ -132,7 +135,7 @@ class _Runner:
                 warn(note, program.function)
             lines.append(f"  {verdict}")
         if options.output:
-            write_output(options.output, encode_results(results))
+            write_output(options.output, encode_results(results, program.result_names))
         print("\n".join(lines), file=sys.stderr if options.output == "-" else sys.stdout)
 
     def _check(self, job: _Job, results: Sequence[np.ndarray]) -> tuple[str, list[str]]:
@@ -185,7 +188,7 @@ def _headline(program: Program, run: Run | None, backend: str) -> str:
 def _result_lines(program: Program, results: Sequence[np.ndarray]) -> Iterator[str]:
     for number, array in enumerate(results[:_MOST_LISTED_RESULTS]):
         type_ = tensor_type(array.shape, element_of(program.result_types[number]))
-        line = f"  result{number}: {type_}"
+        line = f"  {program.result_names[number]}: {type_}"
         if array.size == 1 and is_complex(array.dtype):
             line += f" = {array.item():.4g}"
         elif array.size:

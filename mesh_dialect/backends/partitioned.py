@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.interface import GlobalTensor
+from mesh_dialect.passes.support.importing import runnable
 from mesh_dialect.runtime.inputs import prepared_inputs
 from mesh_dialect.runtime.mesh_shapes import MeshShape
 from mesh_dialect.runtime.program import Program
@@ -31,7 +32,7 @@ class PartitionedFunction:
     """
 
     def __init__(self, module: ModuleOp, entry: str, mesh_shape: MeshShape = None) -> None:
-        self._program = program = Program(module, entry, mesh_shape)
+        self._program = program = Program(runnable(module), entry, mesh_shape)
         if program.interface is None:
             advice = "give the output of mesh-partition, before any lowering"
             raise MeshError(f"@{entry} has no record of a partitioning; {advice}", program.function)

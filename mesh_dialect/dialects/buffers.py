@@ -39,6 +39,7 @@ from mesh_dialect.dialects.definitions import (
     define_op,
     extended,
     require,
+    require_types,
     sizes_of,
 )
 from mesh_dialect.dialects.printer import ExactPrinter
@@ -178,15 +179,50 @@ class _Clone(IRDLOperation):
     assembly_format = "$input attr-dict `:` type($input) `to` type($output)"
 
 
+def _require_contents(tensor: SSAValue, holder: SSAValue) -> None:
+    """xDSL's checks refuse a buffer that has a layout or a memory space."""
+    type_: Any = holder.type
+    expected = _tensor_like(type_) if isinstance(type_, _BUFFER) else type_
+    require(isinstance(tensor.type, TensorType | UnrankedTensorType), "expected a tensor")
+    require(tensor.type == expected, f"expected {expected}, but got {tensor.type}")
+
+
+def _parse_flags(parser: Parser) -> dict[str, Attribute]:
+    return {w: UnitAttr() for w in ("restrict", "writable") if parser.parse_optional_keyword(w)}
+
+
+class MaterializeInDestinationOp(bufferization.MaterializeInDestinationOp):
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        source = parser.parse_unresolved_operand()
+        parser.parse_keyword("in")
+        flags = _parse_flags(parser)
+        uses = source, parser.parse_unresolved_operand()
+        entries = flags | parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        signature = parser.parse_function_type()
+        operands = parser.resolve_operands(uses, signature.inputs.data, parser.pos)
+        return create_parsed(cls, operands, signature.outputs.data, entries)
+
+    def verify_(self) -> None:
+        require(len(self.operands) == 2, "expected a source and a destination")
+        source, destination = self.operands
+        _require_contents(source, destination)
+        types = [] if isinstance(destination.type, _BUFFER) else [destination.type]
+        require_types(self.result_types, types, "its results")
+
+
 class ToTensorOp(bufferization.ToTensorOp):
+    def verify_(self) -> None:
+        require(len(self.operands) == len(self.results) == 1, "expected one operand and one result")
+        require(isinstance(self.operands[0].type, _BUFFER), "its operand must be a memref")
+        _require_contents(self.results[0], self.operands[0])
+
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         """LLVM 19 leaves the result's type out."""
         operand = parser.parse_unresolved_operand()
-        flags = {
-            w: UnitAttr() for w in ("restrict", "writable") if parser.parse_optional_keyword(w)
-        }
-        entries = flags | parser.parse_optional_attr_dict()
+        entries = _parse_flags(parser) | parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
         buffer: Any = parser.parse_type()
         type_ = parser.parse_type() if parser.parse_optional_keyword("to") else _tensor_like(buffer)
@@ -223,6 +259,7 @@ class ToMemRefOp(IRDLOperation):
     assembly_format = "$tensor (`read_only` $read_only^)? attr-dict `:` type($memref)"
 
 
+ToBufferOp = define_op("bufferization.to_buffer", _ToBuffer, bufferization.Bufferization)
 MemRef = extended(
     memref.MemRef,
     [
@@ -246,7 +283,8 @@ Bufferization = extended(
         DeallocOp,
         ToMemRefOp,
         ToTensorOp,
-        define_op("bufferization.to_buffer", _ToBuffer, bufferization.Bufferization),
+        ToBufferOp,
+        MaterializeInDestinationOp,
         define_op("bufferization.clone", _Clone, bufferization.Bufferization),
     ],
 )

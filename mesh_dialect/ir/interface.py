@@ -30,7 +30,7 @@ from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.blocks import Blocks, blocks_of, side_by_side
 from mesh_dialect.ir.symbols import find_mesh
-from mesh_dialect.ir.types import shape_of
+from mesh_dialect.ir.types import as_tensor_type, shape_of
 from mesh_dialect.sharding.mesh import Shape, format_shape
 from mesh_dialect.sharding.tiles import local_shape
 
@@ -159,5 +159,6 @@ def _check_tile(
 ) -> None:
     name, sharding = tensor.placement
     tile = local_shape(find_mesh(function, name), sharding, side_by_side(tensor.shape, blocks))
-    if not isinstance(type_, TensorType) or shape_of(type_) != tile:
+    contents = as_tensor_type(type_)
+    if not isinstance(contents, TensorType) or shape_of(contents) != tile:
         raise ValueError(f"{tensor} has tiles of [{format_shape(tile)}], not {type_}")

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from xdsl.dialects.builtin import DenseArrayBase, IntegerType, TensorType, UnitAttr
+from xdsl.dialects.builtin import DenseArrayBase, IntegerType, MemRefType, TensorType, UnitAttr
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
@@ -21,14 +21,14 @@ from xdsl.utils.exceptions import VerifyException
 from mesh_dialect.ir.attributes import Placement, ShardingAttr
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.syntax import print_parts
-from mesh_dialect.ir.types import shape_of
+from mesh_dialect.ir.types import as_tensor_type, shape_of
 
 
 class ShardingOp(IRDLOperation):
     """An op whose result is its operand, with a sharding."""
 
-    src = operand_def(TensorType)
-    result = result_def(TensorType)
+    src = operand_def(TensorType | MemRefType)
+    result = result_def(TensorType | MemRefType)
     shard = prop_def(ShardingAttr)
 
     traits = traits_def(Pure())
@@ -46,7 +46,8 @@ class ShardingOp(IRDLOperation):
             raise VerifyException(f"the operand is {self.src.type}, the result {self.result.type}")
         name, sharding = self.placement
         try:
-            sharding.check(find_mesh(self, name), shape_of(self.src), f"@{name}")
+            shape = shape_of(as_tensor_type(self.src.type))
+            sharding.check(find_mesh(self, name), shape, f"@{name}")
         except ValueError as error:
             raise VerifyException(str(error)) from None
 
@@ -82,7 +83,7 @@ class ShardingOp(IRDLOperation):
 
 @irdl_op_definition
 class ShardOp(ShardingOp):
-    """Says how a tensor is sharded. It never changes the value.
+    """Says how a tensor or a buffer is sharded. It never changes the value.
 
     The plain form says how the producer shards the value; `annotate_for_users` says how the
     users of the result need it. Any chain of annotations is resharded step by step. The attribute
@@ -117,7 +118,7 @@ class ShardOp(ShardingOp):
 
     def verify_(self) -> None:
         super().verify_()
-        shape = shape_of(self.src)
+        shape = shape_of(as_tensor_type(self.src.type))
         for dimension in self.open_dimensions:
             if not 0 <= dimension < len(shape):
                 raise VerifyException(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import cast
 
-from xdsl.dialects.builtin import DYNAMIC_INDEX, TensorType
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, TensorType
 from xdsl.ir import Attribute, SSAValue
 
 from mesh_dialect.sharding.mesh import Shape
@@ -21,6 +21,15 @@ def to_sentinels(shape: Iterable[int | None]) -> list[int]:
 
 def is_tensor(value: SSAValue) -> bool:
     return isinstance(value.type, TensorType)
+
+
+def is_buffer(value: SSAValue) -> bool:
+    return isinstance(value.type, MemRefType)
+
+
+def as_tensor_type(type_: Attribute) -> Attribute:
+    """For a ranked memref, the type of its contents. Other types stay as they are."""
+    return TensorType(type_.element_type, type_.shape) if isinstance(type_, MemRefType) else type_
 
 
 def shape_of(value: SSAValue | Attribute) -> Shape:

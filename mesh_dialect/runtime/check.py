@@ -85,7 +85,7 @@ class Reference:
         rerun = cache(lambda: Reference(program, self._inputs, self._seed, on_op=self._on_op))
         with np.errstate(all="ignore"):
             return [
-                f"result{number}: {note}"
+                f"{program.result_names[number]}: {note}"
                 for number, result in enumerate(results)
                 for note in self._compare_one(program, number, result, rerun)
             ]
@@ -94,7 +94,8 @@ class Reference:
         self, program: Program, number: int, actual: np.ndarray, rerun: Callable[[], "Reference"]
     ) -> list[str]:
         expected, notes = self.results[number], []
-        subject, place = f"result{number} of @{program.name}", program.function.get_return_op()
+        subject = f"{program.result_names[number]} of @{program.name}"
+        place = program.function.get_return_op()
         if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
             raise MeshError(
                 f"{subject} is [{format_shape(actual.shape)}] of {actual.dtype}, but in "

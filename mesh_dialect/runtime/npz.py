@@ -80,12 +80,12 @@ def _read_member(
     return np.asarray(np.memmap(path, dtype, "r", offset, shape, "F" if is_fortran else "C"))
 
 
-def encode_results(results: Sequence[np.ndarray]) -> bytes:
+def encode_results(results: Sequence[np.ndarray], names: Sequence[str]) -> bytes:
     """The format lacks bf16, i4 and the like, so those are written as f32 or as 8-bit integers."""
     file = io.BytesIO()
     named: dict[str, Any] = {
-        f"result{number}": widened(array) if array.dtype.isbuiltin == 2 else array
-        for number, array in enumerate(results)
+        name: widened(array) if array.dtype.isbuiltin == 2 else array
+        for name, array in zip(names, results, strict=True)
     }
     np.savez(file, **named)
     return file.getvalue()

@@ -14,6 +14,7 @@ from mesh_dialect.analysis.memory import Liveness
 from mesh_dialect.analysis.schedule import Call, Schedule, Slot, access_of, unroll
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.dialects.elements import dtype_of
+from mesh_dialect.ir.buffer_marks import output_names
 from mesh_dialect.ir.interface import DEFAULT_VALUE, INTERFACE, GlobalTensor, read_interface
 from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.mesh_op import MeshOp
@@ -75,6 +76,7 @@ class Program:
         self.function = find_function(module, entry)
         self.arguments = body_of(self.function).args
         self.result_types = self.function.function_type.outputs.data
+        self.result_names = output_names(self.function)
         for type_ in (*(argument.type for argument in self.arguments), *self.result_types):
             if _dtype_or_none(type_) is None:
                 raise MeshError(

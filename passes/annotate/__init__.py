@@ -28,7 +28,7 @@ from mesh_dialect.ir.interface import DEFAULT_VALUE, is_partitioned
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import meshes_of, symbol_names
-from mesh_dialect.ir.types import is_tensor, shape_of
+from mesh_dialect.ir.types import as_tensor_type, is_tensor, shape_of
 from mesh_dialect.passes.annotate.layers import NUMBER, deal, layer_number
 from mesh_dialect.passes.annotate.naming import entry_function, matches, selected, value_names
 from mesh_dialect.passes.annotate.plan import SIDES, Entry, Plan, read_plan
@@ -66,7 +66,7 @@ class _Choice(NamedTuple):
 
     def annotation(self, value: SSAValue, for_users: bool) -> ShardOp:
         op = ShardOp(value, self.placement, for_users)
-        if self.is_open and (rank := len(shape_of(value))):
+        if self.is_open and (rank := len(shape_of(as_tensor_type(value.type)))):
             op.attributes["open_dims"] = DenseArrayBase.from_list(i64, list(range(rank)))
         return op
 
@@ -110,7 +110,9 @@ def _choose(
             if plan.sub_meshes and i not in meshes:
                 raise ValueError("it has a sharding, but no entry gives it a `mesh`")
             mesh = plan.sub_meshes.get(name := meshes.get(i, plan.mesh_name), plan.mesh)
-            (sharding := entry.sharding_on(mesh)).check(mesh, shape_of(values[i]))
+            (sharding := entry.sharding_on(mesh)).check(
+                mesh, shape_of(as_tensor_type(values[i].type))
+            )
             chosen[i] = _Choice(Placement(name, sharding), False)
     return dict(sorted(chosen.items()))
 

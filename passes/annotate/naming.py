@@ -11,7 +11,7 @@ from mesh_dialect.analysis.calls import defined_functions, is_private
 from mesh_dialect.diagnostics import MeshError, Position
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.ir.shard_op import unannotated
-from mesh_dialect.ir.types import is_tensor
+from mesh_dialect.ir.types import is_buffer, is_tensor
 
 _NAME_ATTRIBUTES = ("jax.arg_info", "jax.result_info", "ml_program.identifier", "torch.name")
 _NAMES_SHOWN = 8
@@ -55,6 +55,10 @@ def matches(pattern: str, names: Sequence[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
+def _can_be_sharded(value: SSAValue) -> bool:
+    return is_tensor(value) or is_buffer(value)
+
+
 def selected(
     wanted: Sequence[int | str], side: str, values: Sequence[SSAValue], names: list[list[str]]
 ) -> list[int]:
@@ -64,11 +68,13 @@ def selected(
         if isinstance(each, int):
             if not -len(values) <= each < len(values):
                 raise ValueError(f"there is no {side} {each}: the function has {len(values)}")
-            if not is_tensor(values[each]):
+            if not _can_be_sharded(values[each]):
                 raise ValueError(f"{side} {each} is {values[each].type}, not a tensor")
             matched.append(each % len(values))
             continue
-        found = [i for i, own in enumerate(names) if is_tensor(values[i]) and matches(each, own)]
+        found = [
+            i for i, own in enumerate(names) if _can_be_sharded(values[i]) and matches(each, own)
+        ]
         if not found:
             shown = ", ".join(own[0] for own in names[:_NAMES_SHOWN])
             shown += ", ..." if len(names) > _NAMES_SHOWN else ""

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.diagnostics import MeshError, errors_at, warn
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.symbols import meshes_of, symbol_names, unused_name
 from mesh_dialect.ir.types import is_dynamic
 from mesh_dialect.limits import MAX_DEVICES
@@ -22,9 +23,10 @@ from mesh_dialect.passes.autoshard.program import MESH_NAME, Program
 from mesh_dialect.passes.autoshard.search import best_meshes, devices_that_would_do
 from mesh_dialect.passes.autoshard.trials import Figures
 from mesh_dialect.passes.base import move_contents
+from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.passes.stage import StagePass
-from mesh_dialect.passes.support.importing import convert_annotations
+from mesh_dialect.passes.support.importing import convert_annotations, import_functions
 from mesh_dialect.progress import Progress
 from mesh_dialect.units import format_bytes, format_seconds
 
@@ -130,6 +132,7 @@ class AutoshardPass(StagePass):
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         convert_annotations(ctx, module)
         function = entry_function(module, self.function, module)
+        import_functions(module, [function], {op.name for op in all_ops(module)})
         options = PartitionPass(**{f.name: getattr(self, f.name) for f in fields(StagePass)})
         found = autoshard(function, self.devices, options, is_even=bool(self.write_specs))
         files = {}
@@ -144,3 +147,4 @@ class AutoshardPass(StagePass):
         if not self.quiet:
             print(found.explanation, file=sys.stderr)
         move_contents(found.annotated.copy.module, module)
+        restore_buffers(module)

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.ir.buffer_marks import written_buffers
 from mesh_dialect.ir.interface import GlobalTensor, Interface
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.annotate.naming import matches, value_names, values_on
@@ -46,7 +47,8 @@ class Shardings:
 
     def _tensors(self, side: str) -> Iterator[tuple[int, GlobalTensor]]:
         listed = self.interface.arguments if side == "argument" else self.interface.results
-        return ((i, tensor) for i, tensor in enumerate(listed) if tensor is not None)
+        added = written_buffers(self.function) if side == "result" else {}
+        return ((i, t) for i, t in enumerate(listed) if t is not None and i not in added)
 
     def specs(self, side: str) -> dict[int, Spec]:
         """By position. Raises a MeshError where the user's own annotation is beyond JAX."""
@@ -81,7 +83,9 @@ class Shardings:
 
     def as_plan(self, mesh_name: str) -> str:
         """It leaves out the arguments and results that the function annotates itself."""
-        mesh, ties = self.mesh, donated(self.function)
+        mesh = self.mesh
+        added = written_buffers(self.function)
+        ties = {i: j for i, j in donated(self.function).items() if j not in added}
         lines = [f"function = {_toml(self.function.sym_name.data)}", "", "[mesh]"]
         fields = {"name": mesh_name, "shape": mesh.shape, "axis_names": mesh.axis_names}
         fields |= {key: getattr(mesh, key) for key in ("device_ids", "bandwidths", "latencies")}

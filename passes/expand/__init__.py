@@ -8,6 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.types import is_dynamic
 
 _DYNAMIC = """dynamic_broadcast_in_dim dynamic_gather dynamic_iota dynamic_pad dynamic_reshape
@@ -30,12 +31,15 @@ def expansion_of(name: str) -> Callable[[Operation], None] | None:
     return getattr(import_module(f"{__package__}.{module}"), own, None) if module else None
 
 
-def expand_ops(root: Operation) -> None:
-    for op, expand in [(op, each) for op in root.walk() if (each := expansion_of(op.name))]:
+def expand_ops(root: Operation) -> set[str]:
+    """Returns the names of the ops that it met, so that the caller need not look again."""
+    ops = all_ops(root)
+    for op, expand in [(op, each) for op in ops if (each := expansion_of(op.name))]:
         try:
             expand(op)
         except ValueError as error:
             raise MeshError(f"cannot partition or run this {op.name}: {error}", op) from None
+    return {op.name for op in ops}
 
 
 def align_lookups(function: FuncOp) -> None:

@@ -19,6 +19,7 @@ from mesh_dialect.ir.manual import dissolve_regions
 from mesh_dialect.ir.shard_op import ReshardOp, ShardOp
 from mesh_dialect.ir.shardings import SHARDINGS, Entry, read_entry
 from mesh_dialect.ir.symbols import meshes_of, modules_in
+from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.localize.blocks import adapt_to_blocks
 from mesh_dialect.passes.localize.writer import DeviceWriter
 from mesh_dialect.passes.stage import StagePass
@@ -93,3 +94,4 @@ class LocalizePass(StagePass):
         if stray := next((op for op in all_ops(module) if isinstance(op, ReshardOp)), None):
             raise MeshError(f"no function with a `mesh.entry` reaches this op; {advice}", stray)
         warn_above_limit(functions, self)
+        restore_buffers(module)

@@ -37,6 +37,7 @@ _MESH_OPS = {op.name: op for op in MeshDialect.operations}
 _SHARDING_SOURCES = ("shard.sharding", "shard.get_sharding")
 _SHARDING_USERS = ("shard.shard", "shard.shard_shape")
 _HALO_OPS = ("shard.update_halo", "shard.neighbors_linear_indices")
+_ON_BUFFERS_TOO = ("shard.all_reduce", "shard.update_halo")
 _NO_VALUES = "a sharding as a value is not supported"
 
 
@@ -48,7 +49,7 @@ def shard_to_mesh(module: ModuleOp) -> None:
         if not isinstance(annotation, shard.ShardOp):
             raise MeshError("shard.get_sharding needs the result of a shard.shard", op)
         Rewriter.replace_op(op, [], [annotation.sharding])
-    ops = [op for op in module.walk() if op.name.startswith("shard.")]
+    ops = [_on_tensors(op) for op in [*module.walk()] if op.name.startswith("shard.")]
     for op in ops:
         if op.name not in _SHARDING_SOURCES + _SHARDING_USERS + _HALO_OPS:
             _replace(op, _renamed(op))
@@ -78,13 +79,19 @@ def shard_to_mesh(module: ModuleOp) -> None:
     verify_module(module)
 
 
+def _on_tensors(op: Operation) -> Operation:
+    if op.name not in _ON_BUFFERS_TOO or all(map(is_tensor, (op.operands[0], op.results[0]))):
+        return op
+    from mesh_dialect.passes.buffers.collectives import on_contents
+
+    return on_contents(op)
+
+
 def _is_sharding(type_: Attribute) -> bool:
     return type_.name == "shard.sharding"
 
 
 def _refuse_unsupported(op: Operation) -> None:
-    if op.name == "shard.all_reduce" and not all(map(is_tensor, (*op.operands, *op.results))):
-        raise MeshError("shard.all_reduce is supported on tensors only", op)
     if isinstance(op, FuncOp) and any(map(_is_sharding, op.function_type.inputs)):
         raise MeshError(f"{_NO_VALUES}, but @{op.sym_name.data} takes one", op)
     may_take_one = op.name in (*_SHARDING_USERS, "func.return")

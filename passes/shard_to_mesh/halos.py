@@ -19,7 +19,7 @@ from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.blocks import HALO_SIZES, OFFSETS, blocks_of, lists_in
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh, find_mesh_op
-from mesh_dialect.ir.types import from_sentinels, is_tensor, shape_of
+from mesh_dialect.ir.types import from_sentinels, shape_of
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.sharding.sharding import Sharding
@@ -103,8 +103,6 @@ def _replacing(op: Operation, mesh: str) -> Iterator[tuple[DeviceBuilder, list[S
 
 def lower_update_halo(op: UpdateHaloOp) -> None:
     """As upstream: the last dimension first, and a halo at the edge of the grid stays as it is."""
-    if not is_tensor(op.destination):
-        raise MeshError("shard.update_halo is supported on tensors only", op)
     name, sharding = (
         op.grid.root_reference.data,
         Sharding(a.get_values() for a in op.split_axes.axes),

@@ -1,5 +1,7 @@
 """Recognizing annotations in any dialect that we read."""
 
+from collections.abc import Sequence, Set
+
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -14,10 +16,12 @@ from mesh_dialect.ir.shard_op import ReshardOp, ShardingOp, ShardOp
 from mesh_dialect.ir.shardings import ENTRY, SHARDINGS
 from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.ir.tasks import STAGES
+from mesh_dialect.passes.buffers import has_buffers
 from mesh_dialect.passes.expand import align_lookups, expand_ops, expansion_of
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.support.widening import widen_tiny_sums
+from mesh_dialect.solver.functions import CallGraph
 
 _IMPORTS = (ShardToMeshPass(), SdyToMeshPass())
 _RUNNABLE = ("mesh", "propagation_barrier", "reshard", "sharding_constraint", "sharding_group")
@@ -47,8 +51,14 @@ def runnable(module: ModuleOp) -> ModuleOp:
     """`module`, or else a copy without the ops that the simulator cannot run."""
     if ShardToMeshPass().applies_to(module):
         ShardToMeshPass().rewrite(Context(), module := clone(module))
-    if any(expansion_of(op.name) for op in all_ops(module)):
-        expand_ops(module := clone(module))
+    names = {op.name for op in all_ops(module)}
+    if any(map(expansion_of, names)):
+        names = expand_ops(module := clone(module))
+    if has_buffers(module, names):
+        from mesh_dialect.passes.buffers.signature import promote_buffers
+
+        module = clone(module)
+        promote_buffers(module, [*defined_functions(module).values()], quiet=True)
     if not any(map(_needs_import, all_ops(module))):
         return module
     from mesh_dialect.passes.sdy_to_mesh.unsplit import with_whole_tensors
@@ -64,9 +74,20 @@ def convert_annotations(ctx: Context, module: ModuleOp) -> None:
     import_reshards(module)
 
 
+def import_functions(module: ModuleOp, entries: Sequence[FuncOp], op_names: Set[str]) -> None:
+    """Writes `entries` and their callees on tensors. `op_names` are those of the module's ops."""
+    if entries and has_buffers(module, op_names):
+        from mesh_dialect.passes.buffers.signature import promote_buffers
+
+        promote_buffers(module, CallGraph(module).reached_from(*entries))
+
+
 def import_annotations(ctx: Context, module: ModuleOp) -> None:
-    expand_ops(module)
+    names = expand_ops(module)
     convert_annotations(ctx, module)
+    for inner in modules_in(module) if has_buffers(module, names) else ():
+        calls = CallGraph(inner)
+        import_functions(inner, [f for f in calls.summaries if calls.annotations(f)], names)
     for function in (f for inner in modules_in(module) for f in defined_functions(inner).values()):
         if SHARDINGS not in function.attributes and not is_partitioned(function):
             align_lookups(function)

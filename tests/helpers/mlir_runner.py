@@ -13,7 +13,8 @@ from mesh_dialect.ir.types import element_of, shape_of
 PIPELINE = (
     "builtin.module(func.func(tosa-to-scf,tosa-to-linalg-named,tosa-to-linalg,tosa-to-arith,tosa-to-tensor,"
     "tosa-to-arith{include-apply-rescale},convert-elementwise-to-linalg,"
-    "empty-tensor-to-alloc-tensor),one-shot-bufferize{bufferize-function-boundaries},"
+    "empty-tensor-to-alloc-tensor),"
+    "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops},"
     "convert-linalg-to-loops,expand-strided-metadata,lower-affine,convert-scf-to-cf,"
     "convert-complex-to-standard,"
     "convert-math-to-funcs,convert-math-to-llvm,convert-math-to-libm,convert-arith-to-llvm,"

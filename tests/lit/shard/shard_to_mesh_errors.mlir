@@ -93,15 +93,6 @@ func.func @unknown_grid() {
 // -----
 
 shard.grid @g(shape = 4)
-func.func @memref(%x: memref<4xf32>) {
-  // expected-error @below {{on tensors only}}
-  %y = shard.all_reduce %x on @g grid_axes = [0] : memref<4xf32> -> memref<4xf32>
-  return
-}
-
-// -----
-
-shard.grid @g(shape = 4)
 func.func @wrong_result(%x: tensor<4xf32>) {
   // expected-error @below {{expected a result of shape [16], got [8]}}
   %y = shard.all_gather %x on @g grid_axes = [0] gather_axis = 0 : tensor<4xf32> -> tensor<8xf32>

@@ -162,7 +162,9 @@ def test_an_array_that_would_lose_its_values_is_refused(element, given):
 
 def test_results_are_written_in_types_that_numpy_reads():
     results = [np.array([-8, 7], ml_dtypes.int4), np.array([1.5], ml_dtypes.bfloat16), np.array(1j)]
-    written = np.load(io.BytesIO(encode_results(results))).values()
+    written = np.load(
+        io.BytesIO(encode_results(results, [f"r{n}" for n in range(len(results))]))
+    ).values()
     assert [(a.dtype.name, a.tolist()) for a in written] == [
         ("int8", [-8, 7]),
         ("float32", [1.5]),

@@ -1,0 +1,32 @@
+"""Buffers are partitioned as tensors: `signature` reads them so, `restoring` gives them back."""
+
+from collections.abc import Iterable
+
+from xdsl.dialects.builtin import MemRefType, ModuleOp
+from xdsl.dialects.func import FuncOp
+
+from mesh_dialect.analysis.calls import defined_functions
+from mesh_dialect.ir.buffer_marks import BUFFER
+from mesh_dialect.ir.symbols import modules_in
+
+
+def _functions_in(module: ModuleOp) -> list[FuncOp]:
+    return [f for inner in modules_in(module) for f in defined_functions(inner).values()]
+
+
+def has_buffers(module: ModuleOp, op_names: Iterable[str]) -> bool:
+    """`op_names` are those of the module's ops."""
+    if any(name.startswith(("memref.", "bufferization.")) for name in op_names):
+        return True
+    arguments = (argument for function in _functions_in(module) for argument in function.args)
+    return any(isinstance(argument.type, MemRefType) for argument in arguments)
+
+
+def restore_buffers(module: ModuleOp) -> None:
+    """Gives the functions that had buffers their signatures back."""
+    for function in _functions_in(module):
+        entries = (*(function.arg_attrs or ()), *(function.res_attrs or ()))
+        if any(BUFFER in entry.data for entry in entries):
+            from mesh_dialect.passes.buffers.restoring import restore_signature
+
+            restore_signature(function)

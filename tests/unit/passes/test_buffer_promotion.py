@@ -1,0 +1,280 @@
+"""Functions on buffers, held against NumPy and against MLIR's own compiler."""
+
+import numpy as np
+import pytest
+from mlir_runner import run_on_mlir
+from partitioning import after, checked, collectives_in, staged
+from support import peer_tool, run_tool
+
+from mesh_dialect import (
+    AnnotatePass,
+    AutoshardPass,
+    MeshError,
+    MeshWarning,
+    PartitionPass,
+    check,
+    print_module,
+    read_module,
+    simulate,
+)
+from mesh_dialect.ir.symbols import functions_of
+from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
+
+M = "memref<7x4xf32>"
+T = "tensor<7x4xf32>"
+
+
+def program(body, arguments="", results=""):
+    """`%a` is split by rows, unevenly, and `%b` is left to the solver."""
+    return f"""
+mesh.mesh @m(shape = 2)
+func.func private @double(%x: {M}, %y: {M}) {{
+  linalg.add ins(%x, %x : {M}, {M}) outs(%y : {M})
+  return
+}}
+func.func @main(%arg: {M}, %b: {M}{arguments}) {results} {{
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c3 = arith.constant 3 : index
+  %a = mesh.shard %arg to <@m, [[0]]> : {M}
+  {body}
+  {"" if "return" in body else "return"}
+}}"""
+
+
+def swapping(trips):
+    return f"""
+  %r:2 = scf.for %i = %c0 to {trips} step %c1 iter_args(%x = %a, %y = %b) -> ({M}, {M}) {{
+    linalg.add ins(%x, %y : {M}, {M}) outs(%y : {M})
+    scf.yield %y, %x : {M}, {M}
+  }}
+  linalg.negf ins(%r#0 : {M}) outs(%r#0 : {M})"""
+
+
+def swapped(a, b, trips):
+    x, y = a, b
+    for _ in range(trips):
+        y += x
+        x, y = y, x
+    x *= -1
+    return a, b
+
+
+COLUMNS = "memref<7x2xf32, strided<[4, 1]>>"
+OTHERS = "memref<7x2xf32, strided<[4, 1], offset: 2>>"
+CASES = {
+    "linalg": (f"linalg.mul ins(%a, %b : {M}, {M}) outs(%b : {M})", lambda a, b: (a, a * b)),
+    "tensors": (
+        f"""%t = bufferization.to_tensor %a restrict : {M} to {T}
+        %e = bufferization.alloc_tensor() : {T}
+        %n = linalg.negf ins(%t : {T}) outs(%e : {T}) -> {T}
+        bufferization.materialize_in_destination %n in writable %b : ({T}, {M}) -> ()""",
+        lambda a, b: (a, -a),
+    ),
+    "exchange": (
+        f"""%t = memref.alloc() : {M}
+        memref.copy %a, %t : {M} to {M}
+        memref.copy %b, %a : {M} to {M}
+        memref.copy %t, %b : {M} to {M}
+        memref.dealloc %t : {M}""",
+        lambda a, b: (b, a),
+    ),
+    "subviews": (
+        f"""%l = memref.subview %a[0, 0] [7, 2] [1, 1] : {M} to {COLUMNS}
+        %r = memref.subview %a[0, 2] [7, 2] [1, 1] : {M} to {OTHERS}
+        linalg.negf ins(%l : {COLUMNS}) outs(%r : {OTHERS})
+        memref.copy %a, %b : {M} to {M}""",
+        lambda a, b: (np.hstack([a[:, :2], -a[:, :2]]),) * 2,
+    ),
+    "reshapes": (
+        f"""%e = memref.expand_shape %b [[0], [1, 2]] output_shape [7, 2, 2]
+            : {M} into memref<7x2x2xf32>
+        %c = memref.collapse_shape %e [[0], [1, 2]] : memref<7x2x2xf32> into {M}
+        linalg.sub ins(%a, %c : {M}, {M}) outs(%c : {M})""",
+        lambda a, b: (a, a - b),
+    ),
+    "calls": (
+        f"""func.call @double(%a, %a) : ({M}, {M}) -> ()
+        func.call @double(%a, %b) : ({M}, {M}) -> ()""",
+        lambda a, b: (2 * a, 4 * a),
+    ),
+    "branches": (
+        f"""scf.for %i = %c0 to %c3 step %c1 {{
+          %is_second = arith.cmpi eq, %i, %c1 : index
+          scf.if %is_second {{ linalg.add ins(%a, %b : {M}, {M}) outs(%b : {M}) }}
+          %either = arith.select %is_second, %a, %b : {M}
+          linalg.negf ins(%either : {M}) outs(%either : {M})
+        }}""",
+        lambda a, b: (-a, b - a),
+    ),
+    "swaps": (swapping("%c3"), lambda a, b: swapped(a, b, 3)),
+}
+
+
+def inputs():
+    return list(np.random.default_rng(0).integers(-9, 9, (2, 7, 4)).astype(np.float32))
+
+
+def contents_after(run, arrays):
+    """A run gives only the buffers that were written, and all of these programs write `%b`."""
+    return [*arrays[: 2 - len(run.results)], *run.results]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_buffers_become_tiles_and_send_nothing(case):
+    body, expected = CASES[case]
+    text = program(body)
+    run = checked(text, inputs=inputs())
+    assert run.bytes_sent == 0
+    np.testing.assert_array_equal(contents_after(run, inputs()), expected(*inputs()))
+    for module in (after(text, PartitionPass()), staged(text)):
+        signature = functions_of(module)["main"].function_type
+        assert str(signature) == "(memref<4x4xf32>, memref<4x4xf32>) -> ()"
+
+
+def on_mlir(texts):
+    """What MLIR's compiler leaves in the buffers of each @main, from one run."""
+    wrappers = []
+    for number, text in enumerate(texts):
+        text = text.replace("@main", f"@main{number}").replace("@double", f"@double{number}")
+        wrappers.append(f"""{text}
+func.func @judge{number}(%x: {T}, %y: {T}) -> ({T}, {T}) {{
+  %a = memref.alloc() : {M}
+  %b = memref.alloc() : {M}
+  bufferization.materialize_in_destination %x in writable %a : ({T}, {M}) -> ()
+  bufferization.materialize_in_destination %y in writable %b : ({T}, {M}) -> ()
+  func.call @main{number}(%a, %b) : ({M}, {M}) -> ()
+  %0 = bufferization.to_tensor %a restrict : {M} to {T}
+  %1 = bufferization.to_tensor %b restrict : {M} to {T}
+  return %0, %1 : {T}, {T}
+}}""")
+    text = "\n".join(wrappers)
+    functions = functions_of(read_module(text))
+    return run_on_mlir(text, [(functions[f"judge{n}"], inputs()) for n in range(len(texts))])
+
+
+def test_mlir_agrees_on_the_original_and_on_what_we_write():
+    originals, written = [], []
+    for body, _ in CASES.values():
+        text = program(body)
+        plain = text.replace("mesh.mesh @m(shape = 2)", "")
+        annotation = f"mesh.shard %arg to <@m, [[0]]> : {M}"
+        originals.append(plain.replace(annotation, f"memref.cast %arg : {M} to {M}"))
+        module = after(text.replace("shape = 2", "shape = 1"), PartitionPass())
+        main = functions_of(module)["main"]
+        main.attributes.clear()
+        written.append(print_module(main))
+    expected = [function(*inputs()) for _, function in CASES.values()]
+    np.testing.assert_array_equal(on_mlir(originals + written), expected * 2)
+
+
+@pytest.mark.parametrize("trips", [-1, 0, 1, 2, 5])
+def test_swapped_buffers_end_where_the_trips_leave_them(trips):
+    run = checked(program(swapping("%n"), ", %n: index"), inputs=[*inputs(), np.array(trips)])
+    assert run.bytes_sent == 0
+    np.testing.assert_array_equal(run.results, swapped(*inputs(), trips))
+
+
+def test_returned_buffers_are_tiles():
+    body = f"""%new = memref.alloc() : {M}
+      linalg.add ins(%a, %b : {M}, {M}) outs(%new : {M})
+      return %new, %a : {M}, {M}"""
+    text = program(body, results=f"-> ({M}, {M})")
+    a, b = inputs()
+    np.testing.assert_array_equal(checked(text, inputs=[a, b]).results, [a + b, a])
+    main = functions_of(after(text, PartitionPass()))["main"]
+    assert main.get_return_op().operands[1] is main.args[0]
+
+
+def test_the_strides_of_a_tile_are_left_open():
+    strided = "memref<7x4xf32, strided<[8, 1], offset: 3>, 1>"
+    text = program(CASES["tensors"][0]).replace(M, strided)
+    assert checked(text).bytes_sent == 0
+    main = functions_of(after(text, PartitionPass()))["main"]
+    assert str(main.args[0].type).startswith("memref<4x4xf32, strided<[?, 1], offset: ?>, 1")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"""%l = memref.subview %a[0, 0] [7, 2] [1, 1] : {M} to {COLUMNS}
+        %r = memref.subview %a[0, 1] [7, 2] [1, 1] : {M} to {OTHERS.replace(": 2", ": 1")}
+        linalg.negf ins(%l : {COLUMNS}) outs(%r : {OTHERS.replace(": 2", ": 1")})""",
+        f"""%s = memref.subview %a[0, 0] [4, 4] [1, 1] : {M} to memref<4x4xf32>
+        linalg.transpose ins(%s : memref<4x4xf32>) outs(%s : memref<4x4xf32>) permutation = [1, 0]""",
+        f"""linalg.map ins(%b : {M}) outs(%a : {M}) (%x: f32, %y: f32) {{
+          %first = memref.load %a[%c0, %c0] : {M}
+          linalg.yield %first : f32
+        }}""",
+        swapping("%c3").replace("%y = %b", "%y = %arg"),
+        swapping("%c3").replace("ins(%x,", "ins(%a,"),
+        f"""%p = memref.extract_aligned_pointer_as_index %arg : {M} -> index""",
+    ],
+)
+def test_possible_aliases_are_refused(body):
+    with pytest.raises(MeshError, match=r"overlap|alias|another name"):
+        after(program(body), PartitionPass())
+
+
+def test_a_buffer_that_escapes_stays_whole_with_a_warning():
+    body = f"""%p = memref.extract_aligned_pointer_as_index %b : {M} -> index
+      linalg.negf ins(%b : {M}) outs(%b : {M})"""
+    with pytest.raises(MeshWarning, match=r"whole buffer of this linalg.negf.*extract_aligned"):
+        after(program(body), PartitionPass())
+    main = functions_of(after(program(body), PartitionPass(), tolerated="whole buffer"))["main"]
+    assert str(main.function_type) == f"(memref<4x4xf32>, {M}) -> ()"
+
+
+MATMUL = """
+func.func @main(%a: memref<512x512xf32>, %b: memref<512x512xf32>, %c: memref<512x512xf32>) {
+  linalg.matmul ins(%a, %b : memref<512x512xf32>, memref<512x512xf32>) outs(%c : memref<512x512xf32>)
+  return
+}"""
+
+
+def test_autoshard_and_its_plan_shard_buffers(tmp_path):
+    plan = str(tmp_path / "plan.toml")
+    chosen = AutoshardPass(machine="cpu", devices=4, write_plan=plan, quiet=True)
+    signatures = set()
+    for annotating in (chosen, AnnotatePass(plan)):
+        annotated = after(MATMUL, annotating)
+        assert "(%a: memref<512x512xf32>" in print_module(annotated)
+        module = after(print_module(annotated), PartitionPass(machine="cpu"))
+        assert not collectives_in(module)
+        check(read_module(MATMUL), module, "main")
+        signatures.add(str(functions_of(module)["main"].function_type))
+    (signature,) = signatures
+    assert "tensor" not in signature and not signature.endswith("memref<512x512xf32>) -> ()")
+
+
+def test_upstreams_collectives_on_buffers():
+    text = """
+shard.grid @g(shape = 2)
+func.func @main(%a: memref<4xf32>) -> memref<4xf32> {
+  %h = shard.update_halo %a on @g split_axes = [[0]] halo_sizes = [1, 1] : memref<4xf32>
+  %sum = shard.all_reduce %h on @g grid_axes = [0] : memref<4xf32> -> memref<4xf32>
+  return %sum : memref<4xf32>
+}"""
+    given = np.arange(8, dtype=np.float32).reshape(2, 4)
+    total, updated = simulate(
+        after(text, ShardToMeshPass()), "main", [given], per_device=True
+    ).results
+    assert updated.tolist() == [[0, 1, 2, 5], [2, 5, 6, 7]]
+    assert total.tolist() == [[2, 6, 8, 12]] * 2
+
+
+@pytest.mark.parametrize(
+    "backend", ["sim", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mpi", "llvm"))]
+)
+def test_a_written_buffer_is_an_output_of_its_own_name(tmp_path, backend):
+    peers = {"sim": (), "mpi": ("mpiexec",), "llvm": ("mpiexec", "mlir-opt-22")}[backend]
+    for peer in peers:
+        peer_tool(peer)
+    a, b = inputs()
+    np.savez(tmp_path / "in.npz", arg0=a, arg1=b)
+    flags = ["--inputs", tmp_path / "in.npz", "-o", tmp_path / "out.npz", "--backend", backend]
+    done = run_tool("mesh-run", "-", "--check", *flags, stdin=program(CASES["linalg"][0]))
+    assert done.returncode == 0, done.stderr
+    outputs = np.load(tmp_path / "out.npz")
+    assert list(outputs) == ["arg1"]
+    np.testing.assert_array_equal(outputs["arg1"], a * b)
