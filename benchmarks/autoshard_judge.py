@@ -8,7 +8,7 @@ import re
 import statistics
 import sys
 
-from integer_program import optimal_plan
+from integer_program import optimum
 from judge import generate
 
 from mesh_dialect import PartitionPass, read_module
@@ -16,8 +16,7 @@ from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.passes.autoshard import autoshard
 from mesh_dialect.passes.autoshard.program import Program
 from mesh_dialect.passes.autoshard.shapes import shapes_of_rank
-from mesh_dialect.passes.autoshard.trials import Attempt, measured
-from mesh_dialect.solver.search import Solution
+from mesh_dialect.passes.autoshard.trials import Attempt
 
 _ANNOTATION = re.compile(r"(, )?sdy.sharding = #sdy.sharding<[^>]*>| *sdy.mesh .*")
 _MACHINES = ("a100-80gb", "tpu-v5e", "cpu")
@@ -31,11 +30,9 @@ def ratio(seed: int) -> float | None:
     program, times = Program(function, devices, options, False), []
     for shape in (shape for rank in (2, 1) for shape in shapes_of_rank(devices, rank)):
         attempt = Attempt(program, program.mesh_of(shape))
-        if (plan := optimal_plan(attempt.problem)) is None:
+        if (best := optimum(attempt.problem)) is None:
             return None
-        times.append(
-            measured(attempt.copy, [Solution(attempt.problem, plan, None, None)], options).seconds
-        )
+        times.append(best.step.seconds)
     return autoshard(function, devices, options).annotated.figures.seconds / min(times)
 
 

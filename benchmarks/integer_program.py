@@ -1,7 +1,7 @@
 """The solver's problem as an integer program, which HiGHS solves to the optimum.
 
-The program is exact but for memory, where it leaves out how long a copy needs its source.
-So its optimum is a lower bound, and counts only if `Problem.evaluate` confirms the plan behind it.
+The program is exact for the summed cost. Its memory is what the solver's moves count on, and leaves
+out how long a copy needs its source. So an optimum counts only if its `Solution` confirms it.
 """
 
 from collections import defaultdict
@@ -16,6 +16,7 @@ from mesh_dialect.solver.costs import BYTE
 from mesh_dialect.solver.graph import Assignment, Node, Value
 from mesh_dialect.solver.memory import copy_usage
 from mesh_dialect.solver.problem import Problem
+from mesh_dialect.solver.solution import Solution
 
 Sum = list[tuple[int, float]]
 """Variables, each with its coefficient."""
@@ -195,20 +196,18 @@ class _Program:
         if result.status != 0:
             return None
         picks = self.picks.items()
-        plan = {node: max(own, key=lambda choice: result.x[own[choice]]) for node, own in picks}
-        return plan, result.fun * BYTE
+        assignment = {
+            node: max(own, key=lambda choice: result.x[own[choice]]) for node, own in picks
+        }
+        return assignment, result.fun * BYTE
 
 
-def optimum(problem: Problem, memory_limit: float = inf, most_nodes: int = 200) -> int | None:
-    """The least cost of any plan. None if there is none, or HiGHS did not get to prove it."""
-    if (solved := _Program(problem, memory_limit).solve(most_nodes)) is None:
+def optimum(problem: Problem, memory_limit: float = inf, most_nodes: int = 200) -> Solution | None:
+    """Of the least summed cost. None if there is none, or HiGHS did not get to prove it."""
+    solved = _Program(problem, memory_limit).solve(most_nodes)
+    if solved is None:
         return None
-    estimate = problem.evaluate(solved[0], memory_limit)
-    fits = estimate.peak_bytes <= memory_limit and estimate.work <= problem.work_limit
-    return estimate.cost if fits and estimate.cost <= solved[1] * (1 + _TOLERANCE) + BYTE else None
-
-
-def optimal_plan(problem: Problem, most_nodes: int = 200) -> Assignment | None:
-    """Without a limit on memory, where the integer program is exact."""
-    solved = _Program(problem, inf).solve(most_nodes)
-    return solved[0] if solved else None
+    assignment, bound = solved
+    solution = Solution(problem, assignment, memory_limit)
+    fits = not solution.rank.excess_bytes and not solution.rank.overworks
+    return solution if fits and solution.summed_cost <= bound * (1 + _TOLERANCE) + BYTE else None

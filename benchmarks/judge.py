@@ -1,7 +1,8 @@
 """The solver beside the exact optimum of its own problem: python benchmarks/judge.py COUNT [FIRST]
 
 Each seed gives a small model of random layers with random annotations. The seeds go through 1-D
-and 2-D meshes, both objectives, and no memory limit or a tight one.
+and 2-D meshes, both objectives, and no memory limit or a tight one. Every fifth is a training step
+that looks up rows of tables.
 """
 
 import random
@@ -26,7 +27,7 @@ from mesh_dialect.solver.problem import Problem
 from mesh_dialect.solver.search import solve
 
 Weight = Callable[..., jax.Array]
-"""Gives a new weight of some shape."""
+"""Gives a new argument of some shape. It holds floats, unless `of` names another type."""
 SETTINGS = list(product((1, 2), (None, "a100-80gb"), (False, True)))
 """The rank of the mesh, the machine, and whether memory is limited."""
 
@@ -69,6 +70,19 @@ def transposed(x: jax.Array, weight: Weight, width: int) -> jax.Array:
     return jnp.sin(x).transpose(1, 0, 2)
 
 
+def lookup(x: jax.Array, weight: Weight, width: int) -> jax.Array:
+    """Adds a row of a table to each position. Its gradient scatters into the table."""
+    return x + weight(8 * width, x.shape[2]).at[weight(*x.shape[:2], of="i4")].get(mode="clip")
+
+
+def bag(x: jax.Array, weight: Weight, width: int) -> jax.Array:
+    """Scales each example by a sum of rows, as recommendation models do."""
+    table = weight(8 * width, x.shape[2])
+    rows = table.at[weight(x.shape[0], 16, of="i4")].get(mode="promise_in_bounds")
+    return x * rows.sum(1, keepdims=True)
+
+
+LOOKUPS = (lookup, bag)
 LAYERS = (
     dense,
     residual_mlp,
@@ -90,20 +104,33 @@ def generate(seed: int, rank: int) -> str:
         (rng.choice(LAYERS), rng.choice((256, 1024, 2048)))
         for _ in range(rng.randint(1, 2) if has_gradient else rng.randint(2, 4))
     ]
-    shapes = [(rng.choice((8, 32)), rng.choice((64, 256)), rng.choice((256, 1024)))]
+    shape = rng.choice((8, 32)), rng.choice((64, 256)), rng.choice((256, 1024))
+    types = [jax.ShapeDtypeStruct(shape, "f4")]
+    has_lookups = seed % 5 == 4
+    if has_lookups:
+        has_gradient = True
+        tables = [(rng.choice(LOOKUPS), rng.choice((256, 2048))) for _ in range(rng.randint(1, 2))]
+        layers = [*tables, layers[0]]
 
     def forward(x: jax.Array, weight: Weight) -> jax.Array:
         for layer, width in layers:
             x = layer(x, weight, width)
         return x
 
-    def record(*shape: int) -> jax.Array:
-        shapes.append(shape)
-        return jnp.zeros(shape)
+    def record(*shape: int, of: str = "f4") -> jax.Array:
+        types.append(jax.ShapeDtypeStruct(shape, of))
+        return jnp.zeros(shape, of)
 
     def model(x: jax.Array, *weights: jax.Array) -> jax.Array:
         unused = iter(weights)
-        return forward(x, lambda *_: next(unused))
+        return forward(x, lambda *_, of="": next(unused))
+
+    def gradients(*arguments: jax.Array) -> tuple[jax.Array, ...]:
+        return jax.grad(lambda *xs: (model(*xs) ** 2).sum(), floats)(*arguments)
+
+    def updated(*arguments: jax.Array) -> tuple[jax.Array, ...]:
+        pairs = zip(floats, gradients(*arguments), strict=True)
+        return tuple(arguments[i] - 0.1 * gradient for i, gradient in pairs)
 
     def sharding(shape: tuple[int, ...], chance: float) -> Any:
         spec: list[tuple[str, ...]] = [()] * len(shape)
@@ -112,18 +139,16 @@ def generate(seed: int, rank: int) -> str:
                 spec[rng.choice([d for d, size in enumerate(shape) if size > 3])] += (axis,)
         return jax.NamedSharding(mesh, jax.P(*spec))
 
-    jax.eval_shape(lambda x: forward(x, record), jax.ShapeDtypeStruct(shapes[0], "f4"))
-    shardings = [sharding(shapes[0], 0.9)]
-    shardings += [sharding(shape, 0.6) if rng.random() < 0.7 else None for shape in shapes[1:]]
-    arguments = [
-        jax.ShapeDtypeStruct(s, "f4", sharding=own)
-        for s, own in zip(shapes, shardings, strict=True)
-    ]
-    function, result = model, jax.eval_shape(model, *arguments).shape
-    results = sharding(result, 0.7)
+    jax.eval_shape(lambda x: forward(x, record), types[0])
+    floats = tuple(i for i, own in enumerate(types) if own.dtype == "f4")
+    shardings = [sharding(shape, 0.9)]
+    shardings += [sharding(own.shape, 0.6) if rng.random() < 0.7 else None for own in types[1:]]
+    arguments = [own.update(sharding=each) for own, each in zip(types, shardings, strict=True)]
+    function = model
+    results = sharding(jax.eval_shape(model, *arguments).shape, 0.7)
     if has_gradient:
-        results = tuple(shardings)
-        function = jax.grad(lambda *xs: (model(*xs) ** 2).sum(), tuple(range(len(shapes))))
+        function = updated if has_lookups else gradients
+        results = tuple(shardings[i] for i in floats)
     return jax.jit(function, out_shardings=results).lower(*arguments).as_text()
 
 
@@ -141,15 +166,15 @@ def problem_of(seed: int) -> tuple[Problem, float]:
     problem = _problem(text, machine=machine, memory_limit=1 << 60)
     if not is_limited:
         return problem, inf
-    peak = problem.evaluate(solve(problem).assignment).peak_bytes
-    lean = problem.evaluate(solve(replace(problem, memory_limit=1)).assignment, 1).peak_bytes
+    peak = solve(problem).peak_bytes
+    lean = solve(replace(problem, memory_limit=1)).peak_bytes
     limit = int(lean + (peak - lean) * random.Random(seed).uniform(-0.1, 0.8))
     return replace(problem, memory_limit=limit), limit
 
 
 class Verdict(NamedTuple):
     ratio: float
-    """Our cost over the optimum. One byte is added to both, since either may be 0."""
+    """Our cost over that of the judge's solution, as the solver ranks. Each gets one more byte."""
     fits: bool
 
 
@@ -158,8 +183,8 @@ def judge(seed: int) -> Verdict | None:
     problem, limit = problem_of(seed)
     if (best := optimum(problem, limit)) is None:
         return None
-    ours = problem.evaluate(solve(problem).assignment, limit)
-    return Verdict((ours.cost + BYTE) / (best + BYTE), ours.peak_bytes <= limit)
+    ours = solve(problem).rank
+    return Verdict((ours.cost + BYTE) / (best.rank.cost + BYTE), not ours.excess_bytes)
 
 
 def main() -> None:

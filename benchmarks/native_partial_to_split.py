@@ -15,18 +15,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from ctypes import c_int64, c_void_p
+from ctypes import c_void_p
 from pathlib import Path
 
 import numpy as np
 from common import partitioned
 from mpi_partial_to_split import COLUMNS, SOURCE, WARM_UP_ROUNDS, report, upstreams
 
-from mesh_dialect import Reduction
 from mesh_dialect.backends.llvm import engine
-from mesh_dialect.backends.llvm.toolchain import find_mpi_library
-from mesh_dialect.backends.mpi.launch import find_mpiexec
-from mesh_dialect.passes.mesh_to_mpi import abi
+from mesh_dialect.backends.mpi.installation import find_mpiexec
 
 PROGRAMS = {"mesh-opt": partitioned, "mlir-opt-19": upstreams}
 
@@ -50,19 +47,15 @@ def compiled(folder: Path, piece: np.ndarray) -> Callable[..., None]:
 
 
 def measure(folder: Path, rows: int, rounds: int) -> None:
-    world, mpi = engine.world(), ctypes.CDLL(str(find_mpi_library()))
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
     piece = np.random.default_rng(world.rank).random((rows, COLUMNS), np.float32)
     whole, part = np.empty_like(piece), np.empty_like(piece[: rows // world.size])
 
-    def bare(function: str, source: np.ndarray, result: np.ndarray, kind: Reduction) -> None:
-        handles = map(c_void_p, (abi.FLOATS["f32"], abi.OPS[kind], abi.COMM_WORLD))
-        mpi[function](source.ctypes, result.ctypes, c_int64(result.size), *handles)
-
     contenders = {name: compiled(folder / name, piece) for name in PROGRAMS} | {
-        "bare reduce_scatter": lambda: bare(
-            "MPI_Reduce_scatter_block_c", piece, part, Reduction.SUM
-        ),
-        "bare all_reduce": lambda: bare("MPI_Allreduce_c", piece, whole, Reduction.SUM),
+        "bare reduce_scatter": lambda: world.Reduce_scatter_block(piece, part),
+        "bare all_reduce": lambda: world.Allreduce(piece, whole),
     }
     contenders["bare reduce_scatter"]()
     for name in PROGRAMS:
@@ -72,11 +65,11 @@ def measure(folder: Path, rows: int, rounds: int) -> None:
     own = np.zeros((len(names), WARM_UP_ROUNDS + rounds), np.float32)
     for round_ in range(own.shape[1]):
         for number in order.permutation(len(names)):
-            mpi.MPI_Barrier(c_void_p(abi.COMM_WORLD))
+            world.Barrier()
             start = time.perf_counter()
             contenders[names[number]]()
             own[number, round_] = time.perf_counter() - start
-    bare("MPI_Allreduce_c", own, slowest := np.empty_like(own), Reduction.MAX)
+    world.Allreduce(own, slowest := np.empty_like(own), MPI.MAX)
     if world.rank == 0:
         print(f"{piece.nbytes / 2**20:g} MB on each of {world.size} ranks, {os.cpu_count()} cores")
         report(seconds := dict(zip(names, slowest[:, WARM_UP_ROUNDS:], strict=True)))

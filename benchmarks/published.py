@@ -34,7 +34,7 @@ from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.summary import Costs
 from mesh_dialect.analysis.timing import estimate_step
 from mesh_dialect.dialects.context import make_context
-from mesh_dialect.solver.problem import Options
+from mesh_dialect.solver.options import Options
 
 Run = dict[str, Any]
 """With its model's dimensions in place of the model's name."""

@@ -9,9 +9,8 @@ from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.passes.buffers import restore_buffers
-from mesh_dialect.passes.fitting import write_within_limit
-from mesh_dialect.passes.insert_reshards import Outcome
-from mesh_dialect.passes.localize import warn_above_limit
+from mesh_dialect.passes.insert_reshards import Outcome, insert_reshards
+from mesh_dialect.passes.localize import localize, warn_above_limit
 from mesh_dialect.passes.optimize import optimize_collectives
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.passes.support.importing import import_annotations
@@ -36,7 +35,8 @@ class SpmdizationPass(StagePass):
         `quiet` leaves the fallbacks to the caller.
         """
         import_annotations(ctx, module)
-        outcome, functions = write_within_limit(module, self)
+        outcome = insert_reshards(module, self)
+        functions = localize(module, self)
         for warning in () if quiet else outcome.fallbacks:
             warnings.warn(warning, stacklevel=2)
         for function in functions:

@@ -1,38 +1,63 @@
 """`sharding-propagation`: the solver's choice, written as annotations."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
+from mesh_dialect.dialects.shortcuts import ops_of
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.buffers import restore_buffers
-from mesh_dialect.passes.fitting import tighten_limits
-from mesh_dialect.passes.pipeline.assigning import assign_stages
-from mesh_dialect.passes.pipeline.solving import solved_parts
+from mesh_dialect.passes.insert_reshards import solved_parts
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
-from mesh_dialect.passes.support.editing import FunctionEditor, edit_functions
+from mesh_dialect.passes.support.callees import edit_functions
 from mesh_dialect.passes.support.importing import import_annotations
 from mesh_dialect.solver.graph import Frame, Node, Role
 from mesh_dialect.solver.instances import Instance
-from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.solution import Solution
 from mesh_dialect.solver.waste import waste_in
 
 
-class _Annotator(FunctionEditor):
+class _Annotator:
+    """Visits one call's function in program order."""
+
     def __init__(self, solution: Solution, frame: Frame) -> None:
-        super().__init__(solution, frame)
+        self.solution = solution
+        self.frame = frame
         self.annotated: dict[SSAValue, SSAValue] = {}
         self.old_annotations: list[Operation] = []
+        self._current: dict[Block, Operation] = {}
 
     def edit(self) -> None:
-        super().edit()
+        self._edit_block(self.frame.function.body.block)
         for op in reversed(self.old_annotations):
             op.detach()
             op.erase()
+
+    def _edit_block(self, block: Block) -> None:
+        frame = self.frame
+        defined: Sequence[SSAValue] = block.args
+        for op in ops_of(block):
+            self._current[block] = op
+            for value in defined:
+                if value in frame.values:
+                    self.define(value, block)
+            defined = op.results
+            if type(op) is ShardOp:
+                self.edit_annotation(op, frame.nodes[op])
+                defined = ()
+            elif (instance := frame.instances.get(op)) is not None:
+                self.edit_op(op, instance, frame.nodes.get(op))
+            else:
+                for i, value in enumerate(op.operands):
+                    if (op, i) in frame.uses:
+                        op.operands[i] = self.use(value, *frame.uses[op, i], op)
+                for inner in (inner for region in op.regions for inner in region.blocks):
+                    self._edit_block(inner)
 
     def _annotate(
         self, value: SSAValue, placement: Placement, for_users: bool, block: Block | None
@@ -42,7 +67,8 @@ class _Annotator(FunctionEditor):
         if isinstance(owner, ShardOp) and (owner.placement, owner.for_users) == claim:
             return value
         assert block is not None
-        self.insert(op := ShardOp(value, placement, for_users), block)
+        op = ShardOp(value, placement, for_users)
+        block.insert_op_before(op, self._current[block])
         op.location = getattr(value, "location", None) or getattr(owner, "location", op.location)
         return op.result
 
@@ -101,16 +127,14 @@ class PropagationPass(StagePass):
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         import_annotations(ctx, module)
-        tighten_limits(module, self)
-        assign_stages(module, self)
         fallbacks = []
-        for inner, solutions, _ in solved_parts(module, self):
-            fallbacks += (warning for each in solutions for warning in waste_in(each))
-            edit_functions(inner, solutions, _Annotator)
+        for inner, solutions in solved_parts(module, self):
             for each in solutions:
-                if each.memory_limit and not self.limit:
+                fallbacks += waste_in(each)
+                if not self.limit and (each.regathers or each.excess_bytes):
                     root = each.problem.graph.root.function
-                    root.attributes[MEMORY_LIMIT] = IntegerAttr(each.memory_limit, i64)
+                    root.attributes[MEMORY_LIMIT] = IntegerAttr(int(each.memory_limit), i64)
+            edit_functions(inner, solutions, lambda *both: _Annotator(*both).edit())
         restore_buffers(module)
         # Later stages cannot tell these from what the user asked for, so they will not warn.
         for warning in fallbacks:

@@ -13,8 +13,10 @@ from mesh_dialect.passes.support.importing import is_annotated
 from mesh_dialect.passes.support.inlining import inline_movements
 from mesh_dialect.passes.support.unused_work import remove_unused_work
 from mesh_dialect.solver.functions import CallGraph
-from mesh_dialect.solver.problem import Options, Problem, build_problem
-from mesh_dialect.solver.search import Solution, solve
+from mesh_dialect.solver.options import Options
+from mesh_dialect.solver.problem import Problem, build_problem
+from mesh_dialect.solver.search import solve
+from mesh_dialect.solver.solution import Solution
 from mesh_dialect.units import parse_bytes
 
 SCHEDULES = "1f1b", "gpipe", "none"
@@ -64,11 +66,19 @@ class StagePass(AtomicPass):
 
     @property
     def for_solver(self) -> Options:
-        return Options(self.portable, self.fast_math, self.limit, self.target, self.exchange)
+        return Options(
+            self.portable,
+            self.fast_math,
+            self._stated_limit(),
+            self.target,
+            self.exchange,
+            self.bound_memory,
+        )
 
     def limit_for(self, function: FuncOp) -> int | None:
+        """The one that is stated, and not the machine's."""
         left = function.attributes.get(MEMORY_LIMIT)
-        return max(left.value.data, 1) if isinstance(left, IntegerAttr) else self.limit
+        return max(left.value.data, 1) if isinstance(left, IntegerAttr) else self._stated_limit()
 
     def applies_to(self, module: ModuleOp) -> bool:
         return is_annotated(module)

@@ -11,7 +11,7 @@ from mesh_dialect.dialects.shortcuts import all_ops
 _PURE_DIALECTS = ("arith.", "linalg.", "math.", "tensor.")
 
 
-def _has_no_effect(op: Operation) -> bool:
+def has_no_effect(op: Operation) -> bool:
     """xDSL does not mark linalg ops or arith's divisions as free of effects."""
     others = (inner for inner in op.walk() if not inner.name.startswith(_PURE_DIALECTS))
     return all(map(is_side_effect_free, others)) or would_be_trivially_dead(op)
@@ -19,7 +19,7 @@ def _has_no_effect(op: Operation) -> bool:
 
 def is_removable(op: Operation) -> bool:
     """Before partitioning. An annotation stays, and so does the tensor that it speaks of."""
-    return bool(op.results) and not op.name.startswith("mesh.") and _has_no_effect(op)
+    return bool(op.results) and not op.name.startswith("mesh.") and has_no_effect(op)
 
 
 def erase_unused(ops: Iterable[Operation], may_go: Callable[[Operation], bool]) -> None:
@@ -41,7 +41,7 @@ def _producers(values: Iterable[SSAValue]) -> list[Operation]:
 
 
 def erase_dead_ops(root: Operation) -> None:
-    erase_unused(all_ops(root), _has_no_effect)
+    erase_unused(all_ops(root), has_no_effect)
 
 
 def erase_behind(values: Iterable[SSAValue], within: Block | None = None) -> None:

@@ -19,10 +19,12 @@ from mesh_dialect.analysis.foreign_collectives import foreign_collective
 from mesh_dialect.analysis.memory import Liveness
 from mesh_dialect.analysis.pipeline import Pipeline, Stage, TransferSeconds
 from mesh_dialect.analysis.pipeline_timing import Bar, Timeline
-from mesh_dialect.analysis.timing import StepTime, Timer
+from mesh_dialect.analysis.timing import Timer
 from mesh_dialect.analysis.transfers import Transfer, transfer_of
 from mesh_dialect.analysis.trips import region_runs, trip_count
-from mesh_dialect.descriptions.control import is_branch, is_control_flow
+from mesh_dialect.cost.listing import UNKNOWN_TRIPS
+from mesh_dialect.cost.scheduler import StepTime
+from mesh_dialect.descriptions.control import is_branch, is_control_flow, is_loop
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.collectives import AllSliceOp
@@ -38,7 +40,7 @@ _Totals = dict[str, Any]
 
 @dataclass(frozen=True)
 class Caveat:
-    """Why some figures may be too low."""
+    """Why some figures may be off."""
 
     op: Operation
     message: str
@@ -116,7 +118,7 @@ class Costs:
 
     def __init__(self, machine: Machine | None = None) -> None:
         self.machine, self.liveness = machine, Liveness()
-        self._timer = machine and Timer(machine, self.liveness.fusion, self.liveness.pipeline_of)
+        self._timer = machine and Timer(machine, self.liveness.lister, self.liveness.pipeline_of)
         self._bodies: dict[FuncOp, _Body] = {}
 
     def summary(self, function: FuncOp) -> Summary:
@@ -255,9 +257,9 @@ class Costs:
             for name, amount in self._region(body, region, runs * count).items():
                 totals[name] = max(totals[name], amount) if is_branch(op) else totals[name] + amount
         if trip_count(op) is None and not is_branch(op):
-            body.doubt(
-                op, f"the trip count of this {op.name} is not known, so it counts as 1", totals
-            )
+            guess = UNKNOWN_TRIPS if is_loop(op) else 1
+            message = f"the trip count of this {op.name} is not known, so it counts as {guess}"
+            body.doubt(op, message, totals)
         return totals
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from mesh_dialect.analysis.sizes import tensor_bytes
-from mesh_dialect.cost.links import bytes_sent, seconds_taken
+from mesh_dialect.cost.links import Send, bytes_sent
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.machine.machine import Machine
@@ -22,8 +22,14 @@ class Transfer:
     seconds: float | None
 
 
-def transfer_of(op: CollectiveOp, machine: Machine | None = None) -> Transfer:
-    mesh, kind = op.find_mesh(), op.name.removeprefix("mesh.")
+def send_of(op: CollectiveOp) -> Send:
+    mesh = op.find_mesh()
+    kind = op.name.removeprefix("mesh.")
     group_size = math.prod(mesh.shape[axis] or NOMINAL_AXIS for axis in op.axes)
     sent = bytes_sent(kind, tensor_bytes(op.input), group_size)
-    return Transfer(op, kind, sent, seconds_taken(mesh, op.axes, sent, machine, kind))
+    return Send(kind, mesh, tuple(op.axes), sent)
+
+
+def transfer_of(op: CollectiveOp, machine: Machine | None = None) -> Transfer:
+    send = send_of(op)
+    return Transfer(op, send.collective, send.bytes_sent, send.seconds(machine))

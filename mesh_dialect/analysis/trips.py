@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
+from mesh_dialect.cost.listing import UNKNOWN_TRIPS
 from mesh_dialect.descriptions.control import Loop, is_loop, loop_of
 from mesh_dialect.descriptions.movement import Broadcast, Reshape
 from mesh_dialect.descriptions.registry import applies, describe, operands_of, scalar_function
@@ -171,8 +172,11 @@ def trip_count(loop: Operation) -> int | None:
 
 
 def region_runs(op: Operation) -> list[int]:
-    """How often each region of control flow runs. 1 where that is not known."""
-    if (trips := trip_count(op)) is None:
+    """How often each region of control flow runs, with a guess for an unknown trip count."""
+    if not is_loop(op):
         return [1] * len(op.regions)
+    trips = trip_count(op)
+    if trips is None:
+        trips = UNKNOWN_TRIPS
     # A while loop tests its condition once more than it runs its body.
     return [trips + 1, trips][-len(op.regions) :]

@@ -1,9 +1,10 @@
 """What a collective costs: the bytes that one device sends, and the time that takes."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from fractions import Fraction
 from functools import lru_cache
 from math import inf
+from typing import NamedTuple
 
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.machine.network import Link
@@ -65,3 +66,20 @@ def seconds_taken(
     group = tuple(axis if isinstance(axis, Axis) else Axis(axis) for axis in axes)
     bandwidth, latency = link_of(mesh, group, machine, collective)
     return latency + float(sent) / bandwidth if sent and bandwidth < inf else 0.0
+
+
+class Send(NamedTuple):
+    """One run of a collective."""
+
+    collective: str
+    mesh: Mesh
+    axes: tuple[int, ...]
+    bytes_sent: Fraction
+
+    @property
+    def lane(self) -> Hashable:
+        """Collectives of one lane take turns."""
+        return self.mesh, frozenset(self.axes)
+
+    def seconds(self, machine: Machine | None) -> float | None:
+        return seconds_taken(self.mesh, self.axes, self.bytes_sent, machine, self.collective)

@@ -26,8 +26,6 @@ SHARDINGS = "mesh.shardings"
 ENTRY = "mesh.entry"
 REASON = "mesh.reason"
 """Why an op communicates by itself, as one with a halo does."""
-STATED = "mesh.stated"
-"""On a reshard with an unsplit factor that only the user can have written: it takes collectives."""
 
 
 class Entry(NamedTuple):

@@ -97,7 +97,7 @@ def plan(request: Request, budget: int = SEARCH_BUDGET) -> Plan:
     else:
         found = plan_of(*_best_path(request, budget))
     # Around an unsplit factor that has no view, the collectives can only gather.
-    may_exchange = request.exchange or (has_unsplit and request.is_chosen)
+    may_exchange = request.exchange or has_unsplit
     return with_exchange(request, found) if may_exchange else found
 
 

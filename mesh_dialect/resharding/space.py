@@ -33,8 +33,6 @@ class Request(NamedTuple):
     bounded: bool
     machine: Machine | None = None
     exchange: bool = False
-    is_chosen: bool = False
-    """An unsplit factor may be the solver's choice, so no user's test counts on collectives."""
 
 
 class Layout(NamedTuple):

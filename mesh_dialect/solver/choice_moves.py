@@ -5,8 +5,10 @@ They change several axes at once, as no move of one axis can. There are many, so
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from operator import itemgetter, le, ne
 
+from mesh_dialect.sharding.mesh import Axes
 from mesh_dialect.solver import tuning
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import BYTE
@@ -19,9 +21,21 @@ def _distance(old: Choice, new: Choice) -> int:
     return sum(map(ne, old.shares, new.shares))
 
 
+def _nearest(node: Node, old: Choice, port: int, split: tuple[Axes, ...]) -> Choice | None:
+    """The choice with that split which does the least work, and then changes the least."""
+    return next(filter(node.allows, _by_nearness(old, port, split)), None)
+
+
+@lru_cache(maxsize=1 << 14)
+def _by_nearness(old: Choice, port: int, split: tuple[Axes, ...]) -> list[Choice]:
+    fitting = old.signature.choices_with(port, split)
+    return sorted(fitting, key=lambda choice: (choice.work, _distance(old, choice)))
+
+
 def _spread(assignment: Assignment, first: Node, choice: Choice) -> Assignment:
     """Each neighbour that can takes the new split, changing as little else as it can."""
-    proposal, pending = {first: choice}, [first]
+    proposal = {first: choice}
+    pending = [first]
     for node in pending:
         for port, value in node.links:
             split = proposal[node].shardings[port].split
@@ -29,10 +43,10 @@ def _spread(assignment: Assignment, first: Node, choice: Choice) -> Assignment:
                 old = assignment[other]
                 if other in proposal or other.fixed or old.shardings[other_port].split == split:
                     continue
-                fitting = filter(other.allows, other.signature.choices_with(other_port, split))
-                ranked = ((c.work, _distance(old, c), i, c) for i, c in enumerate(fitting))
-                if (best := min(ranked, default=None)) and len(proposal) < tuning.WIDEST_MOVE:
-                    proposal[other] = best[-1]
+                if len(proposal) == tuning.WIDEST_MOVE:
+                    return proposal
+                if nearest := _nearest(other, old, other_port, split):
+                    proposal[other] = nearest
                     pending.append(other)
     return proposal
 

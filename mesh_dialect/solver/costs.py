@@ -7,17 +7,18 @@ from math import prod
 from operator import eq
 from typing import NamedTuple
 
-from mesh_dialect.analysis.fusion import collective_scratch
+from mesh_dialect.cost.buffers import collective_scratch
 from mesh_dialect.cost.links import seconds_taken
+from mesh_dialect.cost.listing import Extent
 from mesh_dialect.ir.manual import free_mesh
 from mesh_dialect.ir.types import known_product
-from mesh_dialect.machine.machine import Machine
 from mesh_dialect.resharding.planner import ESTIMATE_BUDGET, plan
 from mesh_dialect.resharding.space import NOMINAL_AXIS, NOMINAL_DIMENSION, Request
 from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, Shape
 from mesh_dialect.sharding.sharding import REPLICATED, Sharding
-from mesh_dialect.sharding.tiles import ceil_div
+from mesh_dialect.sharding.tiles import ceil_div, local_shape
 from mesh_dialect.solver import tuning
+from mesh_dialect.solver.options import Options
 
 LOCAL_STEP = 1
 COLLECTIVE = 1 << 12
@@ -42,18 +43,12 @@ class _Change(NamedTuple):
 class CostModel:
     """Numbers the shardings on one mesh, and prices traffic on it."""
 
-    def __init__(
-        self,
-        mesh: Mesh,
-        portable: bool,
-        machine: Machine | None,
-        exchange: bool = False,
-        is_rough: bool = False,
-    ) -> None:
-        self.mesh, self.portable, self.machine, self.exchange = mesh, portable, machine, exchange
-        self.has_reshapes = True
-        """Without them, an unsplit factor can only come from the user's annotations."""
-        self.budget = 0 if is_rough else ESTIMATE_BUDGET
+    def __init__(self, mesh: Mesh, options: Options) -> None:
+        self.mesh = mesh
+        self.options = options
+        self.machine = options.machine
+        self.portable = options.portable
+        self.budget = 0 if options.is_rough else ESTIMATE_BUDGET
         self.shardings: list[Sharding] = []
         self._ids: dict[Sharding, ShardingId] = {}
         self._tensors: dict[tuple[Shape, int, tuple[int, ...]], Tensor] = {}
@@ -120,6 +115,7 @@ class Tensor:
         self._guessed_routes: dict[tuple[ShardingId, frozenset[ShardingId]], int] = {}
         self._scratch: dict[tuple[ShardingId, ShardingId], int] = {}
         self._bytes: dict[ShardingId, int] = {}
+        self._extents: dict[ShardingId, Extent] = {}
         self._tiles: dict[ShardingId, tuple[int, ...]] = {}
 
     def tile(self, sharding: ShardingId) -> tuple[int, ...]:
@@ -137,20 +133,34 @@ class Tensor:
             size = self._bytes[sharding] = prod(self.tile(sharding)) * self.element_bytes
         return size
 
-    def request(
-        self, source: ShardingId, target: ShardingId, bounded: bool = False, is_chosen: bool = True
-    ) -> Request:
+    def extent(self, sharding: ShardingId) -> Extent:
+        """As the report counts a tile, with 1 for any `?`."""
+        if (extent := self._extents.get(sharding)) is None:
+            tile = local_shape(self.costs.mesh, self.costs.shardings[sharding], self.shape)
+            extent = Extent(known_product(tile) * self.element_bytes, not tile)
+            self._extents[sharding] = extent
+        return extent
+
+    def request(self, source: ShardingId, target: ShardingId) -> Request:
         costs = self.costs
-        ends = costs.shardings[source], costs.shardings[target]
-        options = (
+        return Request(
+            free_mesh(costs.mesh, self.manual),
+            costs.shardings[source],
+            costs.shardings[target],
+            self.shape,
+            self.element_bytes,
             costs.portable,
-            bounded,
+            costs.options.bound_memory,
             costs.machine,
-            costs.exchange,
-            is_chosen and costs.has_reshapes,
+            costs.options.exchange,
         )
-        mesh = free_mesh(costs.mesh, self.manual)
-        return Request(mesh, *ends, self.shape, self.element_bytes, *options)
+
+    def sends(self, source: ShardingId, target: ShardingId) -> bool:
+        """Whether that reshard takes a collective."""
+        return (
+            source != target
+            and plan(self.request(source, target), self.costs.budget).collectives > 0
+        )
 
     def cost(self, source: ShardingId, target: ShardingId) -> int:
         if source == target:

@@ -5,7 +5,7 @@ Nothing here changes once a problem is built. A solution is an `Assignment`, kep
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class Role(Enum):
     """A value that passes into or out of a region or a callee."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Span:
     """A stretch of time. Each op is one step, and the reshards ahead of it are another."""
 
@@ -48,7 +48,7 @@ class Place(NamedTuple):
     """Outermost first."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
     role: Role
     op: Operation
@@ -66,6 +66,8 @@ class Node:
     """Where a tile has an element for each operation of an op that is no matmul or convolution."""
     kernel_cost: Callable[[Choice], int] | None = None
     """The time of one run, if there is a machine."""
+    absorbed: Sequence[Operation] = ()
+    """The other ops of the chain that `op` ends."""
     _verdicts: dict[Choice, bool] = field(default_factory=dict)
 
     def constrain(self, constraint: Callable[[Choice], bool]) -> None:
@@ -103,7 +105,7 @@ class Reader(NamedTuple):
     """For how long it needs a copy that is made ahead of the loops around it."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     """A tensor. One without a producer is a constant: cheap to compute anew in any sharding."""
 
@@ -124,6 +126,8 @@ class Value:
     """For an argument that the caller keeps: the last step."""
     rearranged_by: tuple[Reader, ...] = ()
     """The readers that first copy it into the order which their library routine needs."""
+    in_flight: int = 0
+    """How many more of it a stage keeps, for other microbatches."""
     count: int = 1
     """How many like values it stands for."""
     readers: list[Reader] = field(default_factory=list)
@@ -163,17 +167,26 @@ class Value:
         return reader.place.branches > self.place.branches
 
 
-@dataclass
+@dataclass(repr=False)
 class Frame:
     """One call of a function: what each of its ops and values is in the graph."""
 
     function: FuncOp
+    start: int = 0
     values: dict[SSAValue, Value] = field(default_factory=dict)
     instances: dict[Operation, Instance] = field(default_factory=dict)
     nodes: dict[Operation, Node] = field(default_factory=dict)
     uses: dict[Use, tuple[Node, int]] = field(default_factory=dict)
     """For the operands of control flow, calls and returns: the port that they feed."""
     callees: dict[Operation, Frame] = field(default_factory=dict)
+    absorbed: set[Operation] = field(default_factory=set)
+    """The ops of chains, but for the last of each."""
+    times: dict[Operation, int] = field(default_factory=dict)
+    """The steps of control flow, calls and terminators."""
+    original: Frame | None = None
+    """If this one is of a copy of the function."""
+    clones: dict[Operation, Operation] = field(default_factory=dict)
+    """Then its op for each of the original's."""
 
     def cloned(self) -> Frame:
         """The same for a new copy of the function."""
@@ -188,10 +201,12 @@ class Frame:
             nodes={ops[op]: node for op, node in self.nodes.items()},
             uses={(ops[op], index): port for (op, index), port in self.uses.items()},
             callees={ops[call]: frame for call, frame in self.callees.items()},
+            original=self,
+            clones=ops,
         )
 
 
-@dataclass
+@dataclass(repr=False)
 class Graph:
     root: Frame
     nodes: list[Node] = field(default_factory=list)

@@ -1,14 +1,11 @@
-"""The memory that an assignment holds over time, and what gathering again would free of it."""
+"""What moves pay for memory: how long each tensor is held, and the price of a byte at each step."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby, pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from mesh_dialect.solver.costs import ShardingId
-from mesh_dialect.solver.graph import Assignment, Graph, Reader, Value
-
-if TYPE_CHECKING:
-    from numpy import ndarray
+from mesh_dialect.solver.graph import Assignment, Reader, Value
 
 
 class Holding(NamedTuple):
@@ -87,7 +84,11 @@ def copy_usage(
 
 def source_holding(value: Value, source: ShardingId, last: int) -> list[Holding]:
     size = 0 if value.is_alias else value.tensor.tile_bytes(source)
-    return [Holding(size, value.born, max(last, value.kept_until))]
+    holdings = [Holding(size, value.born, max(last, value.kept_until))]
+    if value.in_flight:
+        loop = value.place.loops[-1]
+        holdings.append(Holding(size * value.in_flight, loop.first, loop.last))
+    return holdings
 
 
 def usage_of(value: Value, assignment: Assignment) -> Usage:
@@ -135,62 +136,3 @@ def usage_for(value: Value, source: ShardingId, target: ShardingId, readers: lis
             )
         value.usages[key] = usage
     return usage
-
-
-class Footprint:
-    """The bytes that are held at each step, if every copy is kept."""
-
-    def __init__(
-        self, graph: Graph, assignment: Assignment, similar: "Footprint | None" = None
-    ) -> None:
-        """Given `similar`, it visits only the tensors at the ops that are split in another way."""
-        self._graph, self._assignment = graph, dict(assignment)
-        self._changes = list(similar._changes) if similar else [0] * (graph.steps + 2)
-        self._drops: dict[Value, list[Drop]] = dict(similar._drops) if similar else {}
-        values: Iterable[Value] = graph.values
-        if similar:
-            old = similar._assignment
-            nodes = [node for node, choice in assignment.items() if choice is not old[node]]
-            values = {value for node in nodes for _, value in node.links}
-            for value in values:
-                self._add(usage_of(value, old).holdings, -1)
-                self._drops.pop(value, None)
-        for value in values:
-            holdings, drops = usage_of(value, assignment)
-            self._add(holdings, 1)
-            if drops:
-                self._drops[value] = drops
-        self.live = list(accumulate(self._changes))
-        self.peak = max(self.live)
-
-    def _add(self, holdings: list[Holding], sign: int) -> None:
-        for size, first, last in holdings:
-            if first <= last:
-                self._changes[first] += sign * size
-                self._changes[last + 1] -= sign * size
-
-    def peak_within(self, limit: float) -> tuple[int, list[Drop]]:
-        if self.peak <= limit or not self._drops:
-            return self.peak, []
-        live, drops = self.within(limit)
-        return int(live.max()), drops
-
-    def within(self, limit: float) -> "tuple[ndarray, list[Drop]]":
-        """What is held after the cheapest drops that bring it toward `limit`, and those drops."""
-        import numpy as np
-
-        live, taken = np.array(self.live, float), []
-        drops = [drop for value in self._graph.values for drop in self._drops.get(value, ())]
-        drops.sort(key=lambda drop: drop.cost / max(drop.freed[0].size, 1))
-        for drop in drops:
-            if any(a <= b and live[a : b + 1].max() > limit for _, a, b in drop.freed):
-                taken.append(drop)
-                for size, first, last in drop.freed:
-                    live[first : last + 1] -= size
-        for drop in taken[::-1]:  # A later drop may have made an earlier one needless.
-            bound = max(limit, live.max())
-            if all(a > b or live[a : b + 1].max() + size <= bound for size, a, b in drop.freed):
-                taken.remove(drop)
-                for size, first, last in drop.freed:
-                    live[first : last + 1] += size
-        return live, taken

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from math import inf, prod
-from typing import NamedTuple
 
 from xdsl.dialects.func import FuncOp
 
-from mesh_dialect.analysis.fusion import Fusion
+from mesh_dialect.analysis.listings import Lister
 from mesh_dialect.ir.mesh_op import MeshOp
-from mesh_dialect.machine.machine import Machine
 from mesh_dialect.sharding.mesh import Axis
 from mesh_dialect.solver import tuning
 from mesh_dialect.solver.carries import bypass_unchanged_carries
@@ -20,26 +18,11 @@ from mesh_dialect.solver.costs import COLLECTIVE, CostModel, ShardingId
 from mesh_dialect.solver.exactness import constrain_partial_floats
 from mesh_dialect.solver.functions import CallGraph
 from mesh_dialect.solver.graph import Assignment, Graph, Node, Role, Value
-from mesh_dialect.solver.kernels import account_for_buffers, time_kernels
-from mesh_dialect.solver.memory import Footprint
 from mesh_dialect.solver.meshes import home_mesh
+from mesh_dialect.solver.options import Options
 from mesh_dialect.solver.reading import GraphReader
 from mesh_dialect.solver.seeding import propagate
-
-
-class Estimate(NamedTuple):
-    """Per device. Costs are in the units of the `CostModel`."""
-
-    compute: int
-    """The time of the ops on the machine, if there is one."""
-    communication: int
-    peak_bytes: int
-    work: int
-    """Elements that are computed by ops other than matmuls and convolutions."""
-
-    @property
-    def cost(self) -> int:
-        return self.compute + self.communication
+from mesh_dialect.solver.sketching import account_for_buffers, items_of, time_kernels
 
 
 @dataclass(frozen=True)
@@ -48,6 +31,8 @@ class Problem:
 
     graph: Graph
     costs: CostModel
+    calls: CallGraph
+    lister: Lister
     declaration: MeshOp
     meshes: tuple[str, ...]
     """The name of `declaration`, then the other meshes that annotations name."""
@@ -65,20 +50,16 @@ class Problem:
         if node.fixed is None:
             yield from (c for c in node.signature.choices if c is not first and node.allows(c))
 
-    def evaluate(
-        self, assignment: Assignment, memory_limit: float = inf, footprint: Footprint | None = None
-    ) -> Estimate:
-        """With the copies gathered again that it takes to come near `memory_limit`."""
-        peak, drops = (footprint or Footprint(self.graph, assignment)).peak_within(memory_limit)
-        choices = assignment.items()
-        return Estimate(
-            sum(node.compute(choice) for node, choice in choices),
-            sum(choice.cost * node.trips for node, choice in choices)
-            + sum(value.cost(assignment) for value in self.graph.values)
-            + sum(drop.cost for drop in drops),
-            peak,
-            work_of(assignment),
-        )
+    def without_machine(self) -> "Problem":
+        """The same function for the fewest bytes, under a stated limit only. Nodes correspond."""
+        stated = self.costs.options.memory_limit
+        options = self.costs.options._replace(machine=None, memory_limit=stated or inf)
+        return build_problem(self.calls, self.graph.root.function, options, self.lister)
+
+    def summed_cost(self, assignment: Assignment) -> int:
+        """What moves go by: the costs of all ops and reshards, as if none overlapped."""
+        of_ops = sum(c.cost * node.trips + node.compute(c) for node, c in assignment.items())
+        return of_ops + sum(value.cost(assignment) for value in self.graph.values)
 
     def least_bytes(self) -> int:
         """Less than any plan holds: all that annotations leave open is split over all devices."""
@@ -99,19 +80,9 @@ def work_of(assignment: Assignment) -> int:
     return sum(node.work(choice) for node, choice in assignment.items())
 
 
-class Options(NamedTuple):
-    portable: bool = False
-    fast_math: bool = False
-    memory_limit: int | None = None
-    machine: Machine | None = None
-    exchange: bool = False
-    mesh: MeshOp | None = None
-    """To solve on, in place of the mesh that most annotations name."""
-    is_rough: bool = False
-    """To compare many meshes: reshards take their direct way, without a search."""
-
-
-def build_problem(calls: CallGraph, root: FuncOp, options: Options) -> Problem:
+def build_problem(
+    calls: CallGraph, root: FuncOp, options: Options, lister: Lister | None = None
+) -> Problem:
     """It tidies the IR first: what a loop hands on unchanged is read from outside of it."""
     if (declaration := options.mesh) is None:
         declaration, meshes = home_mesh(calls.annotations(root))
@@ -120,27 +91,23 @@ def build_problem(calls: CallGraph, root: FuncOp, options: Options) -> Problem:
     for function in calls.reached_from(root):
         for loop in calls.summaries[function].loops:
             bypass_unchanged_carries(loop)
-    costs = CostModel(
-        declaration.value, options.portable, options.machine, options.exchange, options.is_rough
-    )
+    costs = CostModel(declaration.value, options)
     reader = GraphReader(calls, root, costs)
     graph = reader.read()
-    dimensions = (
-        own for each in {node.signature for node in graph.nodes} for own in each.dimensions
-    )
-    costs.has_reshapes = any(len(factors) > 1 for own in dimensions for factors in own)
     if not options.fast_math:
         constrain_partial_floats(graph, reader.instances.constants)
     propagated = propagate(graph, reader.claims)
-    fusion, limit = Fusion(), options.memory_limit
-    if limit or _most_bytes(graph, costs) > tuning.MEMORY_ALLOWANCE:
-        account_for_buffers(graph, fusion)
-    else:
+    lister = lister or Lister()
+    limit = options.memory_limit or (options.machine.memory_bytes if options.machine else None)
+    if limit is None and _most_bytes(graph, costs) <= tuning.MEMORY_ALLOWANCE:
         limit = inf
-    if options.machine:
-        time_kernels(graph, fusion)
+    if limit != inf or options.machine:
+        items = items_of(graph, lister)
+        account_for_buffers(graph, items)
+        if options.machine:
+            time_kernels(graph, items)
     work_limit = inf if options.machine else _keep_the_point_of_splits(graph, propagated)
-    return Problem(graph, costs, declaration, meshes, propagated, work_limit, limit)
+    return Problem(graph, costs, calls, lister, declaration, meshes, propagated, work_limit, limit)
 
 
 def _most_bytes(graph: Graph, costs: CostModel) -> int:

@@ -9,6 +9,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from mesh_dialect.analysis.calls import callee_of, reachable_ops
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.trips import trip_count
+from mesh_dialect.cost.listing import UNKNOWN_TRIPS
 from mesh_dialect.descriptions.control import Link, Use, is_loop, links_of
 from mesh_dialect.descriptions.movement import Update
 from mesh_dialect.descriptions.registry import describe
@@ -237,7 +238,8 @@ class GraphReader:
             node.fixed = choice
 
     def _block(self, frame: Frame, block: Block, place: Place) -> None:
-        for op in self.instances.ops_in(block)[:-1]:
+        *ops, terminator = self.instances.ops_in(block)
+        for op in ops:
             self.graph.steps += 2  # One for the reshards ahead of the op.
             if type(op) is ShardOp:
                 self._annotation(frame, op, place)
@@ -250,6 +252,7 @@ class GraphReader:
             else:
                 self._compute(frame, op, place)
         self.graph.steps += 2
+        frame.times[terminator] = self.graph.steps
 
     def _followed(self, call: CallOp) -> FuncOp | None:
         """A callee that is recursive or has several blocks is an op without a rule."""
@@ -272,7 +275,8 @@ class GraphReader:
         value.splat, value.is_alias = source.splat, op.for_users and source.producer is not None
 
     def _call(self, frame: Frame, call: CallOp, callee: FuncOp, place: Place) -> None:
-        inner = frame.callees[call] = Frame(callee)
+        inner = frame.callees[call] = Frame(callee, self.graph.steps)
+        frame.times[call] = self.graph.steps
         block, running = callee.body.block, Span(self.graph.steps - 1, 0)
         for i, argument in enumerate(block.args):
             if is_tensor(argument):
@@ -290,11 +294,12 @@ class GraphReader:
         self.graph.steps += 1
 
     def _control(self, frame: Frame, op: Operation, links: list[Link], place: Place) -> None:
-        inside, start = place._replace(branches=place.branches + 1), self.graph.steps
+        inside = place._replace(branches=place.branches + 1)
+        start = frame.times[op] = self.graph.steps
         running = Span(start - 1, 0)
         if is_loop(op):
             trips = self._trip_count(op)
-            trips = tuning.UNKNOWN_TRIPS if trips is None else max(trips, 1)
+            trips = UNKNOWN_TRIPS if trips is None else max(trips, 1)
             inside = place._replace(trips=place.trips * trips, loops=(*place.loops, running))
         nodes = []
         for sources, targets in links:
@@ -361,6 +366,9 @@ class GraphReader:
         if id(instance) not in self._work_ports:
             self._work_ports[id(instance)] = _work_port(op, instance, values)
         node.work_port = self._work_ports[id(instance)]
+        if instance.absorbed:
+            node.absorbed = instance.absorbed.ops(op)[1:]
+            frame.absorbed.update(node.absorbed)
         for port, value in values.items():
             self._use(value, node, port, place, reads=port not in rule.unread)
         for port, result in enumerate(op.results, len(inputs)):

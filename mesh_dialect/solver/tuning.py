@@ -13,8 +13,6 @@ NOTABLE_WORK = 1 << 25
 MULTIPLY_ADDS_PER_OPERATION = 32
 """For that warning: what a matrix unit does in the time of one elementwise operation."""
 
-UNKNOWN_TRIPS = 8
-"""What a loop counts for if constants do not decide its trips."""
 UNKNOWN_ELEMENT_BYTES = 4
 DEEPEST_CONSTANT = 24
 """The longest chain of ops from constants that is computed anew in each sharding."""
@@ -44,8 +42,8 @@ LEAST_SPENDING = 64
 """A plan that sends next to nothing is priced as if it sent one in this many of its bytes."""
 PRICED_SHARE_OF_PEAK, PRICED_SHARE_OF_LIMIT = 0.75, 0.95
 """Memory gets a price at the steps that hold more than both."""
-FITTING_ROUNDS = 3
-"""How often the code of a plan is measured against a stated limit."""
+DROP_ROUNDS = 4
+"""How often a solution is measured again after copies were dropped from it."""
 LONGEST_REGATHERED_CHAIN = 12
 """The ops, such as casts, that are repeated behind a gather."""
 LEANEST_ROUNDS = 2
@@ -60,3 +58,9 @@ TRADE_BUDGET = 200
 """Ops in all the sweeps that start from a tile that was made smaller at the peak."""
 POLISH_BUDGET = 150_000
 """Tensors visited in evaluating whole plans, while taking back what the prices overdid."""
+SOLUTIONS_KEPT = 4
+"""Each holds a listing of the whole program."""
+MOST_HIDDEN = 1.25
+"""Overlap can make a solution faster than one whose summed cost is lower by up to this factor."""
+START = "rival"
+OVERLAP = 0

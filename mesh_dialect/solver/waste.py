@@ -6,7 +6,7 @@ from mesh_dialect.sharding.mesh import Axis
 from mesh_dialect.solver import tuning
 from mesh_dialect.solver.costs import COLLECTIVE
 from mesh_dialect.solver.graph import Role
-from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.solution import Solution
 
 
 def waste_in(solution: Solution) -> list[MeshWarning]:

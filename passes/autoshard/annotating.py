@@ -17,7 +17,7 @@ from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.autoshard import tuning
 from mesh_dialect.passes.autoshard.program import Copy, Program
-from mesh_dialect.passes.autoshard.trials import Figures, Trial, partitioned
+from mesh_dialect.passes.autoshard.trials import Figures, Trial, figures_of
 from mesh_dialect.progress import Progress
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
@@ -91,7 +91,13 @@ def _of_interface(function: FuncOp, trial: Trial) -> Annotations:
 
 def _tried(program: Program, annotations: Annotations) -> Annotated:
     annotations.write(copy := program.original.cloned())
-    return Annotated(annotations, copy, *partitioned(copy, program.options))
+    prepared = copy.prepared()
+    solutions = program.options.solve(prepared.module)
+    solution = next(s for s in solutions if s.problem.graph.root.function is prepared.function)
+    placements = prepared.placements(solution)
+    return Annotated(
+        annotations, copy, figures_of(solution), solution.outlines.interface, placements
+    )
 
 
 def _importance(value: SSAValue) -> tuple[int, int]:

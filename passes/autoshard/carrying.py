@@ -6,8 +6,8 @@ from mesh_dialect.sharding.mesh import Axes, Axis
 from mesh_dialect.solver.choices import Choice, Signature
 from mesh_dialect.solver.graph import Assignment
 from mesh_dialect.solver.problem import Problem
-from mesh_dialect.solver.search import Solution
 from mesh_dialect.solver.seeding import DimensionClasses
+from mesh_dialect.solver.solution import Solution
 from mesh_dialect.solver.sweeps import split_move
 
 

@@ -12,7 +12,7 @@ from mesh_dialect.passes.autoshard.program import Program
 from mesh_dialect.passes.autoshard.trials import Figures, Trial
 from mesh_dialect.sharding.mesh import Mesh, format_shape
 from mesh_dialect.solver.graph import Value
-from mesh_dialect.solver.memory import Footprint, usage_of
+from mesh_dialect.solver.memory import usage_of
 from mesh_dialect.units import format_bytes, format_seconds
 
 _MESHES_SHOWN, _TENSORS_SHOWN = 5, 5
@@ -67,15 +67,16 @@ def explain_choice(program: Program, trials: Sequence[Trial], chosen: Figures) -
 
 def _largest_at_peak(program: Program, trial: Trial) -> list[str]:
     solution = trial.solution
-    graph, held = solution.problem.graph, Counter[Value]()
-    live, drops = Footprint(graph, solution.assignment).within(program.options.limit or 0)
-    peak = int(live.argmax())
+    graph = solution.problem.graph
+    held = Counter[Value]()
+    peak = int(solution.bytes_by_step().argmax())
     for value in graph.values:
-        usage = usage_of(value, solution.assignment)
-        held[value] = sum(size for size, a, b in usage.holdings if a <= peak <= b)
-        freed = (each for drop in usage.drops if drop in drops for each in drop.freed)
-        held[value] -= sum(size for size, a, b in freed if a <= peak <= b)
-    names, rows = value_names(program.original.function, "argument"), []
+        holdings, drops = usage_of(value, solution.assignment)
+        freed = (each for drop in drops for each in drop.freed)
+        held[value] = sum(size for size, first, last in holdings if first <= peak <= last)
+        held[value] -= sum(size for size, first, last in freed if first <= peak <= last)
+    names = value_names(program.original.function, "argument")
+    rows = []
     arguments = dict[SSAValue, list[str]](zip(graph.root.function.args, names, strict=True))
     for value, size in (+held).most_common(_TENSORS_SHOWN):
         assert value.producer is not None

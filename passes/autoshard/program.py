@@ -33,7 +33,7 @@ from mesh_dialect.solver.functions import CallGraph
 from mesh_dialect.solver.graph import Frame, Role
 from mesh_dialect.solver.meshes import restate_on_mesh
 from mesh_dialect.solver.problem import Problem, build_problem
-from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.solution import Solution
 
 MESH_NAME = "mesh"
 _AXIS_NAMES = "xyz"
@@ -222,10 +222,8 @@ class Program:
         shape = choice.signature.ports[-1].shape if self.is_even else ()
         return suits_callers(choice.signature.mesh, choice.shardings[-1], shape)
 
-    def problem(self, copy: Copy, declaration: MeshOp, limit: int | None) -> Problem:
-        options = self.options.for_solver._replace(
-            mesh=declaration, memory_limit=limit, is_rough=True
-        )
+    def problem(self, copy: Copy, declaration: MeshOp) -> Problem:
+        options = self.options.for_solver._replace(mesh=declaration, is_rough=True)
         problem = build_problem(CallGraph(copy.module), copy.function, options)
         for node in problem.graph.nodes:
             if node.role in (Role.ARGUMENT, Role.RESULT) and node.fixed is None:

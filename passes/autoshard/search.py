@@ -12,7 +12,7 @@ from mesh_dialect.passes.autoshard.shapes import (
     shape_of_mesh,
     shapes_of_rank,
 )
-from mesh_dialect.passes.autoshard.trials import Attempt, Trial, solver_rank
+from mesh_dialect.passes.autoshard.trials import Attempt, Trial
 from mesh_dialect.progress import Progress
 from mesh_dialect.sharding.mesh import Mesh, format_shape
 from mesh_dialect.units import format_bytes, format_seconds
@@ -67,8 +67,7 @@ class _Search:
         """Swapping two axes may cost the same, and yet overlap better."""
         if len(set(shape := shape_of_mesh(best.mesh))) < len(shape):
             (attempt := Attempt(self.program, best.mesh)).start_from([best], skipped=1)
-            own = solver_rank(best.solution.problem, best.solution.assignment)
-            if attempt.rank and attempt.rank <= (own[0], own[1] * (1 + tuning.WORTH_AN_AXIS)):
+            if attempt.start_cost <= best.solution.summed_cost * (1 + tuning.WORTH_AN_AXIS):
                 self._solve(attempt)
 
     def _ranked(self) -> list[Trial]:
@@ -119,10 +118,10 @@ class _Search:
             attempts = [Attempt(self.program, mesh) for mesh in meshes]
             for attempt in attempts:
                 attempt.start_from([best])
-            if not (nearby := min(attempts, key=lambda each: each.rank or (), default=None)):
+            nearby = min(attempts, key=lambda each: each.start_cost, default=None)
+            if nearby is None:
                 return
-            assert nearby.rank is not None
-            if nearby.rank >= solver_rank(best.solution.problem, best.solution.assignment):
+            if nearby.start_cost >= best.solution.summed_cost and not best.figures.excess_bytes:
                 return
             self._solve(nearby)
             if self._ranked()[0] is best:
@@ -164,7 +163,7 @@ def devices_that_would_do(program: Program, trial: Trial) -> str:
         attempts = [Attempt(program.grown(trial.mesh, m), m) for m in _doubled(trial.mesh, times)]
         for attempt in attempts:
             attempt.start_from([trial])
-        attempt = min(attempts, key=lambda each: each.rank or ())
+        attempt = min(attempts, key=lambda each: each.start_cost)
         program, trial = attempt.program, attempt.solved()
         goal = figures.peak_bytes * tuning.STILL_SHRINKING
         if trial.figures.excess_bytes and trial.figures.peak_bytes > goal:  # Another axis may help.

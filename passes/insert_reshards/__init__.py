@@ -14,51 +14,50 @@ from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import Entry, write_entry
 from mesh_dialect.ir.symbols import meshes_of, modules_in
-from mesh_dialect.passes.insert_reshards.placing import Placements, ReshardPlacer
 from mesh_dialect.passes.insert_reshards.reasons import Reasons
-from mesh_dialect.passes.insert_reshards.regathering import regather
+from mesh_dialect.passes.insert_reshards.writer import OutlineWriter, Placements
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
-from mesh_dialect.passes.support.editing import edit_functions
+from mesh_dialect.passes.support.callees import edit_functions
 from mesh_dialect.passes.support.importing import import_annotations
-from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.graph import Frame
+from mesh_dialect.solver.solution import Solution
 from mesh_dialect.solver.waste import waste_in
 
 
 @dataclass
 class Outcome:
     fallbacks: list[MeshWarning] = field(default_factory=list)
-    estimated_peaks: dict[str, int] = field(default_factory=dict)
     placements: Placements = field(default_factory=dict)
 
 
-def _solved_parts(
-    module: ModuleOp, options: StagePass
-) -> Iterator[tuple[ModuleOp, list[Solution], StagePass]]:
+def solved_parts(module: ModuleOp, options: StagePass) -> Iterator[tuple[ModuleOp, list[Solution]]]:
     """A program with one mesh has no stages, and does not pay for loading the pipelines."""
     if all(len(meshes_of(inner)) < 2 for inner in modules_in(module)):
-        return ((inner, options.solve(inner), options) for inner in modules_in(module))
-    from mesh_dialect.passes.pipeline.assigning import assign_stages
-    from mesh_dialect.passes.pipeline.solving import solved_parts
+        return ((inner, options.solve(inner)) for inner in modules_in(module))
+    from mesh_dialect.passes.pipeline import assigning, solving
 
-    assign_stages(module, options)
-    return solved_parts(module, options)
+    assigning.assign_stages(module, options)
+    return solving.solved_parts(module, options)
 
 
 def insert_reshards(module: ModuleOp, options: StagePass) -> Outcome:
     """In `module` and those nested in it. The annotations must be ours."""
-    outcome, reasons = Outcome(), cache(Reasons)
-    for inner, solutions, own in _solved_parts(module, options):
-        edit_functions(
-            inner, solutions, lambda s, f: ReshardPlacer(s, f, reasons(s), outcome.placements)
-        )
+    outcome = Outcome()
+    reasons = cache(Reasons)
+
+    def write(solution: Solution, frame: Frame) -> None:
+        OutlineWriter(solution, frame, reasons(solution), outcome.placements).edit()
+
+    for inner, solutions in solved_parts(module, options):
         for solution in solutions:
-            root, fallbacks = solution.problem.graph.root.function, waste_in(solution)
+            solution.finish()
+        edit_functions(inner, solutions, write)
+        for solution in solutions:
+            root = solution.problem.graph.root.function
+            fallbacks = waste_in(solution)
             notes = tuple(f"{place_of(w.position)}: {w.message}" for w in fallbacks)
             write_entry(root, Entry(solution.problem.meshes, notes))
             outcome.fallbacks += fallbacks
-            outcome.estimated_peaks[root.sym_name.data] = solution.peak_bytes or 0
-            if limit := own.limit or own.limit_for(root) or solution.memory_limit:
-                regather(root, limit, solution.problem.costs)
             root.attributes.pop(MEMORY_LIMIT, None)
     if stray := next((op for op in all_ops(module) if type(op) is ShardOp), None):
         raise MeshError("only annotations in a func.func can be partitioned", stray)

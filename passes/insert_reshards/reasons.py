@@ -5,7 +5,7 @@ from xdsl.ir import BlockArgument, Operation
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.solver.graph import Node, Role
-from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.solution import Solution
 
 
 class Reasons:

@@ -24,7 +24,7 @@ from mesh_dialect.passes.localize.blocks import adapt_to_blocks
 from mesh_dialect.passes.localize.writer import DeviceWriter
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.passes.support.importing import has_annotations
-from mesh_dialect.passes.support.lower_permutes import lower_permutes
+from mesh_dialect.rules.local.lower_permutes import lower_permutes
 
 if TYPE_CHECKING:
     from mesh_dialect.passes.pipeline.driver import Driver

@@ -17,24 +17,20 @@ from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, place_of, read_cause
 from mesh_dialect.ir.collective_base import REGATHERED
 from mesh_dialect.ir.interface import GlobalTensor, Interface, write_interface
-from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.shard_op import ReshardOp
-from mesh_dialect.ir.shardings import ENTRY, REASON, SHARDINGS, STATED, Entry, placements_in
+from mesh_dialect.ir.shardings import ENTRY, REASON, SHARDINGS, Entry, placements_in
 from mesh_dialect.ir.symbols import find_mesh, find_mesh_op
-from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
+from mesh_dialect.ir.types import is_tensor, shape_of, with_shape
 from mesh_dialect.passes.localize.recording import Recording, record
-from mesh_dialect.passes.localize.steps import emit_plan
 from mesh_dialect.passes.stage import StagePass
-from mesh_dialect.resharding.planner import plan
-from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.devices import DeviceBuilder
-from mesh_dialect.sharding.mesh import Axis
 from mesh_dialect.sharding.sharding import Sharding
 from mesh_dialect.sharding.tiles import local_shape
 from mesh_dialect.solver.annotations import check_interface, check_placement
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import CostModel
 from mesh_dialect.solver.instances import Instance, Instances
+from mesh_dialect.solver.local_code import write_op, write_reshard
 from mesh_dialect.solver.meshes import check_same_devices, restate_on_mesh
 
 
@@ -42,9 +38,10 @@ class DeviceWriter:
     """Writes one root's functions, callees first."""
 
     def __init__(self, root: FuncOp, entry: Entry, options: StagePass) -> None:
-        self.root, self.entry, self.bounded = root, entry, options.bound_memory
+        self.root = root
+        self.entry = entry
         self.build = DeviceBuilder(Block(), find_mesh_op(root, entry.meshes[0]))
-        self.costs = CostModel(self.build.mesh, options.portable, options.target, options.exchange)
+        self.costs = CostModel(self.build.mesh, options.for_solver)
         self.instances = Instances(self.costs)
         self.interface: Interface | None = None
         """Of the root, once it is written."""
@@ -193,38 +190,30 @@ class DeviceWriter:
         self._bind(op.results, new.results)
 
     def _reshard(self, op: ReshardOp) -> None:
-        build, value = self.build, self._local(op.src, op)
-        (source, holders), (target, receivers) = map(self._restate, (op.src, op.result))
+        build = self.build
+        value = self._local(op.src, op)
+        source = self._restate(op.src)
+        target = self._restate(op.result)
         build.cause = op.location if read_cause(op) else None
-        build.location, last = _location_of_user(op), build.block.last_op
-        ids = self.costs.id_of(source), self.costs.id_of(target)
-        tensor, splat = self.instances.tensor(op.src), self.splats.get(op.src)
-        self.splats[op.result], number = splat, op.attributes.get(REGATHERED)
-        is_plain = holders is None and receivers is None and splat is None and number is None
-        is_chosen = STATED not in op.attributes
-        key = tensor, id(value.type), is_chosen, *ids
+        build.location = _location_of_user(op)
+        tensor = self.instances.tensor(op.src)
+        splat = self.splats[op.result] = self.splats.get(op.src)
+        number = op.attributes.get(REGATHERED)
+        is_plain = source[1] is None and target[1] is None and splat is None and number is None
+        key = tensor, id(value.type), source[0], target[0]
         if is_plain and (recording := self._recordings.get(key)) is not None:
             (self.local[op.result],) = recording.replay(
                 build.block, [value], build.location, build.cause
             )
             return
-        tile = value
-        if holders is not None:
-            tile = self._permute(tile, sorted(range(len(holders)), key=holders.__getitem__))
-        steps = plan(tensor.request(*ids, self.bounded, is_chosen))
-        tile = emit_plan(build, tile, steps, source, None if source.partial else splat)
-        self.local[op.result] = tile if receivers is None else self._permute(tile, receivers)
+        last = build.block.last_op
+        tile = self.local[op.result] = write_reshard(build, tensor, value, source, target, splat)
         emitted = _ops_behind(last, build.block)
         if is_plain and build.cause:
             self._recordings[key] = record(emitted, [value], [tile], build.cause)
         elif number is not None:
             for new in filter(read_cause, emitted):
                 new.attributes[REGATHERED] = number
-
-    def _permute(self, value: SSAValue, receivers: list[int]) -> SSAValue:
-        if receivers == sorted(receivers) or 0 in shape_of(value):
-            return value
-        return self.build.send_pairs(value, (*map(Axis, range(self.build.mesh.rank)),), receivers)
 
     def _choice(self, op: Operation, instance: Instance, inputs: list[SSAValue]) -> Choice:
         wanted = [self._sharding(value, op) for value in (*inputs, *op.results)]
@@ -238,38 +227,25 @@ class DeviceWriter:
         return choice
 
     def _compute(self, op: Operation, instance: Instance) -> None:
-        build, inputs = self.build, instance.inputs(op)
-        choice, reason = self._choice(op, instance, inputs), op.attributes.pop(REASON, None)
+        build = self.build
+        inputs = instance.inputs(op)
+        choice = self._choice(op, instance, inputs)
+        reason = op.attributes.pop(REASON, None)
         op.attributes.pop(SHARDINGS, None)
         self._note_splats(op, instance, inputs)
-        tiles = [self._local(value, op) for value in inputs]
-        build.location, build.cause = op.location, None
+        tiles: list[SSAValue | None] = [self._local(value, op) for value in inputs]
         for port in instance.rule.unread:
             if self._sharding(inputs[port], op) != choice.shardings[port]:
-                shape = shape_of(self._tile_type(inputs[port], choice.shardings[port]))
-                tiles[port] = build.empty([size or 0 for size in shape], element_of(inputs[port]))
+                tiles[port] = None
+        build.location = op.location
+        build.cause = None
         if isinstance(reason, StringAttr):
-            here, shape = Placement(build.mesh_name, choice.shardings[0]), shape_of(inputs[0])
-            build.cause = Cause(place_of(op), shape, here, here, reason.data).location()
-        ops = instance.absorbed.ops(op) if instance.absorbed else [op]
-        captured = {v: self._local(v, op) for o in ops if o.regions for v in captured_values(o)}
+            here = Placement(build.mesh_name, choice.shardings[0])
+            cause = Cause(place_of(op), shape_of(inputs[0]), here, here, reason.data)
+            build.cause = cause.location()
         types = [*map(self._type, op.results)]
-        operands = tiles if instance.absorbed else tiles[: len(op.operands)]
-        portable = self.costs.portable
-        local = LocalOp(
-            op, instance.rule, choice.shares, operands, captured, [*types], build, portable
-        )
-        if not (choice.axes or instance.rule.is_random):
-            if instance.absorbed:
-                values = dict(captured) | dict(zip(inputs, tiles, strict=True))
-                for inner in reversed(ops[1:]):
-                    build.add(inner.clone(values))
-                local.operands = [values[value] for value in op.operands]
-            return self._bind(op.results, local.clone())
-        local.mask_padding(instance.rule.masks)
-        # A hook's result may know a size that the op's type has as `?`.
-        pairs = zip((instance.rule.localize or LocalOp.clone)(local), types, strict=True)
-        self._bind(op.results, [build.cast(v, t) if is_tensor(v) else v for v, t in pairs])
+        results = write_op(build, op, instance, choice, tiles, types, lambda v: self._local(v, op))
+        self._bind(op.results, results)
 
 
 def _has_located_body(op: Operation) -> bool:

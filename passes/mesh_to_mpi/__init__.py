@@ -42,8 +42,8 @@ from mesh_dialect.passes.mesh_to_mpi.reductions import needs_rewriting, rewrite_
 from mesh_dialect.passes.mesh_to_shard.linalg import upgrade_linalg
 from mesh_dialect.passes.mesh_to_shard.tosa import upgrade_tosa
 from mesh_dialect.passes.support.importing import import_annotations
-from mesh_dialect.passes.support.replacing import building_before
 from mesh_dialect.rules.local.devices import DeviceBuilder
+from mesh_dialect.rules.local.replacing import building_before
 from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.sharding.mesh import Axis
 

@@ -19,7 +19,7 @@ from mesh_dialect.passes.mesh_to_shard.annotations import write_annotations
 from mesh_dialect.passes.mesh_to_shard.linalg import upgrade_linalg
 from mesh_dialect.passes.mesh_to_shard.tosa import upgrade_tosa
 from mesh_dialect.passes.support.importing import import_reshards
-from mesh_dialect.passes.support.lower_permutes import lower_permutes
+from mesh_dialect.rules.local.lower_permutes import lower_permutes
 
 _SHARD_OPS = {op.name: op for op in ShardDialect.operations}
 _SHARD_NAMES = {mesh_name: name for name, mesh_name in MESH_NAMES.items()}

@@ -9,8 +9,8 @@ from mesh_dialect.dialects.slices import slice_lists
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.collectives import ShiftOp
 from mesh_dialect.ir.types import is_dynamic, shape_of, with_shape
-from mesh_dialect.passes.support.replacing import building_before, replace
 from mesh_dialect.resharding.exchange import hull
+from mesh_dialect.rules.local.replacing import building_before, replace
 from mesh_dialect.rules.local.tensors import static_shape
 
 

@@ -13,7 +13,7 @@ from mesh_dialect.ir.syntax import axes_attr
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
 from mesh_dialect.passes.optimize.halos import share_halos
 from mesh_dialect.passes.optimize.own_slices import own_slice_dimension
-from mesh_dialect.passes.support.replacing import building_before, replace
+from mesh_dialect.rules.local.replacing import building_before, replace
 from mesh_dialect.rules.registry import rule_for
 from mesh_dialect.runtime.constants import Evaluator
 from mesh_dialect.sharding.reduction import Reduction

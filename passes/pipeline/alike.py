@@ -1,11 +1,12 @@
 """Solving only once the stages that differ only in their devices."""
 
 from collections.abc import Hashable
-from dataclasses import replace
+from math import inf
 
 from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.solver.problem import Problem
-from mesh_dialect.solver.search import Solution, solve
+from mesh_dialect.solver.search import solve
+from mesh_dialect.solver.solution import Solution
 
 
 def _likeness(problem: Problem, options: StagePass) -> Hashable:
@@ -27,19 +28,10 @@ def _likeness(problem: Problem, options: StagePass) -> Hashable:
         )
         for node in graph.nodes
     )
-    return mesh.shape, mesh.bandwidths, mesh.latencies, links, problem.memory_limit, nodes
-
-
-def _carried_over(known: Solution, problem: Problem) -> Solution | None:
-    assignment = {}
-    for old, node in zip(known.problem.graph.nodes, problem.graph.nodes, strict=True):
-        model = known.assignment[old]
-        is_alike = len(model.shares) == len(problem.propagated[node].shares)
-        choice = node.signature.choice(model.shares, model.kind) if is_alike else None
-        if choice is None or not (choice is problem.propagated[node] or node.allows(choice)):
-            return None
-        assignment[node] = choice
-    return replace(known, problem=problem, assignment=assignment)
+    # Stages that keep more microbatches in flight have less room.
+    in_flight = tuple(value.in_flight for value in graph.values if problem.memory_limit != inf)
+    speeds = mesh.bandwidths, mesh.latencies, links
+    return mesh.shape, speeds, problem.memory_limit, in_flight, nodes
 
 
 class AlikeStages:
@@ -48,6 +40,9 @@ class AlikeStages:
         self._known: dict[Hashable, Solution] = {}
 
     def solve(self, problem: Problem) -> Solution:
-        known = self._known.get(key := _likeness(problem, self._options))
-        solution = self._known[key] = (known and _carried_over(known, problem)) or solve(problem)
+        key = _likeness(problem, self._options)
+        known = self._known.get(key)
+        if known is not None and (assignment := known.carried_over(problem)):
+            return Solution(problem, assignment, known.memory_limit)
+        solution = self._known[key] = solve(problem)
         return solution

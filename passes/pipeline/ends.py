@@ -26,7 +26,7 @@ from mesh_dialect.sharding.sharding import REPLICATED, Sharding
 from mesh_dialect.solver.annotations import extends
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.problem import Problem
-from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.solution import Solution
 
 
 def _translated(sharding: Sharding, source: Mesh, target: Mesh) -> Sharding:

@@ -6,7 +6,7 @@ from xdsl.dialects.func import CallOp
 from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.passes.pipeline.projection import Projection, step_of
 from mesh_dialect.passes.pipeline.tables import Table, Unit, table_for
-from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.graph import Graph
 
 
 def _units(calls: list[CallOp], projection: Projection) -> list[Unit]:
@@ -32,16 +32,16 @@ class InFlight:
             by_step = {projection.steps[calls[number]]: start for number, start in starts.items()}
             self.tables.update(dict.fromkeys(by_step, Table(trips, by_step)))
 
-    def extra_bytes(self, solution: Solution) -> int:
-        """Of the activations that a device keeps for other microbatches."""
-        frame, total = solution.problem.graph.root, 0
-        for result in (
-            r for op in frame.function.walk() if isinstance(op, CallOp) for r in op.results
-        ):
-            call = result.op
-            ops = call, *(u.operation for u in result.uses if u.operation.parent is call.parent)
-            steps = [step for step in map(step_of, ops) if step is not None and step in self.tables]
-            if steps and (value := frame.values.get(result)):
-                copies = self.tables[steps[0]].others_in_flight(steps)
-                total += copies * value.tensor.tile_bytes(value.source(solution.assignment))
-        return total
+    def mark(self, graph: Graph) -> None:
+        """Tells the solver how many more of each activation a device keeps."""
+        frame = graph.root
+        calls = (op for op in frame.function.walk() if isinstance(op, CallOp))
+        for call in calls:
+            for result in call.results:
+                users = (u.operation for u in result.uses if u.operation.parent is call.parent)
+                steps = [
+                    s for s in map(step_of, (call, *users)) if s is not None and s in self.tables
+                ]
+                value = frame.values.get(result)
+                if steps and value is not None and value.place.loops:
+                    value.in_flight = self.tables[steps[0]].others_in_flight(steps)

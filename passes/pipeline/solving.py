@@ -36,11 +36,9 @@ from mesh_dialect.passes.pipeline.projection import (
 from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
 from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.sharding.sharding import REPLICATED
-from mesh_dialect.solver.search import Solution
+from mesh_dialect.solver.solution import Solution
 
-Solved = tuple[ModuleOp, list[Solution], StagePass]
-"""The options are those that the solutions keep to."""
-_FITTING_ROUNDS = 3
+Solved = tuple[ModuleOp, list[Solution]]
 
 
 class _StagedFunction:
@@ -82,30 +80,17 @@ class _StagedFunction:
         return min(steps, default=(True, 0))
 
     def solved_parts(self) -> Iterator[Solved]:
-        highest = 0
+        limit = self.options.limit_for(self.projection.function)
+        options = replace(self.options, memory_limit=limit, machine=self.options.target)
         for part in sorted(self.parts, key=self._first_step):
             self._ends.add_stubs(part, self.modules[part])
             self._name_mesh(part)
-            solution, options, peak = self._fitted(self.modules[part])
-            self._ends.record(part, solution)
-            highest = max(highest, peak)  # The caller keeps the last part's figure.
-            yield self.modules[part], [replace(solution, peak_bytes=highest)], options
-
-    def _fitted(self, module: ModuleOp) -> tuple[Solution, StagePass, int]:
-        """The solver gets a lower limit where the other microbatches in flight do not fit."""
-        asked = limit = self.options.limit_for(self.projection.function)
-        tried = []
-        for _ in range(_FITTING_ROUNDS):
-            options = replace(self.options, memory_limit=asked, machine=self.options.target)
-            (problem,) = options.problems(module)
+            (problem,) = options.problems(self.modules[part])
             self._ends.keep_arrivals_split(problem)
+            self._in_flight.mark(problem.graph)
             solution = self._alike.solve(problem)
-            own = solution.peak_bytes or 0
-            tried.append((solution, options, peak := own + self._in_flight.extra_bytes(solution)))
-            if not limit or not asked or peak <= limit or own > asked:
-                break
-            asked = max(own * limit // peak, 1)
-        return min(tried, key=lambda each: each[2])
+            self._ends.record(part, solution)
+            yield self.modules[part], [solution]
 
     def finish(self, following: Operation) -> None:
         root, block = self.projection.function, self.module.body.block
@@ -145,7 +130,7 @@ def solved_parts(module: ModuleOp, options: StagePass) -> Iterator[Solved]:
         bodies = {root: root.body.detach_block(root.body.block) for root in roots}
         if roots:
             erase_unreached(inner, lambda op, gone=callees: op in gone and is_private(op))  # pyright: ignore[reportArgumentType]
-        yield inner, options.solve(inner), options
+        yield inner, options.solve(inner)
         for root, function in zip(roots, staged, strict=True):
             yield from function.solved_parts()
             root.body.add_block(bodies[root])

@@ -8,11 +8,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mesh_dialect.ir.manual import BoundaryOp, add_manual_axes, free_mesh
 from mesh_dialect.ir.symbols import find_mesh_op
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.passes.localize.steps import emit_plan
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.resharding.planner import plan
 from mesh_dialect.resharding.space import Request
 from mesh_dialect.rules.local.devices import DeviceBuilder
+from mesh_dialect.rules.local.reshards import emit_plan
 from mesh_dialect.sharding.sharding import REPLICATED
 
 

@@ -11,10 +11,10 @@ from mesh_dialect.ir.tasks import mark_task
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.machine.machine import Machine
-from mesh_dialect.passes.localize.steps import emit_plan
 from mesh_dialect.resharding.plan import Plan
 from mesh_dialect.resharding.transfer import plan_transfer
 from mesh_dialect.rules.local.devices import DeviceBuilder
+from mesh_dialect.rules.local.reshards import emit_plan
 from mesh_dialect.sharding.mesh import Shape
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mesh_dialect.analysis.summary import Summary
-from mesh_dialect.analysis.timing import StepTime
+from mesh_dialect.cost.scheduler import StepTime
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.tools.report.model import Function, Report
 from mesh_dialect.units import (

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from mesh_dialect.analysis.timing import Span, StepTime
+from mesh_dialect.cost.scheduler import Span, StepTime
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.collectives import AllSliceOp
 from mesh_dialect.units import format_seconds

@@ -3,8 +3,8 @@
 import pytest
 
 from mesh_dialect import read_module
-from mesh_dialect.analysis.fusion import Fusion
-from mesh_dialect.analysis.kernels import Kernels
+from mesh_dialect.analysis.listings import Lister
+from mesh_dialect.cost.kernels import kernels_of
 from mesh_dialect.ir.symbols import functions_of
 
 
@@ -18,4 +18,4 @@ def test_whole_rows_are_read_where_they_are(columns, copies):
           : (tensor<4x6xf32>, tensor<i32>, tensor<i32>) -> {piece}
         return %row : {piece}
       }}""")
-    assert len(Kernels(Fusion()).of(functions_of(module)["f"].body.block)) == copies
+    assert len(kernels_of(Lister().function(functions_of(module)["f"]))) == copies

@@ -5,9 +5,10 @@ import pytest
 from mesh_dialect import read_module
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.flops import vector_flops
-from mesh_dialect.analysis.fusion import Fusion, updated_operand
+from mesh_dialect.analysis.listings import Lister
 from mesh_dialect.analysis.memory import Liveness, peak_bytes
 from mesh_dialect.descriptions.registry import describe
+from mesh_dialect.ir.shard_op import unannotated
 
 T, ROW = "tensor<100x100xf32>", "tensor<100xf32>"
 SIZE = 40_000
@@ -30,8 +31,9 @@ def total(result, a):
 
 
 def fused(function):
-    values = [v for op in function.walk() for v in op.results]
-    return {v.name_hint for v in values if Fusion().is_fused(v)}
+    items = (item for item in Lister().function(function).walk() if item.is_free)
+    values = {value for item in items for value in item.origin.results}
+    return {v.name_hint for op in function.walk() for v in op.results if unannotated(v) in values}
 
 
 def test_a_chain_into_a_reduction_is_never_written():
@@ -84,7 +86,7 @@ def test_only_a_donated_argument_is_updated_in_place(donor, tensors):
         : ({T}, tensor<1x100xf32>, tensor<i32>, tensor<i32>) -> {T}
     return %new : {T}"""
     function = main(body, f"%x: {T} {donor}, %row: tensor<1x100xf32>")
-    assert updated_operand(list(function.body.ops)[1]) is function.args[0]
+    assert Lister().work(list(function.body.ops)[1]).updated == 0
     assert peak_bytes(function) == tensors * SIZE + 400
 
 

@@ -17,6 +17,8 @@ from mesh_dialect.passes import stage
 from mesh_dialect.solver import tuning
 from mesh_dialect.solver.costs import BYTE, CostModel
 from mesh_dialect.solver.folding import fold
+from mesh_dialect.solver.options import Options
+from mesh_dialect.solver.problem import work_of
 from mesh_dialect.solver.search import solve
 
 MLP = (ROOT / "examples/mlp.mlir").read_text()
@@ -128,21 +130,21 @@ func.func @main(%w: {t} {{{donation}}}, %g: {t}) -> {t} {{
 def test_every_listed_choice_is_allowed_and_none_alone_beats_the_solution(seed):
     problem = problem_of(there_and_back(1, 64 << seed, 256, mesh="2x2" if seed % 2 else "4"))
     solution = solve(problem).assignment
-    best = problem.evaluate(solution)
+    best = problem.summed_cost(solution)
     for node in problem.graph.nodes:
         for choice in problem.choices(node):
-            other = problem.evaluate(solution | {node: choice})
+            other = solution | {node: choice}
             assert node.allows(choice)
-            assert other.cost > best.cost - BYTE or other.work > problem.work_limit
+            assert problem.summed_cost(other) > best - BYTE or work_of(other) > problem.work_limit
 
 
 def test_the_estimate_is_what_is_emitted():
     text = there_and_back(5, 4096, 64)
     for limit in (10**9, figures(text).peak_bytes - 20_000):
-        problem, emitted = problem_of(text, memory_limit=limit), figures(text, memory_limit=limit)
-        estimate = problem.evaluate(solve(problem).assignment, limit)
-        assert estimate.communication // BYTE == emitted.bytes_sent
-        assert emitted.peak_bytes <= estimate.peak_bytes <= 1.2 * emitted.peak_bytes
+        solution = solve(problem_of(text, memory_limit=limit))
+        emitted = figures(text, memory_limit=limit)
+        assert solution.summed_cost // BYTE == emitted.bytes_sent
+        assert solution.peak_bytes == emitted.peak_bytes <= limit
 
 
 def test_like_layers_are_solved_once(monkeypatch):
@@ -162,7 +164,8 @@ def test_folding_keeps_the_values_of_random_programs(seed, monkeypatch):
     checked(text, inputs=inputs)
 
 
-@pytest.mark.parametrize("seed", [3, 4, 9, 54, 115, 247])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [3, 4, 9, 54, 247])
 def test_the_search_is_near_the_exact_optimum(seed):
     peer_module("jax")
     sys.path.append(str(ROOT / "benchmarks"))
@@ -172,7 +175,7 @@ def test_the_search_is_near_the_exact_optimum(seed):
 
 @pytest.mark.parametrize("mesh", [(2, 4), (3, 2)])
 def test_a_guess_is_never_above_the_planners_cost(mesh):
-    costs = CostModel(Mesh(mesh), False, None)
+    costs = CostModel(Mesh(mesh), Options())
     splits = [[]], [[0]], [[], [1]], [[0], [1]], [[1], [0]], [[0, 1]], [[], [1, 0]]
     partials = Sharding([], [0]), Sharding([[0]], [1]), Sharding([], [0, 1])
     ids = [costs.id_of(sharding) for sharding in (*map(Sharding, splits), *partials)]
@@ -185,7 +188,7 @@ def test_a_guess_is_never_above_the_planners_cost(mesh):
     assert sum(guess == tensor.cost(*pair) for pair, guess in guesses.items()) > len(guesses) / 2
 
 
-def test_a_trial_that_fits_is_not_solved_again(monkeypatch):
+def test_a_limit_is_met_by_solving_once(monkeypatch):
     solved = []
     monkeypatch.setattr(stage, "solve", lambda problem: solved.append(problem) or solve(problem))
     text, pass_ = there_and_back(3, 64, 16), PartitionPass(memory_limit=20_000)

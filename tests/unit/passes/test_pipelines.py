@@ -27,7 +27,7 @@ from mesh_dialect.analysis.schedule import Call, Send, access_of, unroll
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.passes.pipeline import alike
 from mesh_dialect.passes.pipeline.cut import Net, cheapest_labels
-from mesh_dialect.passes.pipeline.in_flight import InFlight
+from mesh_dialect.solver.search import solve
 
 SCHEDULES = "1f1b", "gpipe"
 ROW, WEIGHT = "tensor<4x6xf32>", "tensor<6x6xf32>"
@@ -139,11 +139,16 @@ def test_a_memory_limit_counts_the_microbatches_in_flight():
 
 
 def test_under_1f1b_a_memory_limit_counts_all_stages_that_follow(monkeypatch):
-    counted, extra_bytes = [], InFlight.extra_bytes
-    monkeypatch.setattr(
-        InFlight, "extra_bytes", lambda *given: counted.append(extra_bytes(*given)) or counted[-1]
-    )
-    after(training(3, 9), PartitionPass())
+    solutions = []
+    monkeypatch.setattr(alike, "solve", lambda p: solutions.append(solve(p)) or solutions[-1])
+    after(training(3, 9), PartitionPass(memory_limit="1MB"))
+    counted = [
+        sum(
+            v.in_flight * v.tensor.tile_bytes(v.source(s.assignment))
+            for v in s.problem.graph.values
+        )
+        for s in solutions
+    ]
     # Each keeps its product, and the second its input too. The first slices that from the batch.
     assert counted == [2 * 96, 1 * 2 * 96, 0]
 

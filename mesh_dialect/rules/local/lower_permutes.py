@@ -6,8 +6,8 @@ from xdsl.ir import Operation, SSAValue
 from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.ir.collectives import CollectivePermuteOp
 from mesh_dialect.ir.types import shape_of, tensor_type
-from mesh_dialect.passes.support.replacing import building_before, replace
 from mesh_dialect.rules.local.devices import DeviceBuilder
+from mesh_dialect.rules.local.replacing import building_before, replace
 from mesh_dialect.rules.local.scalars import INDEX, Index
 from mesh_dialect.sharding.mesh import Axis
 

@@ -1,0 +1,145 @@
+"""A solution: every decision about a function, and what it costs by the report's model."""
+
+from functools import cached_property
+from math import inf
+from typing import TYPE_CHECKING, NamedTuple
+
+from mesh_dialect.cost.scheduler import Scheduler, StepTime
+from mesh_dialect.ir.attributes import Placement
+from mesh_dialect.solver import tuning
+from mesh_dialect.solver.fragments import Fragments
+from mesh_dialect.solver.graph import Assignment, Node
+from mesh_dialect.solver.measuring import Measurement
+from mesh_dialect.solver.placing import Outlines
+from mesh_dialect.solver.problem import Problem, work_of
+from mesh_dialect.solver.regathering import Regatherer
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+
+
+class Rank(NamedTuple):
+    """The lower, the better."""
+
+    excess_bytes: float
+    """Above the memory limit."""
+    overworks: bool
+    cost: int
+
+
+class _Finished(NamedTuple):
+    outlines: Outlines
+    measurement: Measurement | None
+    regatherer: Regatherer | None
+
+
+class Solution:
+    """All else follows from the assignment and the limit, and is worked out when first asked for.
+
+    Ask before the function is rewritten, since the figures are read off its ops.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        assignment: Assignment,
+        memory_limit: float = inf,
+        fragments: Fragments | None = None,
+    ) -> None:
+        """The solutions of one problem can share their `fragments`."""
+        self.problem = problem
+        self.assignment = assignment
+        self.memory_limit = memory_limit
+        self.fragments = fragments or Fragments(problem.declaration, problem.costs, problem.lister)
+
+    def placement(self, node: Node, port: int) -> Placement:
+        return Placement(self.problem.meshes[0], self.assignment[node].shardings[port])
+
+    def carried_over(self, problem: Problem) -> Assignment | None:
+        """To a problem whose nodes correspond. None if that does not allow one of the choices."""
+        assignment = {}
+        for old, node in zip(self.problem.graph.nodes, problem.graph.nodes, strict=True):
+            model = self.assignment[old]
+            is_alike = len(model.shares) == len(problem.propagated[node].shares)
+            choice = node.signature.choice(model.shares, model.kind) if is_alike else None
+            if choice is None or not (choice is problem.propagated[node] or node.allows(choice)):
+                return None
+            assignment[node] = choice
+        return assignment
+
+    @cached_property
+    def _finished(self) -> _Finished:
+        return self._with_drops(tuning.DROP_ROUNDS)
+
+    def _with_drops(self, rounds: int) -> _Finished:
+        """Each round of drops can open the next, as by moving a gather into a nested loop."""
+        outlines = Outlines(self.problem, self.assignment)
+        if self.memory_limit == inf:
+            return _Finished(outlines, None, None)
+        measurement = Measurement(outlines, self.fragments)
+        regatherer = None
+        for done in range(rounds):
+            peak = measurement.usage.peak
+            if peak <= self.memory_limit:
+                break
+            regatherer = regatherer or Regatherer(outlines)
+            if not regatherer.drop_copies(measurement, self.memory_limit):
+                break
+            measurement = Measurement(outlines, self.fragments)
+            if measurement.usage.peak >= peak:  # These gathers would be repeated for nothing.
+                return self._with_drops(done)
+        return _Finished(outlines, measurement, regatherer)
+
+    def finish(self) -> None:
+        """Takes the remaining decisions now, ahead of a change to the function."""
+        _ = self._finished
+
+    @property
+    def outlines(self) -> Outlines:
+        return self._finished.outlines
+
+    @cached_property
+    def measurement(self) -> Measurement:
+        return self._finished.measurement or Measurement(self.outlines, self.fragments)
+
+    @property
+    def regathers(self) -> bool:
+        regatherer = self._finished.regatherer
+        return regatherer is not None and regatherer.count > 0
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.measurement.usage.peak
+
+    @property
+    def excess_bytes(self) -> float:
+        return 0 if self.memory_limit == inf else max(self.peak_bytes - self.memory_limit, 0)
+
+    @cached_property
+    def step(self) -> StepTime:
+        machine = self.problem.costs.machine
+        assert machine is not None
+        return Scheduler(machine).step(self.measurement.listing)
+
+    @cached_property
+    def summed_cost(self) -> int:
+        """As `Problem.summed_cost`, with the gathers that are repeated to save memory."""
+        regatherer = None if self.memory_limit == inf else self._finished.regatherer
+        return self.problem.summed_cost(self.assignment) + (regatherer.cost if regatherer else 0)
+
+    @cached_property
+    def rank(self) -> Rank:
+        """On a machine the cost is the scheduled step, and otherwise what the collectives send."""
+        costs = self.problem.costs
+        cost = costs.of_seconds(self.step.seconds) if costs.machine else self.summed_cost
+        return Rank(self.excess_bytes, work_of(self.assignment) > self.problem.work_limit, cost)
+
+    def bytes_by_step(self) -> "ndarray":
+        """What is held at each step of the graph."""
+        import numpy as np
+
+        held = np.zeros(self.problem.graph.steps + 2)
+        levels = [level for level in self.measurement.levels if level.held]
+        times = np.array([level.time for level in levels], int).clip(0, len(held) - 1)
+        np.maximum.at(held, times, [level.held for level in levels])
+        return held

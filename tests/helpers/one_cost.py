@@ -1,0 +1,81 @@
+"""Holds the solver's figures against the report's: python one_cost.py COUNT [FIRST]
+
+Each seed gives a random program, which is partitioned with and without a machine and a limit.
+"""
+
+import sys
+import warnings
+from dataclasses import dataclass, field
+
+import pytest
+from random_programs import generate
+
+from mesh_dialect import Machine, MeshWarning, PartitionPass, read_module
+from mesh_dialect.analysis.summary import summarize
+from mesh_dialect.cost.scheduler import Scheduler
+from mesh_dialect.dialects.context import make_context
+
+MACHINE = Machine.load("tpu-v5e")
+PEAK_TOLERANCE = 0.05
+TIME_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class _Watched(PartitionPass):
+    """Notes the solver's peak and step time of each function, before the function changes."""
+
+    figures: dict = field(default_factory=dict)
+
+    def solve(self, module):
+        solutions = super().solve(module)
+        for solution in solutions:
+            name = solution.problem.graph.root.function.sym_name.data
+            step = Scheduler(MACHINE).step(solution.measurement.listing)
+            self.figures[name] = solution.peak_bytes, step.seconds
+        return solutions
+
+
+def reported(text, **options):
+    """The report's summary of each function, which must agree with what the solver expected."""
+    ctx = make_context()
+    module = read_module(text, ctx=ctx)
+    watched = _Watched(**options)
+    with warnings.catch_warnings(action="ignore", category=MeshWarning):
+        watched.partition(ctx, module)
+    summaries = {}
+    for name, (peak, seconds) in watched.figures.items():
+        summary = summaries[name] = summarize(module, name, MACHINE)
+        where = f"@{name} with {[*options]}"
+        assert peak == pytest.approx(summary.peak_bytes, rel=PEAK_TOLERANCE), (
+            f"{where}: {peak} bytes, reported as {summary.peak_bytes}"
+        )
+        assert seconds == pytest.approx(summary.step_seconds, rel=TIME_TOLERANCE), (
+            f"{where}: {seconds} s, reported as {summary.step_seconds}"
+        )
+    return summaries
+
+
+def check_one_cost(text):
+    """With and without a machine and a limit. Naming the machine must not slow the step."""
+    without = reported(text)
+    for name, summary in reported(text, machine=MACHINE).items():
+        if without[name].peak_bytes <= MACHINE.memory_bytes:
+            ratio = summary.step_seconds / (without[name].step_seconds or 1)
+            assert ratio <= 1 + 1e-9, f"@{name} is {ratio} times slower for naming the machine"
+    peak = max((summary.peak_bytes for summary in without.values()), default=0)
+    limit = max(peak * 7 // 8, 1)
+    reported(text, memory_limit=limit)
+    reported(text, memory_limit=limit, machine=MACHINE)
+
+
+if __name__ == "__main__":
+    count, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
+    failed = 0
+    for seed in range(first, first + count):
+        try:
+            check_one_cost(generate(seed)[0])
+        except AssertionError as error:
+            failed += 1
+            print(f"seed {seed}: {error}", flush=True)
+    print(f"{count - failed} passed, {failed} failed")
+    sys.exit(failed > 0)
