@@ -14,9 +14,34 @@ if TYPE_CHECKING:
     from mesh_dialect.dialects.reader import read_module as read_module
     from mesh_dialect.frontends.jax import partition_jit as partition_jit
     from mesh_dialect.frontends.torch import partition_torch as partition_torch
+    from mesh_dialect.ir.collective_base import CollectiveOp as CollectiveOp
+    from mesh_dialect.ir.collectives import AllGatherOp as AllGatherOp
+    from mesh_dialect.ir.collectives import AllReduceOp as AllReduceOp
+    from mesh_dialect.ir.collectives import AllSliceOp as AllSliceOp
+    from mesh_dialect.ir.collectives import AllToAllOp as AllToAllOp
+    from mesh_dialect.ir.collectives import BroadcastOp as BroadcastOp
+    from mesh_dialect.ir.collectives import CollectivePermuteOp as CollectivePermuteOp
+    from mesh_dialect.ir.collectives import GatherOp as GatherOp
+    from mesh_dialect.ir.collectives import RecvOp as RecvOp
+    from mesh_dialect.ir.collectives import ReduceOp as ReduceOp
+    from mesh_dialect.ir.collectives import ReduceScatterOp as ReduceScatterOp
+    from mesh_dialect.ir.collectives import ScatterOp as ScatterOp
+    from mesh_dialect.ir.collectives import SendOp as SendOp
+    from mesh_dialect.ir.collectives import ShiftOp as ShiftOp
     from mesh_dialect.ir.dialect import MeshDialect as MeshDialect
+    from mesh_dialect.ir.manual import ToGlobalOp as ToGlobalOp
+    from mesh_dialect.ir.manual import ToLocalOp as ToLocalOp
+    from mesh_dialect.ir.mesh_op import MeshOp as MeshOp
+    from mesh_dialect.ir.queries import MeshShapeOp as MeshShapeOp
+    from mesh_dialect.ir.queries import ProcessLinearIndexOp as ProcessLinearIndexOp
+    from mesh_dialect.ir.queries import ProcessMultiIndexOp as ProcessMultiIndexOp
+    from mesh_dialect.ir.shard_op import ReshardOp as ReshardOp
+    from mesh_dialect.ir.shard_op import ShardOp as ShardOp
+    from mesh_dialect.ir.transfer import TransferOp as TransferOp
     from mesh_dialect.machine.machine import Machine as Machine
     from mesh_dialect.passes.annotate import AnnotatePass as AnnotatePass
+    from mesh_dialect.passes.annotate.values import add_mesh as add_mesh
+    from mesh_dialect.passes.annotate.values import annotate as annotate
     from mesh_dialect.passes.autoshard import AutoshardPass as AutoshardPass
     from mesh_dialect.passes.insert_reshards import InsertReshardsPass as InsertReshardsPass
     from mesh_dialect.passes.localize import LocalizePass as LocalizePass
@@ -44,11 +69,19 @@ if TYPE_CHECKING:
     from mesh_dialect.sharding.reduction import Reduction as Reduction
     from mesh_dialect.sharding.sharding import Sharding as Sharding
 
-# Loaded on first use: every xDSL tool imports this package at start-up.
+# Loaded on first use: xdsl-opt imports this package at start-up.
 _MODULE_OF = {
+    "AllGatherOp": "ir.collectives",
+    "AllReduceOp": "ir.collectives",
+    "AllSliceOp": "ir.collectives",
+    "AllToAllOp": "ir.collectives",
     "AnnotatePass": "passes.annotate",
     "AutoshardPass": "passes.autoshard",
     "Axis": "sharding.mesh",
+    "BroadcastOp": "ir.collectives",
+    "CollectiveOp": "ir.collective_base",
+    "CollectivePermuteOp": "ir.collectives",
+    "GatherOp": "ir.collectives",
     "InsertReshardsPass": "passes.insert_reshards",
     "LocalizePass": "passes.localize",
     "LowerSlicesPass": "passes.lower_slices",
@@ -56,6 +89,8 @@ _MODULE_OF = {
     "Mesh": "sharding.mesh",
     "MeshDialect": "ir.dialect",
     "MeshError": "diagnostics",
+    "MeshOp": "ir.mesh_op",
+    "MeshShapeOp": "ir.queries",
     "MeshWarning": "diagnostics",
     "OpSharding": "sharding.op_sharding",
     "OpShardingProto": "sharding.op_sharding",
@@ -63,16 +98,31 @@ _MODULE_OF = {
     "PartitionPass": "passes.partition",
     "PartitionedFunction": "backends.partitioned",
     "Plan": "resharding.plan",
+    "ProcessLinearIndexOp": "ir.queries",
+    "ProcessMultiIndexOp": "ir.queries",
     "PropagationPass": "passes.propagation",
+    "RecvOp": "ir.collectives",
+    "ReduceOp": "ir.collectives",
+    "ReduceScatterOp": "ir.collectives",
     "Reduction": "sharding.reduction",
+    "ReshardOp": "ir.shard_op",
     "Rule": "rules.rule",
     "Run": "runtime.simulator",
+    "ScatterOp": "ir.collectives",
+    "SendOp": "ir.collectives",
+    "ShardOp": "ir.shard_op",
     "Sharding": "sharding.sharding",
     "ShardingType": "sharding.op_sharding",
+    "ShiftOp": "ir.collectives",
     "SpmdizationPass": "passes.partition",
     "Step": "resharding.plan",
     "Tile": "rules.tile",
+    "ToGlobalOp": "ir.manual",
+    "ToLocalOp": "ir.manual",
+    "TransferOp": "ir.transfer",
     "Window": "rules.notation",
+    "add_mesh": "passes.annotate.values",
+    "annotate": "passes.annotate.values",
     "check": "backends.simulator",
     "get_op_sharding": "sharding.op_sharding",
     "load_dialects": "dialects.context",

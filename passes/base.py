@@ -10,6 +10,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from mesh_dialect.dialects.offering import correct_classes
 from mesh_dialect.dialects.shortcuts import clone
 
 _ALLOCATIONS_PER_COLLECTION = 500_000
@@ -49,6 +50,7 @@ class AtomicPass(ModulePass):
             return
         with _rare_collections():
             self.rewrite(ctx, copy := clone(op))
+        correct_classes(copy)
         move_contents(copy, op)
 
     def apply_in_place(self, ctx: Context, op: ModuleOp) -> None:

@@ -1,8 +1,7 @@
-"""Our passes by name, and the plugin that offers them to every xDSL tool."""
-
-from xdsl.universe import Universe
+"""Our passes by name, and the plugin that offers them to xdsl-opt."""
 
 from mesh_dialect.dialects.context import loader
+from mesh_dialect.dialects.offering import Plugin
 
 PASSES = {
     "convert-mesh-to-mpi": loader("passes.mesh_to_mpi", "MeshToMPIPass"),
@@ -49,5 +48,4 @@ MLIR_NAMES = {
 UPSTREAM_PASSES = {*MLIR_NAMES.values(), "mesh-spmdization"}
 """Those that upstream has too. Its own never leave the dialect that they were given."""
 
-# Only `mesh`: a second plugin that offered `stablehlo` or `shard` too would make xDSL raise.
-UNIVERSE = Universe(all_dialects={"mesh": loader("ir.dialect", "MeshDialect")}, all_passes=PASSES)
+UNIVERSE = Plugin(PASSES)

@@ -23,6 +23,7 @@ _DIALECTS = {
     "scf": ("dialects.scf", "Scf"),
     "tensor": ("dialects.tensor", "Tensor"),
     "tosa": ("dialects.tosa.dialect", "Tosa"),
+    "vector": ("dialects.vector", "Vector"),
     "chlo": ("dialects.stablehlo.ops", "Chlo"),
     "mesh": ("ir.dialect", "MeshDialect"),
     "sdy": ("dialects.stablehlo.sdy", "Sdy"),
@@ -38,6 +39,10 @@ def loader(module: str, name: str) -> Callable[[], Any]:
     return lambda: getattr(import_module(f"mesh_dialect.{module}"), name)
 
 
+def our_dialects() -> dict[str, Callable[[], Any]]:
+    return {name: loader(*place) for name, place in _DIALECTS.items()}
+
+
 @cache
 def multiverse() -> Universe:
     """The dialects and passes of xDSL and of every installed plugin."""
@@ -49,8 +54,8 @@ def load_dialects(ctx: Context) -> None:
 
     Ours replace any of the same name, even if `ctx` has loaded them already.
     """
-    for name, (module, attribute) in _DIALECTS.items():
-        replace_dialect(ctx, name, loader(module, attribute))
+    for name, factory in our_dialects().items():
+        replace_dialect(ctx, name, factory)
     for name, factory in multiverse().all_dialects.items():
         if name not in ctx.registered_dialect_names:
             ctx.register_dialect(name, factory)

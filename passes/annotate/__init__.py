@@ -31,7 +31,8 @@ from mesh_dialect.ir.symbols import meshes_of, symbol_names
 from mesh_dialect.ir.types import as_tensor_type, is_tensor, shape_of
 from mesh_dialect.passes.annotate.layers import NUMBER, deal, layer_number
 from mesh_dialect.passes.annotate.naming import entry_function, matches, selected, value_names
-from mesh_dialect.passes.annotate.plan import SIDES, Entry, Plan, read_plan
+from mesh_dialect.passes.annotate.plan import SIDES, Entry, Plan, plan_from, read_plan
+from mesh_dialect.passes.annotate.values import reads_annotated
 from mesh_dialect.passes.base import AtomicPass
 from mesh_dialect.sharding.sharding import REPLICATED
 
@@ -175,7 +176,7 @@ def annotate(module: ModuleOp, plan: Plan) -> None:
         block.insert_op_before(op := choice.annotation(block.args[i], False), first)
         op.location = function.location
         block.args[i].replace_uses_with_if(
-            op.result, lambda use, op=op: not _keeps_argument(use.operation, op)
+            op.result, lambda use, op=op: reads_annotated(use.operation, op)
         )
     for i, choice in _choose(plan, "result", results, result_names).items():
         block.insert_op_before(op := choice.annotation(terminator.operands[i], True), terminator)
@@ -197,19 +198,15 @@ def refuse_to_replace_applied_plan(path: str, module: ModuleOp) -> None:
         raise MeshError(f"cannot replace {path}: {cause}; write to another file", plan.place)
 
 
-def _keeps_argument(user: object, own: ShardOp) -> bool:
-    """A plain annotation stays on the argument, so that disagreeing with the plan is an error."""
-    return user is own or (isinstance(user, ShardOp) and not user.for_users)
-
-
 @dataclass(frozen=True)
 class AnnotatePass(AtomicPass):
     """Adds meshes, and the shardings of one function's arguments and results, from a TOML plan."""
 
     name = "mesh-annotate"
 
-    plan: str
-    """The plan's path."""
+    plan: str | os.PathLike | dict
+    """The plan's path. In Python it may also be the plan itself, as a dict."""
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
-        annotate(module, read_plan(self.plan))
+        plan = self.plan
+        annotate(module, plan_from(plan) if isinstance(plan, dict) else read_plan(os.fspath(plan)))

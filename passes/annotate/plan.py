@@ -1,8 +1,8 @@
-"""Reading a sharding plan from TOML."""
+"""Reading a sharding plan, from TOML or from a dict."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from mesh_dialect.passes.annotate.meshes import (
     stages_along,
 )
 from mesh_dialect.passes.annotate.tables import (
+    as_toml,
     known_keys,
     listed,
     read_text,
@@ -48,7 +49,7 @@ class Entry:
     """How many each of those gets, unless all get the same."""
 
     def sharding_on(self, mesh: Mesh) -> Sharding:
-        check_plannable(mesh, sharding := _sharding(self.written, mesh))
+        check_plannable(mesh, sharding := sharding_in(self.written, mesh))
         return sharding
 
 
@@ -74,7 +75,7 @@ class Plan:
     sub_meshes: Mapping[str, Mesh] = field(default_factory=dict)
 
 
-def _sharding(table: Mapping[str, Any], mesh: Mesh) -> Sharding:
+def sharding_in(table: Mapping[str, Any], mesh: Mesh) -> Sharding:
     def axes(key: str, entry: Any) -> list[int]:
         return [mesh.axis_number(axis) for axis in listed({key: entry}, key, int, str) or ()]
 
@@ -157,13 +158,35 @@ def read_plan(file: str) -> Plan:
     start = Position(file, 1, 1)
     with errors_at(start):
         text = read_text(Path(file))
-    document = parse_toml(text, file)
 
     def headers(name: str) -> Iterator[Position]:
         """tomllib keeps no positions, so a table is found by its header."""
         for number, line in enumerate(text.split("\n"), 1):
             if re.match(rf"\s*\[+\s*{name}\s*\]", line):
                 yield Position(file, number, 1)
+
+    return _plan(parse_toml(text, file), start, headers, Path(file).parent)
+
+
+def plan_from(document: dict[str, Any]) -> Plan:
+    """An error names its table, as `plan['argument'][2]`, in place of a file."""
+    document = as_toml(document)
+
+    def headers(name: str) -> Iterator[Position]:
+        tables = document.get(name)
+        indices = map("[{}]".format, range(len(tables))) if isinstance(tables, list) else [""]
+        return (Position(f"plan[{name!r}]{index}", 1, 1) for index in indices)
+
+    return _plan(document, Position("plan", 1, 1), headers, Path())
+
+
+def _plan(
+    document: dict[str, Any],
+    start: Position,
+    headers: Callable[[str], Iterator[Position]],
+    folder: Path,
+) -> Plan:
+    """`headers` gives the places of the tables of one name."""
 
     def tables(name: str) -> Iterator[tuple[Any, Position]]:
         places, found = headers(name), document.get(name, [])
@@ -175,7 +198,7 @@ def read_plan(file: str) -> Plan:
     with errors_at(start):
         keys = "function", "mesh", "sub_mesh", "tie", *SIDES, *(f"{s}_names" for s in SIDES)
         known_keys(document, "the plan", *keys)
-        names = {side: _names(document, f"{side}_names", Path(file).parent) for side in SIDES}
+        names = {side: _names(document, f"{side}_names", folder) for side in SIDES}
         function = text_at(document, "function")
     ties = []
     for table, place in tables("tie"):

@@ -1,10 +1,25 @@
 """Reading TOML, and checked values from its tables."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from mesh_dialect.sharding.mesh import Mesh
+from mesh_dialect.sharding.sharding import Sharding
+
 _TYPE_NAMES = {str: "strings", int: "whole numbers", float: "fractions"}
+
+
+def as_toml(value: Any) -> Any:
+    """A copy of `value` in TOML's types, with meshes and shardings as a plan writes them."""
+    if isinstance(value, Sharding):
+        return str(value)
+    if isinstance(value, Mesh):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, Mapping):
+        return {key: as_toml(entry) for key, entry in value.items() if entry is not None}
+    return list(map(as_toml, value)) if isinstance(value, list | tuple | range) else value
 
 
 def known_keys(table: Any, what: str, *keys: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-// Plain xdsl-opt keeps its own shard dialect, and our pass reads what that gives.
+// Plain xdsl-opt keeps its own shard ops, and our pass reads what that gives.
 // RUN: xdsl-opt %s | FileCheck %s --check-prefix=OWN
 // RUN: xdsl-opt %s -p convert-shard-to-mesh | FileCheck %s --check-prefix=MESH
 // RUN: xdsl-opt %s -p convert-shard-to-mesh,convert-mesh-to-shard | xdsl-opt | FileCheck %s --check-prefix=OWN
