@@ -67,6 +67,9 @@ def ops_page() -> list[str]:
         "communication; [Embedding](embedding.md) shows how to add a rule. An op marked * has no\n"
         "NumPy kernel, so `mesh-run` cannot simulate it.",
         f"Shardings pass through `func.call`, {', '.join(f'`{name}`' for name in CONTROL_FLOW)}.",
+        "Some ops are first rewritten as those below: `pack` and `unpack` as a pad, a reshape\n"
+        "and a transpose, `tensor.gather` as a `linalg.generic`, the `index` dialect as `arith`,\n"
+        "and [tosa's control flow and quantized casts](quantized.md).",
     ]
     for dialect, entries in groupby(rules_by_op(), lambda item: item[0].partition(".")[0]):
         by_text: dict[str, list[str]] = {}

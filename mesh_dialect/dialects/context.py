@@ -17,9 +17,11 @@ _DIALECTS = {
     "arith": ("dialects.arith", "Arith"),
     "bufferization": ("dialects.buffers", "Bufferization"),
     "func": ("dialects.func", "Func"),
+    "index": ("dialects.index", "Index"),
     "linalg": ("dialects.linalg.dialect", "Linalg"),
     "math": ("dialects.math", "Math"),
     "memref": ("dialects.buffers", "MemRef"),
+    "quant": ("dialects.quant", "Quant"),
     "scf": ("dialects.scf", "Scf"),
     "tensor": ("dialects.tensor", "Tensor"),
     "tosa": ("dialects.tosa.dialect", "Tosa"),
@@ -77,5 +79,5 @@ def corrected_class(op_class: type[Operation]) -> type[Operation]:
     entry = _DIALECTS.get(op_class.name.partition(".")[0])
     for ours in loader(*entry)().operations if entry else ():
         if ours.name == op_class.name and issubclass(ours, op_class):
-            return ours
+            return op_class if hasattr(ours, "has_own_fields") else ours
     return op_class

@@ -38,6 +38,20 @@ def define_op(
     return ours
 
 
+def standing_in(ours: type[Operation], dialect: Dialect) -> type[Operation]:
+    """`ours`, as a subclass of the op that it replaces in xDSL's `dialect`, if there is one.
+
+    It has fields of its own, so an instance of xDSL's class keeps xDSL's printer and verifier.
+    """
+    for original in dialect.operations:
+        if original.name == ours.name:
+            # xDSL's declarative parser looks for operands in the class itself, not in its bases.
+            namespace = {key: value for key, value in vars(ours).items() if key[0] != "_"}
+            namespace |= {"__module__": ours.__module__, "has_own_fields": True}
+            return type(ours.__name__, (ours, original), namespace)
+    return ours
+
+
 def extended(
     dialect: Dialect, ops: Iterable[type[Operation]], attributes: Iterable[type[Attribute]] = ()
 ) -> Dialect:

@@ -13,7 +13,9 @@ from xdsl.dialects.builtin import (
     IntegerType,
     Signedness,
 )
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, SSAValue
+
+from mesh_dialect.ir.types import element_of, shape_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -81,6 +83,27 @@ def is_unsigned(element_type: Attribute) -> bool:
         isinstance(element_type, IntegerType)
         and element_type.signedness.data is Signedness.UNSIGNED
     )
+
+
+def stored_element(value: SSAValue | Attribute) -> Attribute:
+    """The element type, or the integers that hold it if it is quantized."""
+    element: Any = element_of(value)
+    return element.data.storage if element.name == "quant.uniform" else element
+
+
+def is_quantized(value: SSAValue | Attribute) -> bool:
+    return stored_element(value) is not element_of(value)
+
+
+def can_spell(literal: Any, result: Attribute) -> bool:
+    """Whether a constant of type `result` may be written as a literal of that type."""
+    if not is_quantized(result):
+        return literal is result or literal == result
+    element = element_of(literal)
+    is_storage = isinstance(element, IntegerType) and element.bitwidth == bit_width(
+        element_of(result)
+    )
+    return is_storage and shape_of(literal) == shape_of(result)
 
 
 def integer_range(element: Attribute) -> tuple[int, int]:

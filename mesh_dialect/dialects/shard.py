@@ -39,7 +39,7 @@ from xdsl.irdl.declarative_assembly_format import (
 )
 from xdsl.traits import Pure
 
-from mesh_dialect.dialects.definitions import define_op, extended, require
+from mesh_dialect.dialects.definitions import define_op, extended, require, standing_in
 
 _SUM = shard.ReductionKindAttr(shard.ReductionKind.SUM)
 _AXES = DenseArrayBase.constr(i16)
@@ -94,12 +94,15 @@ _COLLECTIVES = [
     _collective("all_slice", "slice_axis"),
     _collective("all_to_all", "split_axis", "concat_axis"),
     ReduceScatterOp,
-    _collective(  # xDSL's class demands `rotate`.
-        "shift",
-        "shift_axis",
-        after="`offset` `=` $offset (`rotate` $rotate^)?",
-        offset=prop_def(IntegerAttr.constr(i64)),
-        rotate=opt_prop_def(UnitAttr),
+    standing_in(
+        _collective(  # xDSL's class demands `rotate`.
+            "shift",
+            "shift_axis",
+            after="`offset` `=` $offset (`rotate` $rotate^)?",
+            offset=prop_def(IntegerAttr.constr(i64)),
+            rotate=opt_prop_def(UnitAttr),
+        ),
+        shard.Shard,
     ),
 ]
 
@@ -240,7 +243,7 @@ ShardDialect = extended(
         GetShardingOp,
         NeighborsLinearIndicesOp,
         ProcessLinearIndexOp,
-        RecvOp,
+        standing_in(RecvOp, shard.Shard),
         ShardShapeOp,
         UpdateHaloOp,
     ],

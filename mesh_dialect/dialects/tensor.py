@@ -1,16 +1,27 @@
-"""xDSL's tensor, with the checks of shapes that it leaves out, and three more ops."""
+"""xDSL's tensor, with the checks of shapes that it leaves out, and the ops that it lacks."""
 
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, Self
 
 from xdsl.dialects import tensor
-from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType, TensorType, UnrankedTensorType
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    DenseArrayBase,
+    IndexType,
+    IntegerType,
+    TensorType,
+    UnitAttr,
+    UnrankedTensorType,
+    i64,
+)
 from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
     operand_def,
+    opt_prop_def,
+    prop_def,
     region_def,
     result_def,
     traits_def,
@@ -22,6 +33,7 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from mesh_dialect.dialects.definitions import (
+    create_parsed,
     extended,
     require,
     require_dimension,
@@ -32,9 +44,10 @@ from mesh_dialect.dialects.definitions import (
     total,
 )
 from mesh_dialect.dialects.elements import bit_width
+from mesh_dialect.dialects.packing import packing_ops
 from mesh_dialect.dialects.properties import integer, ints, ints_in
 from mesh_dialect.dialects.slices import static_slice_lists
-from mesh_dialect.ir.syntax import print_parts
+from mesh_dialect.ir.syntax import parse_integers, print_parts
 from mesh_dialect.ir.types import from_sentinels
 
 
@@ -182,6 +195,59 @@ class BitcastOp(IRDLOperation):
 
 
 @irdl_op_definition
+class GatherOp(IRDLOperation):
+    """The last dimension of `indices` has an entry for each of `gather_dims`."""
+
+    name = "tensor.gather"
+    source = operand_def(TensorType)
+    indices = operand_def(TensorType)
+    result = result_def(TensorType)
+    gather_dims = prop_def(DenseArrayBase.constr(i64))
+    unique = opt_prop_def(UnitAttr)
+    traits = traits_def(Pure())
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start = parser.pos
+        uses = [parser.parse_unresolved_operand()]
+        with parser.in_square_brackets():
+            uses.append(parser.parse_unresolved_operand())
+        parser.parse_keyword("gather_dims")
+        with parser.in_parens():
+            dimensions = DenseArrayBase.from_list(i64, parse_integers(parser))
+        entries: dict[str, Any] = {"gather_dims": dimensions}
+        if parser.parse_optional_keyword("unique"):
+            entries["unique"] = UnitAttr()
+        entries |= parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        signature = parser.parse_function_type()
+        operands = parser.resolve_operands(uses, signature.inputs.data, start)
+        return create_parsed(cls, operands, signature.outputs.data, entries)
+
+    def print(self, printer: Printer) -> None:
+        print_parts(printer, " ", self.source, "[", self.indices, "]")
+        printer.print_string(f" gather_dims({list(ints(self, 'gather_dims'))})")
+        print_parts(printer, "" if self.unique is None else " unique", self.attributes, " : ")
+        printer.print_function_type(self.operand_types, self.result_types)
+
+    def verify_(self) -> None:
+        _same_elements(self)
+        is_integer = isinstance(_elements_in(self.indices), IntegerType | IndexType)
+        require(is_integer, "its indices must be integers")
+        gathered = ints(self, "gather_dims")
+        require(gathered and list(gathered) == sorted(set(gathered)), "its gather_dims must rise")
+        shape, listed = sizes_of(self.source), sizes_of(self.indices)
+        for dimension in gathered:
+            require_dimension(dimension, len(shape))
+        require(listed[-1:] == (len(gathered),), f"each index needs {len(gathered)} entries")
+        if len(sizes_of(self.result)) == len(listed) - 1 + len(shape):
+            piece = [1 if d in gathered else size for d, size in enumerate(shape)]
+        else:
+            piece = [size for d, size in enumerate(shape) if d not in gathered]
+        require_shape(self.result, [*listed[:-1], *piece])
+
+
+@irdl_op_definition
 class GenerateOp(IRDLOperation):
     name = "tensor.generate"
     sizes = var_operand_def(IndexType)
@@ -208,8 +274,10 @@ Tensor = extended(
     tensor.Tensor,
     [
         BitcastOp,
+        GatherOp,
         GenerateOp,
         RankOp,
+        *packing_ops("tensor"),
         _checked(EmptyOp, _check_sizes),
         _checked(tensor.CastOp, _same_elements),
         _checked(tensor.CollapseShapeOp, lambda op: _check_groups(op, op.result, op.src)),

@@ -41,7 +41,7 @@ class _Entry(NamedTuple):
 _RULES: dict[str | type, _Entry] = {}
 _USERS_RULES: set[str] = set()
 _MODULES = """contractions dynamic_reshape elementwise fft indexing linalg manual pool_gradients
-    ragged reductions shapes slicing stablehlo tensor top_k windows"""
+    quantized ragged reductions shapes slicing stablehlo tensor top_k windows"""
 
 
 @cache

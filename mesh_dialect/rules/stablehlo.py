@@ -28,7 +28,7 @@ def _splitting(op: Operation, split: Container[int]) -> Rule:
     return Rule(operands, results)
 
 
-@rule_of("stablehlo.bitcast_convert", "stablehlo.map")
+@rule_of("stablehlo.bitcast_convert", "stablehlo.map", "tensor.bitcast")
 def same_places(op: Operation) -> Rule:
     """Splits on any dimension but the one that a change of width adds or removes."""
     return _splitting(op, range(min(len(shape_of(v)) for v in (op.operands[0], op.results[0]))))

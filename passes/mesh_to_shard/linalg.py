@@ -1,4 +1,7 @@
-"""The named linalg ops that LLVM 22 no longer has become the `linalg.generic` they stand for."""
+"""The named linalg ops that LLVM 22 no longer has become the `linalg.generic` they stand for.
+
+`tensor.pack` and `unpack` move to linalg.
+"""
 
 from xdsl.dialects.builtin import AffineMapAttr, ModuleOp
 from xdsl.dialects.linalg.attrs import IteratorType, IteratorTypeAttr
@@ -6,6 +9,7 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, Region
 from xdsl.rewriter import Rewriter
 
+from mesh_dialect.dialects.linalg.dialect import Linalg
 from mesh_dialect.dialects.linalg.structured import copy_body, scalar_of, structured
 
 _REMOVED = (
@@ -29,6 +33,16 @@ def upgrade_linalg(module: ModuleOp) -> None:
             body = Region(copy_body(op.regions[0].block, op.operands))
             op.regions[0].detach_block(0).drop_all_references()
             body.move_blocks(op.regions[0])
+        elif op.name in ("tensor.pack", "tensor.unpack"):
+            name = op.name.replace("tensor", "linalg")
+            moved = next(kind for kind in Linalg.operations if kind.name == name).create(
+                operands=op.operands,
+                result_types=op.result_types,
+                properties=op.properties,
+                attributes=op.attributes,
+            )
+            moved.location = op.location
+            Rewriter.replace_op(op, moved)
         elif op.name in _REMOVED or _is_converting_fill(op):
             nest = structured(op)
             generic = GenericOp(

@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from xdsl.context import Context
 from xdsl.dialects.builtin import (
     AnyFloat,
+    BoolAttr,
     DenseArrayBase,
+    DenseIntOrFPElementsAttr,
     IndexType,
     IntegerType,
     ModuleOp,
     TensorType,
     f32,
     i8,
+    i16,
     i32,
     i64,
 )
@@ -20,11 +23,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.dense import from_array, scalar_attr, splat, splat_value
-from mesh_dialect.dialects.elements import bit_width, integer_range
-from mesh_dialect.dialects.properties import constant_of, integer, ints
+from mesh_dialect.dialects.elements import bit_width, integer_range, stored_element
+from mesh_dialect.dialects.properties import constant_of, integer, ints, keyword_of
 from mesh_dialect.dialects.tosa import shapes
-from mesh_dialect.dialects.tosa.dialect import ShapeType
-from mesh_dialect.dialects.tosa.parameters import zero_points
+from mesh_dialect.dialects.tosa.dialect import KEYWORDS, ShapeType
+from mesh_dialect.dialects.tosa.parameters import rescaling_of, rounds_twice, zero_points
 from mesh_dialect.dialects.tosa.table import OPS
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
@@ -55,8 +58,10 @@ class _Upgrade:
         return new.results[0]
 
     def number(self, value: int, element: Attribute) -> SSAValue:
-        type_ = tensor_type((1,), element)
-        number = self.emit("tosa.const", [], type_, values=splat(value, type_))
+        return self.constant(splat(value, tensor_type((1,), stored_element(element))))
+
+    def constant(self, values: DenseIntOrFPElementsAttr) -> SSAValue:
+        number = self.emit("tosa.const", [], values.type, values=values)
         users = (use.operation for use in self.op.results[0].uses)
         if annotation := next((op for op in users if isinstance(op, ShardOp)), None):
             # Upstream's partitioner crashes unless all of an annotated op's tensors are annotated.
@@ -66,7 +71,9 @@ class _Upgrade:
         return number
 
     def shape(self, sizes: Sequence[int | None]) -> SSAValue:
-        known = [-1 if size is None else max(size, -1) for size in sizes]
+        return self.listed([-1 if size is None else max(size, -1) for size in sizes])
+
+    def listed(self, known: Sequence[int]) -> SSAValue:
         values = from_array(known, TensorType(IndexType(), [len(known)]))
         return self.emit("tosa.const_shape", [], ShapeType(len(known)), values=values)
 
@@ -144,7 +151,7 @@ def _matmul(new: _Upgrade) -> None:
 def _convolution(new: _Upgrade) -> None:
     if len(new.operands) == 3:
         _binary_zero_points(new)
-        result = element_of(new.op.results[0])
+        result = stored_element(new.op.results[0])
         is_narrow_float = (
             isinstance(result, AnyFloat) and bit_width(element_of(new.operands[0])) == 16
         )
@@ -163,7 +170,7 @@ def _fully_connected(new: _Upgrade) -> None:
 
 
 def _clamp(new: _Upgrade) -> None:
-    element = element_of(new.operands[0])
+    element = stored_element(new.operands[0])
     for end in ("min", "max") if "min_int" in new.properties else ():
         whole, real = (splat_value(new.properties.pop(f"{end}_{kind}")) for kind in ("int", "fp"))
         bound = real
@@ -194,6 +201,50 @@ def _pad(new: _Upgrade) -> None:
     new.operands = [source, new.shape(new.constant_list(margins)), fill]
 
 
+def _keywords(new: _Upgrade) -> None:
+    for key in KEYWORDS.keys() & new.properties.keys():
+        new.properties[key] = KEYWORDS[key][keyword_of(new.properties[key])]
+
+
+def _rounding(new: _Upgrade) -> None:
+    if new.properties.pop("double_round", None) is not None:
+        mode = "DOUBLE_ROUND" if rounds_twice(new.op) else "SINGLE_ROUND"
+        new.properties["rounding_mode"] = KEYWORDS["rounding_mode"][mode]
+    _keywords(new)
+
+
+def _rescale(new: _Upgrade) -> None:
+    op = new.op
+    _rounding(new)
+    if len(new.operands) > 1:
+        return
+    for name, element in (("multiplier", i32 if integer(op, "scale32") else i16), ("shift", i8)):
+        del new.properties[name]
+        values = ints(op, name)
+        new.operands.append(new.constant(from_array(values, tensor_type((len(values),), element))))
+    for name, value in (("input_zp", op.operands[0]), ("output_zp", op.results[0])):
+        del new.properties[name]
+        new.operands.append(new.number(integer(op, name), element_of(value)))
+    scaling = rescaling_of(op)
+    new.properties["input_unsigned"] = BoolAttr.from_bool(scaling.reads_unsigned)
+    new.properties["output_unsigned"] = BoolAttr.from_bool(scaling.writes_unsigned)
+
+
+def _resize(new: _Upgrade) -> None:
+    _keywords(new)
+    if len(new.operands) > 1:
+        return
+    op = new.op
+    scale, offset, border = (list(ints(op, name)) for name in ("scale", "offset", "border"))
+    sizes = zip(shape_of(op.operands[0])[1:3], shape_of(op.results[0])[1:3], strict=True)
+    for i, (size, count) in enumerate(sizes):
+        if size and count:  # LLVM 22 demands the border that gives the result's size exactly.
+            border[i] = (count - 1) * scale[2 * i + 1] + offset[i] - (size - 1) * scale[2 * i]
+    for name, values in {"scale": scale, "offset": offset, "border": border}.items():
+        del new.properties[name]
+        new.operands.append(new.listed(values))
+
+
 def _equalize_ranks(new: _Upgrade) -> None:
     rank = len(shape_of(new.op.results[0]))
     for number, value in enumerate(new.operands[: 2 if new.name == "tosa.mul" else 3]):
@@ -202,6 +253,7 @@ def _equalize_ranks(new: _Upgrade) -> None:
 
 
 _UPGRADES: dict[str, Callable[[_Upgrade], None]] = {
+    "tosa.apply_scale": _rounding,
     "tosa.avg_pool2d": _unary_zero_points,
     "tosa.clamp": _clamp,
     "tosa.const": _const,
@@ -213,6 +265,8 @@ _UPGRADES: dict[str, Callable[[_Upgrade], None]] = {
     "tosa.mul": _mul,
     "tosa.negate": _unary_zero_points,
     "tosa.pad": _pad,
+    "tosa.rescale": _rescale,
+    "tosa.resize": _resize,
     "tosa.reshape": _lists_as_shapes,
     "tosa.slice": _lists_as_shapes,
     "tosa.tile": _lists_as_shapes,

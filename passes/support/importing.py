@@ -17,7 +17,7 @@ from mesh_dialect.ir.shardings import ENTRY, SHARDINGS
 from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.ir.tasks import STAGES
 from mesh_dialect.passes.buffers import has_buffers
-from mesh_dialect.passes.expand import align_lookups, expand_ops, expansion_of
+from mesh_dialect.passes.expand import align_lookups, expand_ops, expansion_of, has_quantized_types
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.support.widening import widen_tiny_sums
@@ -52,7 +52,7 @@ def runnable(module: ModuleOp) -> ModuleOp:
     if ShardToMeshPass().applies_to(module):
         ShardToMeshPass().rewrite(Context(), module := clone(module))
     names = {op.name for op in all_ops(module)}
-    if any(map(expansion_of, names)):
+    if any(map(expansion_of, names)) or has_quantized_types(module):
         names = expand_ops(module := clone(module))
     if has_buffers(module, names):
         from mesh_dialect.passes.buffers.signature import promote_buffers

@@ -45,6 +45,7 @@ from mesh_dialect.dialects.definitions import (
     require_dimension,
     require_shape,
     sizes_of,
+    standing_in,
 )
 from mesh_dialect.dialects.linalg import named, syntax
 from mesh_dialect.dialects.linalg.checks import TensorSemantics, check_outputs, check_structured
@@ -55,6 +56,7 @@ from mesh_dialect.dialects.linalg.structured import (
     scalar_of,
     structured,
 )
+from mesh_dialect.dialects.packing import packing_ops
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.ir.syntax import parse_optional_key, print_parts
 
@@ -267,6 +269,14 @@ class SoftmaxOp(IRDLOperation):
 
 Linalg = extended(
     linalg.Linalg,
-    [GenericOp, IndexOp, MapOp, ReduceOp, SoftmaxOp, *named.OPS],
+    [
+        GenericOp,
+        IndexOp,
+        MapOp,
+        standing_in(ReduceOp, linalg.Linalg),
+        SoftmaxOp,
+        *named.OPS,
+        *packing_ops("linalg"),
+    ],
     named.ATTRIBUTES,
 )

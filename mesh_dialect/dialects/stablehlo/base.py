@@ -19,6 +19,8 @@ from xdsl.printer import Printer
 from xdsl.traits import OpTrait, Pure
 from xdsl.utils.exceptions import VerifyException
 
+from mesh_dialect.dialects.elements import is_quantized
+
 Count = int | range
 """How many operands, results or regions an op takes."""
 ANY = range(2**31)
@@ -83,7 +85,13 @@ class TableOp(Operation):
             try:
                 self.check()  # pyright: ignore[reportCallIssue]
             except ValueError as error:
-                raise VerifyException(str(error)) from None
+                if not self._is_checked_later():
+                    raise VerifyException(str(error)) from None
+
+    def _is_checked_later(self) -> bool:
+        """An op on quantized tensors is checked once partitioning has given it plain types."""
+        is_exempt = self.name != "stablehlo.constant" and "uniform_" not in self.name
+        return is_exempt and any(map(is_quantized, (*self.operands, *self.results)))
 
     def _verify_counts(self, actual: tuple[int, int, int]) -> None:
         nouns = ("operands", "results", "regions")

@@ -73,6 +73,8 @@ _ELEMENTWISE = [
     define("stablehlo.complex", 2, Keywords(syntax.ComplexTypes()), shapes.complex_),
     define("stablehlo.is_finite", 1, _FUNCTION, shapes.predicate),
     define("stablehlo.convert", 1, _SAME, shapes.convert),
+    define("stablehlo.uniform_quantize", 1, _SAME, shapes.quantize),
+    define("stablehlo.uniform_dequantize", 1, _SAME, shapes.quantize),
     define("stablehlo.bitcast_convert", 1, _FUNCTION, shapes.bitcast_convert),
     define("stablehlo.clamp", 3, _SAME, shapes.clamp),
     define("stablehlo.select", 3, Keywords(syntax.SelectTypes()), shapes.select),

@@ -10,6 +10,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from mesh_dialect.dialects.definitions import parse_block_argument
+from mesh_dialect.dialects.elements import is_quantized
 from mesh_dialect.dialects.properties import data_of, integer, ints, ints_in
 from mesh_dialect.dialects.stablehlo import syntax
 from mesh_dialect.dialects.stablehlo.attributes import (
@@ -43,6 +44,16 @@ from mesh_dialect.ir.types import element_of, tensor_type
 
 class Constant:
     def parse(self, cls: type[TableOp], parser: Parser) -> Operation:
+        if parser.parse_optional_punctuation(
+            "("
+        ):  # The literal of a quantized one has another type.
+            parser.parse_punctuation(")")
+            entries: dict[str, Attribute] = parser.parse_optional_properties_dict()
+            entries |= parser.parse_optional_attr_dict()
+            parser.parse_punctuation(":")
+            return cls.create(
+                result_types=parser.parse_function_type().outputs.data, attributes=entries
+            )
         attributes = parser.parse_optional_attr_dict()
         start = parser.pos
         value = parser.parse_attribute()
@@ -53,6 +64,9 @@ class Constant:
 
     def print(self, op: Operation, printer: Printer) -> None:
         print_parts(printer, op.attributes, " ", op.properties["value"])
+
+    def is_lossless(self, op: Operation) -> bool:
+        return not is_quantized(op.results[0])
 
 
 class Compare:

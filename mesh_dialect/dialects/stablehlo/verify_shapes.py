@@ -1,12 +1,13 @@
 """Verifiers of the elementwise ops, and of those that only move elements."""
 
 from collections.abc import Callable
+from typing import Any
 
 from xdsl.dialects.builtin import TupleType
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.dialects.definitions import compatible, require, total
-from mesh_dialect.dialects.elements import bit_width, real_part
+from mesh_dialect.dialects.elements import bit_width, can_spell, is_quantized, real_part
 from mesh_dialect.dialects.properties import data_of, integer, ints
 from mesh_dialect.dialects.stablehlo.checks import (
     check_dimensions,
@@ -106,8 +107,22 @@ def reduce_precision(op: Operation) -> None:
 
 def constant(op: Operation) -> None:
     type_, result = getattr(op.properties["value"], "type", None), op.results[0].type
-    if type_ is not result and type_ != result:
+    if not can_spell(type_, result):
         raise ValueError(f"the value must have the result's type, {result}")
+
+
+def quantize(op: Operation) -> None:
+    same_shapes(op.operands[0], op.results[0])
+    source, result = op.operands[0], op.results[0]
+    quantized, other = (result, source) if op.name.endswith("_quantize") else (source, result)
+    if not is_quantized(quantized):
+        raise ValueError(f"expected a quantized tensor, but got {quantized.type}")
+    own: Any = element_of(quantized)
+    element: Any = element_of(other)
+    if other is source and is_quantized(source):
+        element = element.data.expressed
+    if element != own.data.expressed:
+        raise ValueError(f"{other.type} must express {own.data.expressed}")
 
 
 def iota(op: Operation) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+from xdsl.dialects import tosa
 from xdsl.dialects.builtin import (
     AnyFloat,
     DenseArrayBase,
@@ -11,11 +12,13 @@ from xdsl.dialects.builtin import (
     IndexType,
     IntegerAttr,
     IntegerType,
+    StringAttr,
     TensorType,
     UnitAttr,
     i1,
+    i32,
 )
-from xdsl.ir import Attribute, Data, Dialect, Operation, SSAValue, TypeAttribute
+from xdsl.ir import Attribute, Data, Operation, SSAValue, TypeAttribute
 from xdsl.irdl import (
     IRDLOperation,
     irdl_attr_definition,
@@ -36,12 +39,17 @@ from mesh_dialect.dialects.definitions import (
     create_parsed,
     define_attr,
     define_op,
+    extended,
     require,
     require_shape,
     sizes_of,
+    standing_in,
 )
+from mesh_dialect.dialects.elements import can_spell, stored_element
+from mesh_dialect.dialects.properties import keyword_of
+from mesh_dialect.dialects.tosa import control
 from mesh_dialect.dialects.tosa.table import OPS, OpSpec, Spelling
-from mesh_dialect.ir.types import element_of
+from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 
 
 @irdl_attr_definition
@@ -59,7 +67,15 @@ class ShapeType(Data[int], TypeAttribute):
         printer.print_string(f"<{self.data}>")
 
 
-NanModeAttr = define_attr("tosa.nan_mode", KeywordAttr, KEYWORDS=("PROPAGATE", "IGNORE"))
+ResizeModeAttr = define_attr(
+    "tosa.resize_mode", KeywordAttr, KEYWORDS=("NEAREST_NEIGHBOR", "BILINEAR")
+)
+KEYWORDS: dict[str, dict[str, Attribute]] = {
+    "mode": {word: ResizeModeAttr(word) for word in ResizeModeAttr.KEYWORDS},
+    "nan_mode": {mode.value: tosa.NanModeAttr(mode) for mode in tosa.NanMode},
+    "rounding_mode": {mode.value: tosa.RoundingModeAttr(mode) for mode in tosa.RoundingMode},
+}
+"""The properties that LLVM 22 writes as a bare word, and their values."""
 
 
 class ZeroPoints(Data[tuple[tuple[str, int], ...]]):
@@ -87,25 +103,29 @@ _PROPERTY_TYPES: dict[str, Any] = {
     **dict.fromkeys(("max_fp", "min_fp"), FloatAttr),
     **dict.fromkeys(("max_val", "min_val"), IntegerAttr | FloatAttr),
     "acc_type": TypeAttribute,
-    "nan_mode": NanModeAttr,
+    **dict.fromkeys(("double_round", "per_channel", "scale32"), IntegerAttr),
+    **dict.fromkeys(("input_unsigned", "input_zp", "output_unsigned", "output_zp"), IntegerAttr),
+    "mode": ResizeModeAttr | StringAttr,
+    "nan_mode": tosa.NanModeAttr,
+    "rounding_mode": tosa.RoundingModeAttr | StringAttr,
     "quantization_info": ZeroPoints,
 }
 _ELEMENTS: dict[str, Any] = {"any": object, "float": AnyFloat, "integer": IntegerType}
-_PROPAGATE = NanModeAttr("PROPAGATE")
+_PROPAGATE = KEYWORDS["nan_mode"]["PROPAGATE"]
 
 
 def _parse_entry(parser: Parser) -> tuple[str, Attribute]:
     key = parser.parse_identifier_or_str_literal()
     if not parser.parse_optional_punctuation("="):
         return key, UnitAttr()
-    if key == "nan_mode" and (mode := parser.parse_optional_keyword_in(NanModeAttr.KEYWORDS)):
-        return key, NanModeAttr(mode)
+    if key in KEYWORDS and (word := parser.parse_optional_keyword_in(KEYWORDS[key])):
+        return key, KEYWORDS[key][word]
     return key, parser.parse_attribute()
 
 
 def _print_entry(printer: Printer, key: str, value: Attribute) -> None:
-    if key == "nan_mode" and isinstance(value, NanModeAttr):
-        printer.print_string(f"nan_mode = {value.data}")
+    if key in KEYWORDS and value in KEYWORDS[key].values():
+        printer.print_string(f"{key} = {keyword_of(value)}")
         return
     printer.print_identifier_or_string_literal(key)
     if not isinstance(value, UnitAttr):
@@ -174,7 +194,7 @@ def _operand_letters(op: Operation, spec: OpSpec) -> str:
 def _check_value(value: SSAValue, letter: str, own: Attribute, role: str) -> None:
     if letter == "s":
         return
-    element = element_of(value)
+    element = stored_element(value)
     if not isinstance(value.type, TensorType):
         wanted = "a ranked tensor"
     elif letter == "x" and element != own:
@@ -194,12 +214,16 @@ class _TableOperation(_TosaOperation):
     def verify_(self) -> None:
         spec = OPS[self.name.removeprefix("tosa.")]
         letters = _operand_letters(self, spec)
-        own = element_of(self.operands[max(letters.find("x"), 0)])
+        own = stored_element(self.operands[max(letters.find("x"), 0)])
         for number, (value, letter) in enumerate(zip(self.operands, letters, strict=True)):
             _check_value(value, letter, own, f"operand {number}")
         _check_value(self.output, spec.result_element, own, "the result")
         if not isinstance(own, _ELEMENTS[spec.elements]):
             raise VerifyException(f"it takes {spec.elements}s, but got {own}")
+        for key in KEYWORDS.keys() & self.properties.keys():
+            word = self.properties[key]
+            if isinstance(word, StringAttr) and word.data not in KEYWORDS[key]:
+                raise VerifyException(f"its {key} must be one of {', '.join(KEYWORDS[key])}")
         require_shape(self.output, spec.result_shape(self))
 
 
@@ -216,7 +240,7 @@ class ConstOp(IRDLOperation):
     def verify_(self) -> None:
         require(len(self.properties) == 1, "it needs either value or values")
         contents: Any = next(iter(self.properties.values()))
-        if contents.type != self.output.type:
+        if not can_spell(contents.type, self.output.type):
             raise VerifyException(f"it holds {contents.type}, but gives {self.output.type}")
 
 
@@ -235,14 +259,47 @@ class ConstShapeOp(_TosaOperation):
         require(fits, f"its values must be a tensor<{type_.data}xindex>")
 
 
+@irdl_op_definition
+class ApplyScaleOp(_TosaOperation):
+    """The core of `rescale`, which MLIR's `tosa-to-linalg` leaves in the bodies that it writes."""
+
+    name = "tosa.apply_scale"
+    double_round = opt_prop_def(IntegerAttr)
+    rounding_mode = opt_prop_def(tosa.RoundingModeAttr | StringAttr)
+
+    def verify_(self) -> None:
+        require(len(self.properties) == 1, "it needs either double_round or rounding_mode")
+        require(len(self.operands) == 3, "it takes a value, a multiplier and a shift")
+        values = (*self.operands, self.output)
+        are_integers = all(isinstance(element_of(value), IntegerType) for value in values)
+        require(are_integers and element_of(self.output) == i32, "it scales integers to an i32")
+        shapes = {(is_tensor(value), shape_of(value)) for value in values}
+        require(len(shapes) == 1, "its operands and its result must have one shape")
+
+
 def _define(name: str, spec: OpSpec) -> type[Operation]:
     keys = {key for spelling in spec.spellings for key in spelling.required + spelling.optional}
-    fields = {key: opt_prop_def(_PROPERTY_TYPES.get(key, DenseArrayBase)) for key in sorted(keys)}
-    return define_op(f"tosa.{name}", _TableOperation, **fields)
+    types = _PROPERTY_TYPES | ({"shift": DenseArrayBase} if name == "rescale" else {})
+    fields = {key: opt_prop_def(types.get(key, DenseArrayBase)) for key in sorted(keys)}
+    defined = define_op(f"tosa.{name}", _TableOperation, **fields)
+    if name == "rescale":
+        # These are operands in LLVM 22, and xDSL's patterns read them by these names.
+        for key in ("multiplier", "shift", "input_zp", "output_zp"):
+            delattr(defined, key)
+    return defined
 
 
-Tosa = Dialect(
-    "tosa",
-    [ConstOp, ConstShapeOp, *(_define(name, spec) for name, spec in OPS.items())],
-    [ShapeType, NanModeAttr, *_ZERO_POINTS],
+_OPS = [
+    ApplyScaleOp,
+    ConstOp,
+    ConstShapeOp,
+    control.IfOp,
+    control.WhileOp,
+    control.YieldOp,
+    *(_define(name, spec) for name, spec in OPS.items()),
+]
+Tosa = extended(
+    tosa.TOSA,
+    [standing_in(op, tosa.TOSA) for op in _OPS],
+    [ShapeType, ResizeModeAttr, *_ZERO_POINTS],
 )

@@ -5,13 +5,20 @@ are none, the property is read.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from xdsl.dialects.builtin import DenseResourceAttr
 from xdsl.ir import Operation, SSAValue
 
-from mesh_dialect.dialects.elements import is_float
-from mesh_dialect.dialects.properties import constant_attr, constant_of, ints, ints_in, keyword_of
+from mesh_dialect.dialects.elements import bit_width, is_float, is_unsigned, stored_element
+from mesh_dialect.dialects.properties import (
+    constant_attr,
+    constant_of,
+    integer,
+    ints,
+    ints_in,
+    keyword_of,
+)
 from mesh_dialect.ir.types import element_of
 
 if TYPE_CHECKING:
@@ -62,3 +69,38 @@ def clamp_bounds(op: Operation) -> list[Any]:
 
 def ignores_nan(op: Operation) -> bool:
     return keyword_of(op.get_attr_or_prop("nan_mode")) == "IGNORE"
+
+
+def rounds_twice(op: Operation) -> bool:
+    """Of `rescale` or `apply_scale`. `INEXACT_ROUND` allows rounding once."""
+    mode = keyword_of(op.get_attr_or_prop("rounding_mode"))
+    return mode == "DOUBLE_ROUND" or bool(integer(op, "double_round", 0))
+
+
+class Rescaling(NamedTuple):
+    per_channel: bool
+    rounds_twice: bool
+    reads_unsigned: bool
+    writes_unsigned: bool
+    bounds: tuple[int, int]
+    """Of the result."""
+
+
+def rescaling_of(op: Operation) -> Rescaling:
+    """LLVM 22 says by attributes what is unsigned, and LLVM 19 by types."""
+    source, result = stored_element(op.operands[0]), stored_element(op.results[0])
+    reads_unsigned = bool(integer(op, "input_unsigned", is_unsigned(source)))
+    writes_unsigned = bool(integer(op, "output_unsigned", is_unsigned(result)))
+    count = 2 ** bit_width(result)
+    bounds = (0, count - 1) if writes_unsigned else (-count // 2, count // 2 - 1)
+    per_channel = bool(integer(op, "per_channel"))
+    return Rescaling(per_channel, rounds_twice(op), reads_unsigned, writes_unsigned, bounds)
+
+
+def is_bilinear(op: Operation) -> bool:
+    return keyword_of(op.get_attr_or_prop("mode")) == "BILINEAR"
+
+
+def resized(size: int, numerator: int, denominator: int, offset: int, border: int) -> int:
+    """The rows of a resized image."""
+    return ((size - 1) * numerator - offset + border) // denominator + 1

@@ -1,6 +1,7 @@
 """What each tosa op demands of its operands, and the shape of its result."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from xdsl.ir import Operation, SSAValue
 
@@ -13,9 +14,10 @@ from mesh_dialect.dialects.definitions import (
     sizes_of,
     total,
 )
+from mesh_dialect.dialects.elements import bit_width, is_float, stored_element
 from mesh_dialect.dialects.properties import integer, ints
-from mesh_dialect.dialects.tosa.parameters import known_list
-from mesh_dialect.ir.types import known_product
+from mesh_dialect.dialects.tosa.parameters import is_bilinear, known_list, rescaling_of, resized
+from mesh_dialect.ir.types import element_of, known_product
 
 Sizes = Sequence[int | None]
 
@@ -213,3 +215,46 @@ def transposed_convolution(op: Operation) -> Sizes:
 def pool(op: Operation) -> Sizes:
     image = _ranked(op.operands[0], 4, "input")
     return image[0], *_slide(op, image[1:3], ints(op, "kernel")), image[3]
+
+
+def rescale(op: Operation) -> Sizes:
+    shape, scaling = same(op), rescaling_of(op)
+    source, result = (bit_width(element_of(value)) for value in (op.operands[0], op.results[0]))
+    require(source <= 48 and result <= 32, "it takes up to 48 bits, and gives up to 32")
+    require(result < 32 or not scaling.writes_unsigned, "an unsigned result has at most 16 bits")
+    require(integer(op, "scale32") or not scaling.rounds_twice, "double rounding needs scale32")
+    require(shape or not scaling.per_channel, "per_channel needs a dimension of channels")
+    channels = shape[-1] if scaling.per_channel else 1
+    for number, name in enumerate(("multiplier", "shift"), 1):
+        if op.operands[1:]:
+            require_shape(op.operands[number], [channels], name)
+        else:
+            require(channels in (None, len(ints(op, name))), f"its {name} must list {channels}")
+    return shape
+
+
+def table(op: Operation) -> Sizes:
+    widths = [bit_width(element_of(value)) for value in (*op.operands, *op.results)]
+    require(widths in ([8, 8, 8], [16, 16, 32]), "it maps i8 to i8, or i16 to i32 by i16 entries")
+    require_shape(op.operands[1], [256 if widths[0] == 8 else 513], "table")
+    return same(op)
+
+
+def resize(op: Operation) -> Sizes:
+    image = _ranked(op.operands[0], 4, "input")
+    source, result = stored_element(op.operands[0]), stored_element(op.results[0])
+    if is_bilinear(op) and not is_float(source):
+        widens = not is_float(result) and bit_width(source) < bit_width(result)
+        require(widens, "interpolating integers gives wider integers")
+    else:
+        require(source == result, "it changes the element type")
+    scale = _sized_list(op, "scale", 1, 4)
+    offset = _sized_list(op, "offset", 2, 2)
+    border = _sized_list(op, "border", 3, 2)
+    require(all(entry is None or entry > 0 for entry in scale), "its scale must be above 0")
+    require(0 not in image[1:3], "its image is empty")
+    lists: Any = zip(image[1:3], scale[::2], scale[1::2], offset, border, strict=True)
+    spatial = [None if None in own else resized(*own) for own in lists]
+    # LLVM 19 does not hold the result to the border, and its lowering reads only the result's type.
+    stated = _ranked(op.results[0], 4, "result")[1:3]
+    return image[0], *(spatial if op.operands[1:] and 1 not in image[1:3] else stated), image[3]

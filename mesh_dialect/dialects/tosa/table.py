@@ -28,6 +28,7 @@ class OpSpec(NamedTuple):
 
 _NAN = ("nan_mode",)
 _QUANT = ("quantization_info",)
+_UNSIGNED = ("input_unsigned", "output_unsigned")
 _WINDOW = ("kernel", "pad", "stride")
 _CONVOLUTION = (
     Spelling("xtt", ("dilation", "pad", "stride"), (*_QUANT, "local_bound")),
@@ -99,6 +100,32 @@ OPS: dict[str, OpSpec] = {
             Spelling("xtt", ("out_pad", "out_shape", "stride"), (*_QUANT, "local_bound")),
             Spelling("xtt11", ("acc_type", "out_pad", "stride"), ("local_bound",)),
         ),
+    ),
+    "rescale": OpSpec(
+        shapes.rescale,
+        "i",
+        (
+            Spelling(
+                "i",
+                (
+                    "double_round",
+                    "input_zp",
+                    "multiplier",
+                    "output_zp",
+                    "per_channel",
+                    "scale32",
+                    "shift",
+                ),
+                _UNSIGNED,
+            ),
+            Spelling("iii11", (*_UNSIGNED, "per_channel", "rounding_mode", "scale32")),
+        ),
+    ),
+    "table": OpSpec(shapes.table, "i", (Spelling("ii"),)),
+    "resize": OpSpec(
+        shapes.resize,
+        "t",
+        (Spelling("x", ("border", "mode", "offset", "scale")), Spelling("xsss", ("mode",))),
     ),
     "max_pool2d": OpSpec(shapes.pool, "x", (Spelling("x", _WINDOW, _NAN),)),
     "avg_pool2d": OpSpec(

@@ -260,6 +260,20 @@ class TensorBuilder(ScalarBuilder):
         body = self._body((*inputs, output), compute, len(inputs))
         return self.generic(inputs, [output], maps, ["parallel"] * len(shape), body).results[0]
 
+    def generated(
+        self,
+        sizes: Sequence[Index],
+        element: Attribute,
+        inputs: Sequence[tuple[SSAValue, AffineMap]],
+        compute: Body,
+    ) -> SSAValue:
+        """A tensor of what `compute` gives for the elements of `inputs`, each read by its map."""
+        output = self.empty(sizes, element)
+        tensors = [value for value, _ in inputs]
+        maps = [*(map_ for _, map_ in inputs), AffineMap.identity(len(sizes))]
+        body = self._body((*tensors, output), compute, len(tensors))
+        return self.generic(tensors, [output], maps, ["parallel"] * len(sizes), body).results[0]
+
     def reduce(self, value: SSAValue, dimension: int, start: SSAValue, combine: Body) -> SSAValue:
         """Into the tensor `start`, which has size 1 along `dimension`."""
         loops = range(len(shape_of(value)))

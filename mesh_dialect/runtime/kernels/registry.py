@@ -25,7 +25,16 @@ _K = TypeVar("_K", bound=Kernel)
 _REGISTERED: dict[str, Kernel] = {}
 _BUILT_IN: dict[str | type[Description], Kernel] = {}
 # Importing these, and what they import, fills `_BUILT_IN`.
-_MODULES = ("affine", "indexing", "linalg", "passthrough", "scalars", "tensor", "windows")
+_MODULES = (
+    "affine",
+    "indexing",
+    "linalg",
+    "passthrough",
+    "quantized",
+    "scalars",
+    "tensor",
+    "windows",
+)
 _STABLEHLO_MODULES = ("calls", "linear_algebra", "others", "ragged", "random_bits", "sorting")
 
 

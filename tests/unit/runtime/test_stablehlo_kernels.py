@@ -43,6 +43,7 @@ def test_shared_model_on_one_device(name):
 def test_which_ops_have_no_kernel():
     control_flow = {"return", "while", "case", "if"}
     missing = {name for name in OPS if not has_kernel(name)} - {op.name for op in COLLECTIVES}
+    missing -= {"stablehlo.uniform_quantize", "stablehlo.uniform_dequantize"}
     assert {name for name in missing if not expansion_of(name)} == {
         f"stablehlo.{n}" for n in {*control_flow, "rng", "tuple", "get_tuple_element"}
     }

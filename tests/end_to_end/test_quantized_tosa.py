@@ -1,0 +1,167 @@
+"""tosa's `rescale`, `table` and `resize`, and an int8 CNN, bit for bit against MLIR's runner."""
+
+import os
+import re
+from functools import cache
+
+import numpy as np
+import pytest
+from judges import mlir_opt
+from mlir_runner import run_on_mlir
+from partitioning import after, checked, collectives_in
+from quantized_programs import (
+    cnn,
+    full_range_inputs,
+    random_rescale,
+    random_resize,
+    random_table,
+    split,
+)
+from support import peer_module, peer_tool
+
+from mesh_dialect import MeshError, PartitionPass, print_module, read_module, simulate
+from mesh_dialect.ir.symbols import functions_of
+from mesh_dialect.passes.mesh_to_shard import MeshToShardPass
+from mesh_dialect.passes.mesh_to_stablehlo import MeshToStableHLOPass
+
+SEEDS = int(os.environ.get("QUANTIZED_SEEDS", "8"))
+PROGRAMS = {
+    **{f"rescale{seed}": (random_rescale, seed) for seed in range(SEEDS)},
+    **{f"resize{seed}": (random_resize, seed) for seed in range(SEEDS)},
+    **{f"table{seed}": (random_table, seed) for seed in range(2)},
+    "cnn": (cnn, 6),
+}
+BATCH, ROWS, CHANNELS = "[[0]]", "[[], [0]]", "[[], [], [], [0]]"
+
+
+def text_of(name, version, called="main"):
+    write, argument = PROGRAMS[name]
+    return write(version, argument, name=called)
+
+
+def all_of(version):
+    return "".join(text_of(name, version, name) for name in PROGRAMS)
+
+
+def signless(text):
+    """The runner cannot print unsigned tensors. LLVM 22's attributes say what is unsigned."""
+    text = re.sub(
+        r"dense<\[?(\d+)]?> : tensor<1xui8>",
+        lambda found: f"dense<{np.uint8(found[1]).view(np.int8)}> : tensor<1xi8>",
+        text,
+    )
+    return text.replace("xui8", "xi8")
+
+
+@cache
+def judged():
+    """The inputs and MLIR's result for each program."""
+    text = signless(all_of(22))
+    functions = functions_of(read_module(all_of(22)))
+    inputs = {name: full_range_inputs(functions[name]) for name in PROGRAMS}
+    functions = functions_of(read_module(text))
+    results = run_on_mlir(text, [(functions[name], inputs[name]) for name in PROGRAMS])
+    return {name: (inputs[name], own[0]) for name, own in zip(PROGRAMS, results, strict=True)}
+
+
+def assert_same_bits(ours, name):
+    theirs = judged()[name][1]
+    assert ours.shape == theirs.shape
+    np.testing.assert_array_equal(
+        ours.view(f"u{ours.itemsize}"), theirs.view(f"u{theirs.itemsize}"), name
+    )
+
+
+@pytest.mark.parametrize("version", [19, 22])
+def test_one_device_gives_mlirs_bits(version):
+    module = read_module(mlir_opt(version, print_module(read_module(all_of(version)))))
+    for name, (inputs, _) in judged().items():
+        assert_same_bits(simulate(module, name, inputs).results[0], name)
+
+
+def test_the_results_are_not_just_saturated():
+    assert len(np.unique(judged()["cnn"][1])) > 100
+
+
+def test_the_older_spelling_becomes_the_newer():
+    module = read_module(mlir_opt(22, print_module(after(all_of(19), MeshToShardPass()))))
+    for name, (inputs, _) in judged().items():
+        assert_same_bits(simulate(module, name, inputs).results[0], name)
+
+
+@pytest.mark.parametrize("version", [19, 22])
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if name.startswith(("resc", "table"))])
+def test_scales_split_with_their_channels(name, version):
+    text = split(text_of(name, version), "2x3", "[[0], [], [1]]")
+    assert not collectives_in(after(text, PartitionPass()))
+    assert_same_bits(checked(text, inputs=judged()[name][0]).results[0], name)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_resize_sends_only_halos(seed):
+    name = f"resize{seed}"
+    devices, axes = [("3", ROWS), ("3x2", "[[], [0], [1]]"), ("5x2", "[[1], [0]]")][seed % 3]
+    text = split(text_of(name, (19, 22)[seed % 2]), devices, axes)
+    assert_same_bits(checked(text, inputs=judged()[name][0]).results[0], name)
+    if 1 not in judged()[name][0][0].shape:
+        assert collectives_in(after(text, PartitionPass())).keys() <= {
+            "shift",
+            "collective_permute",
+        }
+
+
+@pytest.mark.parametrize("quantized_types", [False, True])
+@pytest.mark.parametrize("version", [19, 22])
+@pytest.mark.parametrize(("axes", "allowed"), [(BATCH, set()), (ROWS, {"shift"})])
+def test_the_cnn_needs_no_collective_but_halos(axes, allowed, version, quantized_types):
+    text = split(cnn(version, quantized_types=quantized_types), 3, axes)
+    assert collectives_in(after(text, PartitionPass())).keys() == allowed
+    assert_same_bits(checked(text, inputs=judged()["cnn"][0]).results[0], "cnn")
+
+
+@pytest.mark.parametrize(
+    ("version", "batch", "devices", "axes"),
+    [(19, 6, 3, CHANNELS), (22, 6, 3, CHANNELS), (22, 6, 5, ROWS), (19, "?", "2x2", "[[0], [1]]")],
+)
+def test_the_cnn_on_other_splits(version, batch, devices, axes):
+    text = split(cnn(version, batch), devices, axes)
+    assert_same_bits(checked(text, inputs=judged()["cnn"][0]).results[0], "cnn")
+
+
+@pytest.mark.slow
+def test_the_stablehlo_form_gives_mlirs_bits():
+    run_reference = peer_module("jax_support").run_reference
+    for name in ("rescale0", "rescale1", "table1", "cnn"):
+        module = after(text_of(name, 19 if name == "rescale0" else 22), MeshToStableHLOPass())
+        assert_same_bits(run_reference(print_module(module), judged()[name][0])[0], name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("version", "quantized_types"), [(19, True), (22, False)])
+def test_native_code_gives_mlirs_bits(version, quantized_types, tmp_path):
+    from mesh_dialect.tools.mesh_run import main
+
+    peer_module("mpi4py")
+    peer_tool("cc")
+    text = cnn(version, quantized_types=quantized_types)
+    (source := tmp_path / "cnn.mlir").write_text(split(text, "2x2", "[[], [0], [], [1]]"))
+    np.savez(inputs := tmp_path / "in.npz", arg0=judged()["cnn"][0][0])
+    flags = ["--backend", "llvm", "--inputs", inputs, "--output", tmp_path / "out.npz"]
+    assert not main([str(source), *map(str, flags)])
+    (result,) = np.load(tmp_path / "out.npz").values()
+    assert_same_bits(result, "cnn")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("per_channel = true", "per_channel = false", "its multiplier must list 1"),
+        ("scale32 = true", "scale32 = false", "double rounding needs scale32"),
+        ('"BILINEAR"', '"CUBIC"', "its mode must be one of NEAREST_NEIGHBOR, BILINEAR"),
+        ("scale = array<i64: 4, 2", "scale = array<i64: 4, 0", "its scale must be above 0"),
+        ('"NEAREST_NEIGHBOR"', '"BILINEAR"', "interpolating integers gives wider integers"),
+    ],
+)
+def test_invalid_ops_are_refused(old, new, message):
+    with pytest.raises(MeshError, match=rf":\d+:\d+: error: invalid tosa.*{message}"):
+        read_module(cnn(19).replace(old, new))
