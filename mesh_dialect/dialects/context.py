@@ -14,6 +14,7 @@ from mesh_dialect.dialects.xdsl_internals import replace_dialect
 
 # A dialect's name, its module below `mesh_dialect`, and its name there.
 _DIALECTS = {
+    "affine": ("dialects.affine_bounds", "Affine"),
     "arith": ("dialects.arith", "Arith"),
     "bufferization": ("dialects.buffers", "Bufferization"),
     "func": ("dialects.func", "Func"),

@@ -16,6 +16,7 @@ from mesh_dialect.dialects.definitions import (
     require_types,
     terminator_of,
 )
+from mesh_dialect.dialects.forall import ForallOp, InParallelOp
 
 _UNSIGNED = "unsigned loops (`scf.for unsigned`, `unsignedCmp`) are not supported"
 
@@ -119,4 +120,4 @@ class WhileOp(scf.WhileOp):
         )
 
 
-Scf = extended(scf.Scf, [ForOp, IfOp, WhileOp])
+Scf = extended(scf.Scf, [ForallOp, ForOp, IfOp, InParallelOp, WhileOp])

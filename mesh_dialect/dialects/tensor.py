@@ -44,6 +44,7 @@ from mesh_dialect.dialects.definitions import (
     total,
 )
 from mesh_dialect.dialects.elements import bit_width
+from mesh_dialect.dialects.forall import ParallelInsertSliceOp
 from mesh_dialect.dialects.packing import packing_ops
 from mesh_dialect.dialects.properties import integer, ints, ints_in
 from mesh_dialect.dialects.slices import static_slice_lists
@@ -87,7 +88,7 @@ def _check_expand(op: Any) -> None:
 
 
 def _check_slice(op: Operation, whole: SSAValue, part: SSAValue) -> None:
-    _same_elements(op)
+    require(_elements_in(whole) == _elements_in(part), "it changes the element type")
     shape = sizes_of(whole)
     lists = static_slice_lists(op)
     require(
@@ -291,6 +292,7 @@ Tensor = extended(
         _checked(tensor.FromElementsOp, _check_from_elements),
         _checked(tensor.InsertOp, lambda op: _check_indices(op, op.dest)),
         _checked(tensor.InsertSliceOp, lambda op: _check_slice(op, op.dest, op.source)),
+        _checked(ParallelInsertSliceOp, lambda op: _check_slice(op, op.dest, op.source)),
         _checked(tensor.PadOp, _check_pad, instead=True),
         _checked(tensor.ReshapeOp, _check_reshape, instead=True),
     ],

@@ -1,6 +1,7 @@
 """Recognizing annotations in any dialect that we read."""
 
 from collections.abc import Sequence, Set
+from itertools import pairwise
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -14,13 +15,15 @@ from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.manual import BoundaryOp
 from mesh_dialect.ir.shard_op import ReshardOp, ShardingOp, ShardOp
 from mesh_dialect.ir.shardings import ENTRY, SHARDINGS
-from mesh_dialect.ir.symbols import modules_in
+from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.ir.tasks import STAGES
 from mesh_dialect.passes.buffers import has_buffers
 from mesh_dialect.passes.expand import align_lookups, expand_ops, expansion_of, has_quantized_types
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.support.widening import widen_tiny_sums
+from mesh_dialect.passes.tiled_loops import OTHER_LOOPS, may_tile
+from mesh_dialect.sharding.mesh import same_devices
 from mesh_dialect.solver.functions import CallGraph
 
 _IMPORTS = (ShardToMeshPass(), SdyToMeshPass())
@@ -54,11 +57,9 @@ def runnable(module: ModuleOp) -> ModuleOp:
     names = {op.name for op in all_ops(module)}
     if any(map(expansion_of, names)) or has_quantized_types(module):
         names = expand_ops(module := clone(module))
-    if has_buffers(module, names):
-        from mesh_dialect.passes.buffers.signature import promote_buffers
-
+    if has_buffers(module, names) or not OTHER_LOOPS.isdisjoint(names):
         module = clone(module)
-        promote_buffers(module, [*defined_functions(module).values()], quiet=True)
+        _write_on_tensors(module, [*defined_functions(module).values()], names, quiet=True)
     if not any(map(_needs_import, all_ops(module))):
         return module
     from mesh_dialect.passes.sdy_to_mesh.unsplit import with_whole_tensors
@@ -75,17 +76,37 @@ def convert_annotations(ctx: Context, module: ModuleOp) -> None:
 
 
 def import_functions(module: ModuleOp, entries: Sequence[FuncOp], op_names: Set[str]) -> None:
-    """Writes `entries` and their callees on tensors. `op_names` are those of the module's ops."""
-    if entries and has_buffers(module, op_names):
+    """Writes `entries` and their callees on whole tensors. `op_names` are the module's."""
+    functions = CallGraph(module).reached_from(*entries)
+    _write_on_tensors(module, functions, op_names, quiet=False)
+    if may_tile(op_names):
+        from mesh_dialect.passes.tiled_loops.untiling import untile
+
+        meshes = [*meshes_of(module).values()]
+        has_stages = not all(same_devices(*pair) for pair in pairwise(meshes))
+        for function in functions:
+            untile(function, single_ops_only=has_stages or STAGES in function.attributes)
+
+
+def _write_on_tensors(
+    module: ModuleOp, functions: Sequence[FuncOp], op_names: Set[str], quiet: bool
+) -> None:
+    """Without buffers, and with no counted loop but `scf.for`."""
+    if not OTHER_LOOPS.isdisjoint(op_names):
+        from mesh_dialect.passes.tiled_loops.sequential import make_loops_sequential
+
+        for function in functions:
+            make_loops_sequential(function)
+    if functions and has_buffers(module, op_names):
         from mesh_dialect.passes.buffers.signature import promote_buffers
 
-        promote_buffers(module, CallGraph(module).reached_from(*entries))
+        promote_buffers(module, functions, quiet)
 
 
 def import_annotations(ctx: Context, module: ModuleOp) -> None:
     names = expand_ops(module)
     convert_annotations(ctx, module)
-    for inner in modules_in(module) if has_buffers(module, names) else ():
+    for inner in modules_in(module) if has_buffers(module, names) or may_tile(names) else ():
         calls = CallGraph(inner)
         import_functions(inner, [f for f in calls.summaries if calls.annotations(f)], names)
     for function in (f for inner in modules_in(module) for f in defined_functions(inner).values()):
