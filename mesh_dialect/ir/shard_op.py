@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from xdsl.dialects.builtin import DenseArrayBase, IntegerType, MemRefType, TensorType, UnitAttr
+from xdsl.dialects.builtin import DenseArrayBase, IntegerType, TensorType, UnitAttr
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
@@ -27,8 +27,8 @@ from mesh_dialect.ir.types import as_tensor_type, shape_of
 class ShardingOp(IRDLOperation):
     """An op whose result is its operand, with a sharding."""
 
-    src = operand_def(TensorType | MemRefType)
-    result = result_def(TensorType | MemRefType)
+    src = operand_def()
+    result = result_def()
     shard = prop_def(ShardingAttr)
 
     traits = traits_def(Pure())
@@ -44,9 +44,13 @@ class ShardingOp(IRDLOperation):
     def verify_(self) -> None:
         if self.src.type != self.result.type:
             raise VerifyException(f"the operand is {self.src.type}, the result {self.result.type}")
+        contents = as_tensor_type(self.src.type)
+        if not isinstance(contents, TensorType):
+            kinds = "a ranked tensor or memref, or a field or temp of a stencil"
+            raise VerifyException(f"expected {kinds}, but got {contents}")
         name, sharding = self.placement
         try:
-            shape = shape_of(as_tensor_type(self.src.type))
+            shape = shape_of(contents)
             sharding.check(find_mesh(self, name), shape, f"@{name}")
         except ValueError as error:
             raise VerifyException(str(error)) from None

@@ -10,6 +10,9 @@ from xdsl.ir import Attribute, SSAValue
 
 from mesh_dialect.sharding.mesh import Shape
 
+STENCIL_TYPES = ("stencil.field", "stencil.temp")
+"""By name, since their dialect is loaded only for programs that use it."""
+
 
 def from_sentinels(sizes: Iterable[int]) -> Shape:
     return tuple(None if size == DYNAMIC_INDEX else size for size in sizes)
@@ -28,8 +31,11 @@ def is_buffer(value: SSAValue) -> bool:
 
 
 def as_tensor_type(type_: Attribute) -> Attribute:
-    """For a ranked memref, the type of its contents. Other types stay as they are."""
-    return TensorType(type_.element_type, type_.shape) if isinstance(type_, MemRefType) else type_
+    """For a ranked memref, a field or a temp, the type of its contents. Others stay as they are."""
+    if isinstance(type_, MemRefType) or type_.name in STENCIL_TYPES:
+        shaped = cast(MemRefType, type_)
+        return TensorType(shaped.element_type, shaped.get_shape())
+    return type_
 
 
 def shape_of(value: SSAValue | Attribute) -> Shape:

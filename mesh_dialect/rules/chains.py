@@ -7,34 +7,41 @@ own: `u[2:] + u[:-2]`, written to `u[1:-1]`, costs one row from each neighbour o
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from xdsl.ir import Block, Operation, OpResult, SSAValue
-from xdsl.ir.affine import AffineMap
+from xdsl.ir import Operation, OpResult, SSAValue
 
 from mesh_dialect.descriptions.arithmetic import LoopNest
 from mesh_dialect.descriptions.base import FromOperand, plain
 from mesh_dialect.descriptions.movement import Broadcast, Gather, Range, Slice, Update
 from mesh_dialect.descriptions.registry import describe
-from mesh_dialect.ir.types import element_of, shape_of, with_shape
+from mesh_dialect.dialects.properties import constant_number
+from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
+from mesh_dialect.rules.chain_bodies import apply_in_frames
 from mesh_dialect.rules.halo import Along, Halo, overlay
-from mesh_dialect.rules.layers import Layers
+from mesh_dialect.rules.layers import Layer, Layers
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import Constants, rule_for
-from mesh_dialect.rules.rows import Frame, Run
+from mesh_dialect.rules.rings import Ring
+from mesh_dialect.rules.rows import Frame, Lag, NoChain, Run
 from mesh_dialect.rules.rule import ALL_KINDS, Linear, Rule
+from mesh_dialect.rules.size_sums import SizeSums
 from mesh_dialect.sharding.mesh import Shape
 
 MOST_EQUAL_PIECES = 4
 """Beyond this a piece is small, and cheaper to send whole than to lay out piece by piece."""
-_MOST_READS = 512
-
-_Runs = tuple[Run, ...]
-"""One for each frame."""
+_MOST_READS = 2048
+"""Concatenations of concatenations can multiply them without end."""
 
 
-class TooManyReads(Exception):
-    """Concatenations of concatenations can multiply them without end."""
+class _Rows(NamedTuple):
+    """Which rows of one value a device reads."""
+
+    runs: tuple[Run, ...]
+    """One for each frame."""
+    lags: tuple[Lag, ...]
+    """One for each `?` dimension."""
 
 
 @dataclass
@@ -44,9 +51,13 @@ class Chain:
     constants: Constants
     ops: Mapping[Operation, Layers] = field(default_factory=dict)
     """In program order."""
+    sums: SizeSums = field(default_factory=SizeSums)
 
     def __post_init__(self) -> None:
         self.moved = {d for op, layers in self.ops.items() for d in layers.moved(op)}
+        for op, layers in self.ops.items():
+            if layers.is_positional:
+                self.moved.update(range(len(shape_of(op.results[0]))))
 
     def layers(self, value: SSAValue) -> Layers | None:
         return self.ops.get(value.op) if isinstance(value, OpResult) else None
@@ -97,25 +108,48 @@ class Reading:
         value: SSAValue,
         frames: Mapping[int, Frame],
         margins: Mapping[int, int] = {},
+        rings: Sequence[Ring] = (),
     ) -> None:
         """Along some dimensions, the frames count `margins` rows ahead of the value's first."""
-        self.chain, self.value, self.frames = chain, value, frames
-        self._reads: dict[int, list[_Runs]] = {}
-        self._parts: dict[tuple[SSAValue, _Runs], dict[int, _Runs]] = {}
-        self._all = tuple(Run.of(shape_of(value)[d] or 0, margins.get(d, 0)) for d in frames)
+        self.chain = chain
+        self.value = value
+        self.frames = frames
+        self.rings = rings
+        shape = shape_of(value)
+        self._reads: dict[int, list[_Rows]] = {}
+        self._parts: dict[tuple[SSAValue, _Rows], dict[int, _Rows]] = {}
+        self._all = _Rows(
+            tuple(Run.of(shape[d] or 0, margins.get(d, 0)) for d in frames),
+            tuple(ring.all_rows for ring in self.rings),
+        )
         self._trace(value, self._all)
         self.halos = tuple(
-            Halo(port, self._along(chain.inputs[port]), tuple(reads))
+            Halo(port, self._along(chain.inputs[port]), tuple(rows.runs for rows in reads))
             for port, reads in self._reads.items()
         )
+        around = (ring.halo(port) for port in self._reads for ring in self.rings)
+        self.ring_halos = tuple(halo for halo in around if halo)
+        if self.rings:
+            stacks = (parts for (own, _), parts in self._parts.items() if self._stacks(own))
+            for rows in (self._all, *(rows for parts in stacks for rows in parts.values())):
+                for ring, lag in zip(self.rings, rows.lags, strict=True):
+                    ring.check_known(lag)
+
+    def _stacks(self, value: SSAValue) -> bool:
+        """Whether its op lays one layer over something else."""
+        layers = self.chain.layers(value)
+        if layers is None or layers.is_pointwise:
+            return False
+        return len(layers.layers) > 1 or layers.fill is not None
 
     def is_small(self, source: SSAValue, d: int) -> bool:
         """Whether every device is to have all of `source` along that dimension."""
         size, whole = shape_of(source)[d] or 0, shape_of(self.value)[d] or 0
         if d not in self.frames or size * MOST_EQUAL_PIECES > whole:
             return False
-        reads, i = self._reads.get(self.chain.inputs.index(source), ()), list(self.frames).index(d)
-        return all(runs[i].rows.step == 1 for runs in reads)  # Rows that are spread out are not.
+        reads = self._reads.get(self.chain.inputs.index(source), ())
+        i = list(self.frames).index(d)
+        return all(rows.runs[i].rows.step == 1 for rows in reads)  # Rows spread out are not.
 
     def _along(self, source: SSAValue) -> tuple[Along, ...]:
         return tuple(
@@ -123,76 +157,131 @@ class Reading:
             for d, frame in self.frames.items()
         )
 
-    def _trace(self, value: SSAValue, runs: _Runs) -> None:
-        if (value, runs) in self._parts:
+    def _through(self, rows: _Rows, layer: Layer) -> _Rows:
+        runs = []
+        for d, run in zip(self.frames, rows.runs, strict=True):
+            if not isinstance(own := layer.runs[d], Run):
+                raise NoChain
+            runs.append(run.through(own))
+        lags = zip(self.rings, rows.lags, strict=True)
+        return _Rows(tuple(runs), tuple(lag.through(layer.runs[r.dimension]) for r, lag in lags))
+
+    def _trace(self, value: SSAValue, rows: _Rows) -> None:
+        if (value, rows) in self._parts:
             return
         if len(self._parts) > _MOST_READS:
-            raise TooManyReads
-        parts = self._parts[value, runs] = {}
+            raise NoChain
+        parts = self._parts[value, rows] = {}
         if (layers := self.chain.layers(value)) is None:
-            self._reads.setdefault(self.chain.inputs.index(value), []).append(runs)
+            port = self.chain.inputs.index(value)
+            self._reads.setdefault(port, []).append(rows)
+            for ring, lag in zip(self.rings, rows.lags, strict=True):
+                ring.add_read(port, lag)
             return
         assert isinstance(value, OpResult)
-        for operand, own in layers.layers:
-            inner = tuple(run.through(own[d]) for d, run in zip(self.frames, runs, strict=True))
-            if all(run.rows for run in inner):
-                parts[operand] = inner
-                self._trace(value.op.operands[operand], inner)
+        if self.rings and layers.is_positional:
+            raise NoChain
+        for layer in layers.layers:
+            inner = self._through(rows, layer)
+            if all(run.rows for run in inner.runs):
+                parts[layer.operand] = inner
+                self._trace(value.op.operands[layer.operand], inner)
+
+    def _fetch(self, local: LocalOp) -> dict[tuple[SSAValue, _Rows], SSAValue]:
+        """Every read of every input."""
+        for ring in self.rings:
+            ring.require_equal_sizes(local)
+        widened = replace(local, operands=list(local.operands)) if self.rings else local
+        for own in self.ring_halos:
+            widened.operands[own.operand] = own.around(local, widened.operands[own.operand])
+        fetched = {}
+        for halo in self.halos:
+            port = halo.operand
+            for rows, block in zip(self._reads[port], halo.fetch(widened), strict=True):
+                windows = {
+                    ring.dimension: ring.window(local, port, lag)
+                    for ring, lag in zip(self.rings, rows.lags, strict=True)
+                    if ring.halo(port)
+                }
+                fetched[self.chain.inputs[port], rows] = local.build.slice(block, windows)
+        return fetched
 
     def emit(self, local: LocalOp) -> SSAValue:
-        known = {
-            (self.chain.inputs[halo.operand], runs): rows
-            for halo in self.halos
-            for runs, rows in zip(halo.reads, halo.fetch(local), strict=True)
-        }
-        shape = shape_of(next(iter(known.values())))
+        known = self._fetch(local)
+        like = next(iter(known.values()))
 
-        def compute(value: SSAValue, runs: _Runs) -> SSAValue:
-            if (value, runs) not in known:
-                layers, parts = self.chain.layers(value), self._parts[value, runs]
-                assert layers and isinstance(value, OpResult)
-                values = {i: compute(value.op.operands[i], own) for i, own in parts.items()}
-                unread = {operand: value for operand, _ in layers.layers}
-                inner = self.chain.local_op(local, value.op, unread | values, shape)
-                known[value, runs] = (
-                    self._apply(inner) if layers.is_pointwise else self._stack(inner, layers, parts)
-                )
-            return known[value, runs]
+        def compute(value: SSAValue, rows: _Rows) -> SSAValue:
+            if (value, rows) in known:
+                return known[value, rows]
+            layers = self.chain.layers(value)
+            parts = self._parts[value, rows]
+            assert layers and isinstance(value, OpResult)
+            values = {i: compute(value.op.operands[i], own) for i, own in parts.items()}
+            unread = {operand: value for operand, _ in layers.layers}
+            inner = self.chain.local_op(local, value.op, unread | values, shape_of(like))
+            if not layers.is_pointwise:
+                known[value, rows] = self._stack(local, inner, layers, parts, like)
+            elif self.rings and not layers.layers:
+                known[value, rows] = _uniform(inner, like)
+            else:
+                known[value, rows] = self._apply(inner, layers, rows.runs)
+            return known[value, rows]
 
         return compute(self.value, self._all)
 
-    def _apply(self, local: LocalOp) -> SSAValue:
+    def _apply(self, local: LocalOp, layers: Layers, runs: Sequence[Run]) -> SSAValue:
         loops = describe(local.op)
-        if not isinstance(loops, LoopNest) or not self.chain.ops[local.op].moved(local.op):
-            return self.chain.copy_op(local, dict(enumerate(local.result_shape)))
-        # The offsets in its maps have gone into the halo.
-        identity = AffineMap.identity(len(local.result_shape))
-        maps = [identity if map_.results else map_ for map_ in loops.nest.maps]
-        body, values = Block(arg_types=loops.nest.body.arg_types), dict(local.captured)
-        values.update(zip(loops.nest.body.args, body.args, strict=True))
-        body.add_ops([op.clone(values) for op in loops.nest.body.ops])
-        *inputs, output = local.operands
-        return local.build.generic(inputs, [output], maps, loops.nest.iterators, body).results[0]
+        if isinstance(loops, LoopNest) and (layers.is_positional or layers.moved(local.op)):
+            places = list(zip(self.frames.values(), runs, strict=True))
+            return apply_in_frames(local, loops.nest, places)
+        return self.chain.copy_op(local, dict(enumerate(local.result_shape)))
 
-    def _stack(self, local: LocalOp, layers: Layers, parts: Mapping[int, _Runs]) -> SSAValue:
+    def _stack(
+        self,
+        chain: LocalOp,
+        local: LocalOp,
+        layers: Layers,
+        parts: Mapping[int, _Rows],
+        like: SSAValue,
+    ) -> SSAValue:
         result = None if layers.fill is None else local.fill(layers.fill)
-        for operand, runs in parts.items():
+        for operand, rows in parts.items():
             value = local.operands[operand]
             if result is not None:
                 if layers.combiner is not None:
                     value = local.build.elementwise(layers.combiner, result, value)
-                frames = zip(self.frames.items(), runs, strict=True)
-                value = overlay(local, value, {d: (f, run.rows) for (d, f), run in frames}, result)
+                frames = zip(self.frames.items(), rows.runs, strict=True)
+                inside = {d: (frame, run.rows) for (d, frame), run in frames}
+                tile_rows = {}
+                for ring, lag in zip(self.rings, rows.lags, strict=True):
+                    tile_rows.update(ring.rows_in_tile(chain, lag))
+                value = overlay(local, value, inside, result, tile_rows)
             result = value
         assert result is not None
-        return result if parts else local.build.full([n or 0 for n in local.result_shape], result)
+        return result if is_tensor(result) else local.build.full(local.build.sizes(like), result)
+
+
+def _uniform(local: LocalOp, like: SSAValue) -> SSAValue:
+    """The result of an op that makes all elements alike, in the sizes of `like`."""
+    build = local.build
+    result = local.op.results[0]
+    if local.op.name == "tensor.empty":
+        return build.empty(build.sizes(like), element_of(result))
+    if not local.operands:
+        scalar = build.scalar(constant_number(result), element_of(result))
+    else:
+        scalar = local.operands[0]
+    return build.full(build.sizes(like), build.element(scalar) if is_tensor(scalar) else scalar)
 
 
 def chain_rule(chain: Chain, accepts: Callable[[Reading], bool] = lambda _: True) -> Rule | None:
     """Splits on any dimension. Along those that move, each input has one halo for all its reads."""
     result = list(chain.ops)[-1].results[0]
-    shape = static_shape(result)
-    reading = Reading(chain, result, {d: Frame(d, shape[d]) for d in sorted(chain.moved)})
+    shape = shape_of(result)
+    frames = {d: Frame(d, size) for d, size in enumerate(shape) if size and d in chain.moved}
+    unknown = (d for d, size in enumerate(shape) if size is None)
+    rings = [Ring(d, result, chain.inputs, chain.sums) for d in unknown]
+    reading = Reading(chain, result, frames, rings=rings)
     if not accepts(reading):
         return None
     data = {op.operands[i] for op, layers in chain.ops.items() for i, _ in layers.layers}
@@ -205,7 +294,7 @@ def chain_rule(chain: Chain, accepts: Callable[[Reading], bool] = lambda _: True
     )
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
-        if any(local.shares[d] for d in chain.moved):
+        if rings or any(local.shares[d] for d in chain.moved):
             return [reading.emit(local)]
         tile = {d: size for d, size in enumerate(local.result_shape) if d not in chain.moved}
         return [chain.resized(local, tile)]
@@ -218,8 +307,8 @@ def chain_rule(chain: Chain, accepts: Callable[[Reading], bool] = lambda _: True
         operands,
         (plain(range(len(shape))),),
         linear=linear,
-        in_blocks=frozenset(chain.moved),
-        exchanges=reading.halos,
+        in_blocks=frozenset((*chain.moved, *(ring.dimension for ring in rings))),
+        exchanges=(*reading.ring_halos, *reading.halos),
         static_hook=True,
         localize=localize,
         repeats=0 if is_copy else None,
@@ -241,7 +330,8 @@ def lone_rule(op: Operation, layers: Layers | None, constants: Constants) -> Rul
     """For an op whose last layer is large or spaced, and so is no plain piece to write."""
     if layers is None or (len(set(op.operands)) < len(op.operands) and not layers.is_pointwise):
         return None
-    shape, runs = static_shape(op.results[0]), layers.layers[-1].runs
+    shape = static_shape(op.results[0])
+    runs = [run for run in layers.layers[-1].runs if isinstance(run, Run)]
     if not any(2 * len(runs[d].rows) > shape[d] or runs[d].rows.step > 1 for d in layers.moved(op)):
         return None
     return chain_rule(Chain(op.operands, constants, {op: layers}))

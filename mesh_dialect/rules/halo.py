@@ -4,7 +4,7 @@ Reads that lie close together share one halo. Dimensions are exchanged one after
 that corners arrive without messages of their own.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from xdsl.ir import SSAValue
 
 from mesh_dialect.resharding.exchange import Exchange, Needs, hull, plan_exchange
 from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.rules.rows import Frame, Run
 from mesh_dialect.rules.rule import Send, Split
 from mesh_dialect.sharding.tiles import ceil_div
@@ -205,10 +206,18 @@ def _plan(halo: Halo, parts: tuple[int, ...], portable: bool) -> list[_Bundle]:
 
 
 def overlay(
-    local: LocalOp, value: SSAValue, rows: dict[int, tuple[Frame, range]], other: SSAValue
+    local: LocalOp,
+    value: SSAValue,
+    rows: dict[int, tuple[Frame, range]],
+    other: SSAValue,
+    tile_rows: Mapping[int, tuple[Index, Index, int]] = {},
 ) -> SSAValue:
-    """`value` in `rows` of the frames, and elsewhere the scalar or tensor `other`."""
-    build, inside = local.build, {}
+    """`value` in `rows` of the frames, and elsewhere the scalar or tensor `other`.
+
+    Along further dimensions, `tile_rows` has a first row of the tile, a count and a step.
+    """
+    build = local.build
+    inside = dict(tile_rows)
     for d, (frame, own) in rows.items() if value is not other else ():
         axes = local.axes_of([frame.factor])
         needs = frame.needs(local.parts(axes))

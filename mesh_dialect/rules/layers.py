@@ -26,18 +26,19 @@ from mesh_dialect.dialects.stablehlo.dimensions import GatherDimensionNumbers
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import Constants
-from mesh_dialect.rules.rows import Run, spaced
+from mesh_dialect.rules.rows import Lag, Run, spaced
 
 if TYPE_CHECKING:
     from numpy import ndarray
 
 
 _LINEAR = (AffineBinaryOpKind.Add, AffineBinaryOpKind.Mul)
+_STRUCTURE = ("arith.constant", "linalg.yield", "scf.if", "scf.yield")
 
 
 class Layer(NamedTuple):
     operand: int
-    runs: tuple[Run, ...]
+    runs: tuple[Run | Lag, ...]
     """One for each dimension."""
 
 
@@ -51,16 +52,22 @@ class Layers(NamedTuple):
     """What lies under the first."""
     combiner: Block | None = None
     """Combines a layer with what lies under it."""
+    is_positional: bool = False
+    """Its body must know where in the result it is: for an index, or not to divide by garbage."""
 
     def moved(self, op: Operation) -> set[int]:
         """The dimensions along which some row changes its place, or is left out."""
-        shape = static_shape(op.results[0])
+        shape = shape_of(op.results[0])
         return {
             d
             for operand, runs in self.layers
-            for d, (run, size) in enumerate(zip(runs, shape, strict=True))
-            if run != Run.of(size) or shape_of(op.operands[operand])[d] != size
+            for d, run in enumerate(runs)
+            if not _is_whole(run, shape[d], shape_of(op.operands[operand])[d])
         }
+
+
+def _is_whole(run: Run | Lag, result: int | None, source: int | None) -> bool:
+    return run.is_whole if isinstance(run, Lag) else source == result and run == Run.of(result or 0)
 
 
 def padded_run(size: int, margin: Margin, result: int) -> Run:
@@ -177,7 +184,7 @@ def _scattered(op: Operation, scatter: Scatter, constants: Constants) -> Layers 
     return Layers(layers, combiner=None if overwrites else body)
 
 
-def _rows_read(index: AffineExpr, loop: int, shape: list[int]) -> range | None:
+def rows_read(index: AffineExpr, loop: int, shape: list[int]) -> range | None:
     """If `index` is `a * loop + c`."""
     inner = (each for each in index.dfs() if isinstance(each, AffineBinaryOpExpr))
     if index.used_dims() != {loop} or any(each.kind not in _LINEAR for each in inner):
@@ -186,26 +193,41 @@ def _rows_read(index: AffineExpr, loop: int, shape: list[int]) -> range | None:
     return spaced(first, shape[loop], second - first) if second != first else None
 
 
+def divisor_of(op: Operation) -> int | None:
+    """The operand that must not be zero, unless it is a positive constant."""
+    scalar = scalar_function(op)
+    if scalar is None or scalar.function.nonzero is None:
+        return None
+    known = constant_number(op.operands[scalar.function.nonzero])
+    return None if known is not None and known > 0 else scalar.function.nonzero
+
+
+def is_positional(body: Block) -> bool | None:
+    """None if the body does anything but arithmetic."""
+    ops = [op for op in body.walk() if op.name not in _STRUCTURE]
+    if not all(op.name == "linalg.index" or scalar_function(op) for op in ops):
+        return None
+    return any(op.name == "linalg.index" or divisor_of(op) is not None for op in ops)
+
+
 def _pointwise_nest(op: Operation, loops: LoopNest) -> Layers | None:
     nest, shape = loops.nest, static_shape(op.results[0])
     if nest.iterators != ("parallel",) * len(shape):
         return None
-    for inner in list(nest.body.ops)[:-1]:
-        scalar = scalar_function(inner)
-        if inner.name != "arith.constant" and (not scalar or scalar.function.nonzero is not None):
-            return None
+    if (positional := is_positional(nest.body)) is None:
+        return None
     layers = []
     for operand, map_ in enumerate(nest.maps):
         if not map_.results:
             continue
         if len(map_.results) != len(shape) or map_.num_symbols:
             return None
-        rows = [own for d, index in enumerate(map_.results) if (own := _rows_read(index, d, shape))]
+        rows = [own for d, index in enumerate(map_.results) if (own := rows_read(index, d, shape))]
         if len(rows) < len(shape) or min(min(own[0], own[-1]) for own in rows) < 0:
             return None
         layers.append(Layer(operand, tuple(Run(range(len(own)), own) for own in rows)))
     is_written = layers and layers[-1] == Layer(len(nest.inputs), tuple(map(Run.of, shape)))
-    return Layers(layers, is_pointwise=True) if is_written else None
+    return Layers(layers, is_pointwise=True, is_positional=positional) if is_written else None
 
 
 def layers_of(op: Operation, constants: Constants) -> Layers | None:

@@ -31,18 +31,20 @@ from mesh_dialect.dialects.linalg.structured import indexing_maps
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.shardings import SHARDINGS
 from mesh_dialect.ir.types import is_dynamic, is_tensor, shape_of
-from mesh_dialect.rules.chains import Chain, Reading, TooManyReads, chain_rule
+from mesh_dialect.rules.chains import Chain, Reading, chain_rule
+from mesh_dialect.rules.dynamic_layers import dynamic_layers_of
 from mesh_dialect.rules.halo import Halo
 from mesh_dialect.rules.layers import Layers, layers_of
 from mesh_dialect.rules.pool_gradients import POOL_GRADIENT, pool_gradient_rule
 from mesh_dialect.rules.registry import Constants, has_users_rule
 from mesh_dialect.rules.rolls import roll_rule, rolled_dimension
-from mesh_dialect.rules.rows import Run
+from mesh_dialect.rules.rows import NoChain, Run
 from mesh_dialect.rules.rule import Rule
+from mesh_dialect.rules.size_sums import SizeSums
 from mesh_dialect.rules.windows import window_rule
 
-_MOST_OPS = 200
-"""Enough for a stencil of 27 points."""
+_MOST_OPS = 800
+"""Enough for a `linalg.generic` that reads 9 x 9 x 9 slices."""
 
 _IS_MOVEMENT: dict[str, bool] = {"builtin.unregistered": True}
 
@@ -96,6 +98,10 @@ def _may_move(op: Operation) -> bool:
     return _IS_MOVEMENT[op.name]
 
 
+def _has_unknown_size(op: Operation) -> bool:
+    return is_dynamic(op.results) or is_dynamic(op.operands)
+
+
 def _is_window(op: Operation) -> bool:
     is_window = op.name == POOL_GRADIENT or isinstance(describe(op), Window)
     captures = op.regions and any(map(is_tensor, captured_values(op)))
@@ -145,6 +151,7 @@ class ChainFinder:
         self.order: dict[Operation, float] = {op: i for i, op in enumerate(block.ops)}
         """A copy stands between its original and the next op."""
         self._layers: dict[Operation, Layers | None] = {}
+        self._sums = SizeSums()
         self.shifted: set[Operation] = set()
         """The movements, and the pointwise ops that they feed."""
         for op in self.order:
@@ -160,7 +167,12 @@ class ChainFinder:
 
     def layers(self, op: Operation) -> Layers | None:
         if op not in self._layers:
-            self._layers[op] = None if has_users_rule(op) else layers_of(op, self.constants)
+            if has_users_rule(op):
+                self._layers[op] = None
+            elif _has_unknown_size(op):
+                self._layers[op] = dynamic_layers_of(op, self._sums)
+            else:
+                self._layers[op] = layers_of(op, self.constants)
         return self._layers[op]
 
     def _is_free(self, op: Operation | Block) -> bool:
@@ -171,7 +183,7 @@ class ChainFinder:
         if not depth or not isinstance(op, Operation) or not self._is_free(op):
             return False
         layers = self.layers(op)
-        if layers is None or not layers.is_pointwise or layers.moved(op):
+        if layers is None or not layers.is_pointwise or layers.is_positional or layers.moved(op):
             return False
         return all(self._is_uniform(op.operands[i].owner, depth - 1) for i, _ in layers.layers)
 
@@ -184,8 +196,11 @@ class ChainFinder:
         found: _Found = {}
         uses: _Found = {start: []}
         pending, computing = [(-self.order[start], start)], {start}
+        takes_unknown_sizes = is_dynamic(start.results)
         while pending:
             _, op = heappop(pending)
+            if op is not start and not takes_unknown_sizes and _has_unknown_size(op):
+                continue
             if op is not start and not self._is_uniform(op):
                 if (layers := self.layers(op) if op in self.shifted else None) is None:
                     continue
@@ -224,7 +239,8 @@ class ChainFinder:
         if isinstance(first, Operation) and first in self.shifted and self._roll(last) is not None:
             return {last: [], first: [(last, 0)]}
         sources = {value.owner for value in last.operands} & self.shifted
-        if not sources:
+        # Alone, an update such as that of a boundary could not split a `?`.
+        if not sources and not (last.name == "tensor.insert_slice" and is_dynamic(last.results)):
             return {}
         if (layers := self.layers(last)) is None:
             return self._behind(last, ()) if first in sources and _is_window(last) else {}
@@ -242,7 +258,10 @@ class ChainFinder:
 
     def _crops(self, op: Operation) -> dict[int, range]:
         layers = self.layers(op) if isinstance(describe(op), Slice) else None
-        rows = {d: layers.layers[0].runs[d].source for d in layers.moved(op)} if layers else {}
+        if layers is None or _has_unknown_size(op):
+            return {}
+        runs = enumerate(layers.layers[0].runs)
+        rows = {d: run.source for d, run in runs if d in layers.moved(op) and isinstance(run, Run)}
         return rows if all(own.step == 1 for own in rows.values()) else {}
 
     def _ports(self, found: _Found, window: Operation | None) -> list[list[Use]]:
@@ -270,12 +289,19 @@ class ChainFinder:
         if (d := self._roll(last)) is not None:
             return roll_rule(last, d, inputs), ports
         moving = (op for op in reversed(found) if not window or op not in (last, window))
-        chain = Chain(inputs, self.constants, {op: self.layers(op) or Layers([]) for op in moving})
+        ops = {op: self.layers(op) or Layers([]) for op in moving}
+        chain = Chain(inputs, self.constants, ops, self._sums)
         if window is None:
             moves = [op for op, layers in chain.ops.items() if layers.moved(op)]
             is_composed = any(u in moves for op in moves for u, _ in found[op]) or last in moves
 
             def is_worth_it(reading: Reading) -> bool:
+                if reading.rings:
+                    read = {halo.operand for halo in reading.halos}
+                    if not read or any(shape_of(inputs[i]) for i in set(range(len(inputs))) - read):
+                        return False
+                    if any(ring.dimension in chain.moved for ring in reading.rings):
+                        return True  # Its ops alone would gather.
                 shares_a_halo = any(len(halo.reads) > 1 for halo in reading.halos)
                 return len(moves) > 1 and (is_composed or shares_a_halo) and _lines_up(reading)
 
@@ -327,7 +353,7 @@ class ChainFinder:
                     rule, ports = self._rule(found := self._candidate(last))
                 if rule is not None and self._cut_off_unread(found, rule, ports):
                     rule, ports = self._rule(found := self._candidate(last))
-            except TooManyReads:
+            except NoChain:
                 continue
             if rule is not None:
                 absorbed.update(found)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from xdsl.dialects.builtin import ModuleOp, NameLoc, StringAttr
+from xdsl.dialects.builtin import ModuleOp, NameLoc, StringAttr, TensorType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
@@ -11,7 +11,7 @@ from mesh_dialect.analysis.calls import defined_functions, is_private
 from mesh_dialect.diagnostics import MeshError, Position
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.ir.shard_op import unannotated
-from mesh_dialect.ir.types import is_buffer, is_tensor
+from mesh_dialect.ir.types import as_tensor_type
 
 _NAME_ATTRIBUTES = ("jax.arg_info", "jax.result_info", "ml_program.identifier", "torch.name")
 _NAMES_SHOWN = 8
@@ -56,7 +56,7 @@ def matches(pattern: str, names: Sequence[str]) -> bool:
 
 
 def _can_be_sharded(value: SSAValue) -> bool:
-    return is_tensor(value) or is_buffer(value)
+    return isinstance(as_tensor_type(value.type), TensorType)
 
 
 def selected(

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
-from xdsl.dialects.builtin import MemRefType, ModuleOp
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.calls import defined_functions
 from mesh_dialect.ir.buffer_marks import BUFFER
 from mesh_dialect.ir.symbols import modules_in
+from mesh_dialect.ir.types import STENCIL_TYPES
 
 
 def _functions_in(module: ModuleOp) -> list[FuncOp]:
@@ -16,10 +17,10 @@ def _functions_in(module: ModuleOp) -> list[FuncOp]:
 
 def has_buffers(module: ModuleOp, op_names: Iterable[str]) -> bool:
     """`op_names` are those of the module's ops."""
-    if any(name.startswith(("memref.", "bufferization.")) for name in op_names):
+    if any(name.startswith(("memref.", "bufferization.", "stencil.")) for name in op_names):
         return True
     arguments = (argument for function in _functions_in(module) for argument in function.args)
-    return any(isinstance(argument.type, MemRefType) for argument in arguments)
+    return any(argument.type.name in ("memref", *STENCIL_TYPES) for argument in arguments)
 
 
 def restore_buffers(module: ModuleOp) -> None:

@@ -35,6 +35,7 @@ from mesh_dialect.ir.types import is_buffer
 from mesh_dialect.passes.buffers.escapes import COMPUTING, Escapes
 from mesh_dialect.passes.buffers.handles import Handle, annotation_like, buffers_of, whole
 from mesh_dialect.passes.buffers.promotion import Promoter
+from mesh_dialect.passes.stencil import has_stencils
 from mesh_dialect.passes.support.inlining import inline_call, may_inline
 from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.solver.annotations import producer_claim
@@ -56,6 +57,10 @@ def set_signature(function: FuncOp, arguments: Entries, results: Entries) -> Non
 
 def promote_buffers(module: ModuleOp, functions: Collection[FuncOp], quiet: bool = False) -> None:
     """In `functions`, which include their callees. `quiet` is for a caller that splits nothing."""
+    if has_stencils(functions):
+        from mesh_dialect.passes.stencil.lowering import lower_stencils
+
+        lower_stencils(functions)
     inlined = _inline_calls_on_buffers(functions)
     unused = set(filter(is_private, inlined))
     erase_unreached(module, unused.__contains__)

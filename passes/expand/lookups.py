@@ -20,6 +20,7 @@ from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.types import is_dynamic, shape_of, with_shape
 from mesh_dialect.passes.expand.builder import Expander, expansion
 from mesh_dialect.passes.expand.sizes import ONE, ZERO, Counter, Sizes
+from mesh_dialect.passes.expand.stencil_sizes import SliceSizes
 from mesh_dialect.runtime.constants import Evaluator
 
 
@@ -57,6 +58,9 @@ def _as_operand(op: GenericOp, lookup: tensor.ExtractOp, sizes: Sizes) -> Generi
 
 def align_dynamic(function: FuncOp) -> None:
     sizes = Sizes()
+    slices = SliceSizes()
+    for op in list(function.walk()):
+        slices.visit(op)
     for op in [op for op in function.walk() if not isinstance(op.parent_op(), GenericOp)]:
         sizes.visit(op)
         if isinstance(op, GenericOp) and isinstance(describe(op), LoopNest) and op.results:
