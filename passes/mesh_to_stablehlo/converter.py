@@ -76,7 +76,7 @@ class Converter(Builder):
         """Whether this is a scalar body whose values may be tensors over its loops."""
 
     def add(self, op: Operation) -> Values:
-        return add_safely(self, op, self.platform) if self.platform else super().add(op)
+        return add_safely(self, op, self.platform)
 
     def lower_ops(self, ops: Iterable[Operation]) -> None:
         outer = self.location

@@ -1,4 +1,4 @@
-"""Where XLA would change a value of a valid program. The XLA back end asks for these."""
+"""Where XLA would change a value of a valid program."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -19,6 +19,8 @@ _MOVES = {
     *("all_gather", "all_to_all", "collective_permute", "pad", "select", "concatenate"),
     *("slice", "dynamic_slice", "dynamic_update_slice", "transpose", "reverse"),
 }
+_CHOICES = {"pad", "select", "concatenate", "dynamic_update_slice"}
+"""LLVM would fold the bitcasts around these, and choose between two `bf16`s by way of `f32`."""
 _KEEP_SIGNS = {*_MOVES, "reshape", "broadcast_in_dim", "convert"}
 _MAX_STEPS = 100
 _UI64 = IntegerType(64, Signedness.UNSIGNED)
@@ -59,6 +61,13 @@ def _sum_two_elements(b: Builder, op: Operation) -> None:
         ]
 
 
+def _hidden_zeros(b: Builder, like: SSAValue) -> SSAValue:
+    """The top bit of the device's number, which no compiler knows to be 0."""
+    number = b.emit("replica_id", (), (), IntegerType(32, Signedness.UNSIGNED))
+    zero = b.convert(b.apply("shift_right_logical", number, 31), element_of(like))
+    return b.broadcast(zero, sizes(like))
+
+
 def _move_as_bits(b: Builder, op: Operation) -> SSAValue:
     element = element_of(op.results[0])
     bits = IntegerType(bit_width(element))
@@ -67,11 +76,14 @@ def _move_as_bits(b: Builder, op: Operation) -> SSAValue:
     moved.properties.update(op.properties)
     moved.attributes.update(op.attributes)
     op.erase()
-    return b.bitcast(Builder.add(b, moved)[0], element)
+    (result,) = Builder.add(b, moved)
+    if element.name == "bf16" and _name(moved) in _CHOICES and sizes(result):
+        result = b.apply("or", result, _hidden_zeros(b, result))
+    return b.bitcast(result, element)
 
 
-def add_safely(b: Builder, op: Operation, platform: str) -> Sequence[SSAValue]:
-    """Adds `op` in a form that XLA gets right on `platform`."""
+def add_safely(b: Builder, op: Operation, platform: str | None) -> Sequence[SSAValue]:
+    """Adds `op` in a form that XLA gets right on `platform`, which may not be known."""
     name = _name(op)
     # Before JAX 0.12, XLA merges a dynamic slice of a dynamic slice wrongly if either start is out
     # of range. Our tiles are such slices, and a scatter of one window reads its operand by one.
