@@ -20,6 +20,7 @@ from mesh_dialect.ir.types import element_of, shape_of
 if TYPE_CHECKING:
     import numpy as np
 
+I48 = IntegerType(48)
 _NUMPY_FLOATS = {"f16": "float16", "f32": "float32", "f64": "float64", "bf16": "bfloat16"}
 _NUMPY_COMPLEX = {"f32": "complex64", "f64": "complex128"}
 
@@ -118,7 +119,10 @@ def integer_range(element: Attribute) -> tuple[int, int]:
 
 @cache
 def dtype_of(element_type: Attribute) -> "np.dtype[Any]":
-    """i1 is bool, index is int64, and signless integers are signed. i2 and i4 fill a byte."""
+    """i1 is bool, index is int64, and signless integers are signed. i2 and i4 fill a byte.
+
+    i48, in which tosa sums products of 16 bits, is held sign-extended in an int64.
+    """
     import numpy as np
 
     def extended(name: str) -> "np.dtype[Any]":
@@ -130,6 +134,8 @@ def dtype_of(element_type: Attribute) -> "np.dtype[Any]":
         width = bit_width(element_type)
         if width == 1:
             return np.dtype(bool)
+        if element_type == I48:
+            return np.dtype(np.int64)
         if width in (2, 4, 8, 16, 32, 64):
             name = f"{'u' if is_unsigned(element_type) else ''}int{width}"
             return extended(name) if width < 8 else np.dtype(name)

@@ -9,7 +9,7 @@ import numpy as np
 from xdsl.dialects.builtin import ComplexType, FixedBitwidthType, IndexType
 from xdsl.ir import Attribute
 
-from mesh_dialect.dialects.elements import dtype_of
+from mesh_dialect.dialects.elements import I48, dtype_of
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.guards import check_divisor
 
@@ -123,6 +123,9 @@ def converter_to(type_: Attribute) -> Callable[[Any], np.ndarray]:
     if not isinstance(element, IndexType | FixedBitwidthType | ComplexType):
         return np.asarray  # Not numbers, such as a !tosa.shape.
     dtype = dtype_of(element)
+
+    if element == I48:
+        return lambda value: np.asarray(np.asarray(value).astype(dtype) << 16 >> 16)
 
     def to_bit(value: Any) -> np.ndarray:
         array = np.asarray(value)

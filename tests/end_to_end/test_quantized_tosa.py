@@ -16,6 +16,7 @@ from quantized_programs import (
     random_resize,
     random_table,
     split,
+    wide_sums,
 )
 from support import peer_module, peer_tool
 
@@ -29,6 +30,7 @@ PROGRAMS = {
     **{f"rescale{seed}": (random_rescale, seed) for seed in range(SEEDS)},
     **{f"resize{seed}": (random_resize, seed) for seed in range(SEEDS)},
     **{f"table{seed}": (random_table, seed) for seed in range(2)},
+    "wide": (wide_sums, 0),
     "cnn": (cnn, 6),
 }
 BATCH, ROWS, CHANNELS = "[[0]]", "[[], [0]]", "[[], [], [], [0]]"
@@ -126,6 +128,12 @@ def test_the_cnn_needs_no_collective_but_halos(axes, allowed, version, quantized
 def test_the_cnn_on_other_splits(version, batch, devices, axes):
     text = split(cnn(version, batch), devices, axes)
     assert_same_bits(checked(text, inputs=judged()["cnn"][0]).results[0], "cnn")
+
+
+@pytest.mark.parametrize("axes", [ROWS, CHANNELS])
+def test_sums_in_48_bits(axes):
+    text = split(text_of("wide", 22), 3, axes)
+    assert_same_bits(checked(text, inputs=judged()["wide"][0]).results[0], "wide")
 
 
 @pytest.mark.slow

@@ -127,7 +127,7 @@ class Writer:
             return self.op("reshape", [x], shape, x.element, f"new_shape = {array(sizes)}")
         return self.op("reshape", [x, self.shape(sizes)], shape, x.element)
 
-    def convolution(self, name, x, kernel, channels, stride, point, typed=None):
+    def convolution(self, name, x, kernel, channels, stride, point, typed=None, total="i32"):
         """With TensorFlow's SAME padding."""
         taps = kernel[:2] if name == "depthwise_conv2d" else kernel[1:3]
         counts = [-(-size // stride) for size in x.shape[1:3]]
@@ -137,7 +137,7 @@ class Writer:
         ]
         pad = [part for margin in margins for part in (margin // 2, margin - margin // 2)]
         weights = self.const(self.rng.integers(-127, 128, kernel), "i8", typed)
-        operands = [x, weights, self.const(self.rng.integers(-999, 999, channels), "i32")]
+        operands = [x, weights, self.const(self.rng.integers(-999, 999, channels), total)]
         attributes = (
             f"dilation = {array([1, 1])}, pad = {array(pad)}, stride = {array([stride] * 2)}"
         )
@@ -146,9 +146,9 @@ class Writer:
                 f", quantization_info = #tosa.conv_quant<input_zp = {point}, weight_zp = 0>"
             )
         else:
-            attributes += ", acc_type = i32"
-            operands += [self.point(point, "i8"), self.point(0, "i8")]
-        return self.op(name, operands, (x.shape[0], *counts, channels), "i32", attributes)
+            attributes += f", acc_type = {total}"
+            operands += [self.point(point, x.element), self.point(0, "i8")]
+        return self.op(name, operands, (x.shape[0], *counts, channels), total, attributes)
 
     def clamp(self, x, low, high):
         bounds = f"min_val = {low} : i8, max_val = {high} : i8"
@@ -209,6 +209,16 @@ def random_resize(version, seed, name="main"):
     counts = [max(x.shape[i + 1] * scale[2 * i] // scale[2 * i + 1], 1) for i in range(2)]
     result = "i32" if (element, mode) == ("i8", "BILINEAR") else element
     return w.function(name, x, w.resize(x, result, mode, scale, offset, counts))
+
+
+def wide_sums(version, seed, name="main"):
+    """With activations of 16 bits, tosa sums and interpolates in 48."""
+    w = Writer(version, seed)
+    x = Value("%x", (2, 6, 5, 12), "i16")
+    y = w.resize(x, "i48", "BILINEAR", [2, 1, 2, 1], [0, 0], [11, 9])
+    y = w.rescale(y, "i16", (17, 18), wide=False, twice=False)
+    y = w.convolution("conv2d", y, (4, 3, 3, 12), 4, 1, 0, total="i48")
+    return w.function(name, x, w.rescale(y, "i16", (24, 27), (0, 0), True, False, False))
 
 
 def cnn(version, batch=6, quantized_types=False, name="main"):

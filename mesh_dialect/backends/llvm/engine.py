@@ -23,7 +23,7 @@ from mesh_dialect.ir.types import element_of, is_tensor, shape_of, tensor_type
 from mesh_dialect.passes.mesh_to_mpi import MeshToMPIPass
 from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER
 from mesh_dialect.rules.local.tensors import TensorBuilder
-from mesh_dialect.runtime.numbers import Arrays
+from mesh_dialect.runtime.numbers import Arrays, converter_to
 from mesh_dialect.runtime.program import Program
 
 LIBRARY = "program.so"
@@ -116,8 +116,9 @@ def _call(library: ctypes.CDLL, program: Program, arguments: Arrays) -> Arrays:
     for number, (type_, length) in enumerate(zip(program.result_types, lengths, strict=True)):
         allocation, data, _, *sizes = islice(words, length)
         shape = sizes[: len(sizes) // 2] if program.holds(len(arrays) + number, device) else [0]
-        results.append(array := np.empty(shape, dtype_of(element_of(type_))))
+        array = np.empty(shape, dtype_of(element_of(type_)))
         ctypes.memmove(array.ctypes.data, data, array.nbytes)
+        results.append(converter_to(type_)(array))  # LLVM leaves the top bytes of an i48 undefined.
         allocations.add(allocation)
     for allocation in allocations:
         ctypes.CDLL(None).free(ctypes.c_void_p(allocation))

@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Operation
 from mesh_dialect.descriptions.base import FromOperand
 from mesh_dialect.descriptions.elementwise.description import Elementwise, Signedness
 from mesh_dialect.descriptions.elementwise.functions import ScalarFunction
-from mesh_dialect.dialects.elements import bit_width, dtype_of, integer_range
+from mesh_dialect.dialects.elements import I48, bit_width, dtype_of, integer_range
 from mesh_dialect.runtime import numbers
 from mesh_dialect.runtime.guards import check_divisor
 from mesh_dialect.runtime.kernels.common import number
@@ -220,6 +220,8 @@ _READ_AS: dict[str, Function] = {
     "bitcast": np.asarray,
 }
 
+_READS_TOP_BITS = {*_OF_WIDTH, *_READ_AS} - {"shift_left", "shift_right_arithmetic"}
+
 
 @cache
 def implementation(function: ScalarFunction) -> Function:
@@ -240,6 +242,8 @@ def read(array: np.ndarray, signedness: Signedness) -> np.ndarray:
 @computes(Elementwise)
 def _elementwise(op: Operation, applied: Elementwise, *operands: np.ndarray) -> Any:
     name = applied.function.name
+    if applied.source == I48 and (applied.signedness == "unsigned" or name in _READS_TOP_BITS):
+        raise ValueError("i48 can be simulated only as a signed number")
     arguments: list[Any] = [
         _READ_AS[name](operand) if name in _READ_AS else read(operand, applied.signedness)
         for operand in operands[: applied.arity]
