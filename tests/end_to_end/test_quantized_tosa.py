@@ -144,20 +144,52 @@ def test_the_stablehlo_form_gives_mlirs_bits():
         assert_same_bits(run_reference(print_module(module), judged()[name][0])[0], name)
 
 
+def test_the_cnn_splits_by_batch_once_mlir_has_lowered_it():
+    passes = "tosa-to-linalg-named,tosa-to-linalg,tosa-to-arith,tosa-to-tensor"
+    flags = f"--pass-pipeline=builtin.module(func.func({passes}))", "--mlir-print-local-scope"
+    function = mlir_opt(22, cnn(22), *flags).removeprefix("module {\n").replace("%arg0", "%x")
+    text = split(function, 3, BATCH)
+    assert not collectives_in(after(text, PartitionPass()))
+    assert_same_bits(checked(text, inputs=judged()["cnn"][0]).results[0], "cnn")
+
+
+def called_in_turn(functions):
+    """A module whose `@main` calls each of the split `functions` on an argument of its own."""
+    mesh = functions[0].split("\n")[0]
+    text = "".join(
+        each.removeprefix(mesh).replace("func.func", "func.func private") for each in functions
+    )
+    parsed = functions_of(read_module(mesh + text))
+    types = [function.function_type for function in parsed.values()]
+    arguments = ", ".join(f"%a{i}: {own.inputs.data[0]}" for i, own in enumerate(types))
+    calls = "".join(f"%{i} = call @{name}(%a{i}) : {types[i]}\n" for i, name in enumerate(parsed))
+    results = ", ".join(f"%{i}" for i in range(len(types)))
+    outputs = ", ".join(str(own.outputs.data[0]) for own in types)
+    body = f"{calls}return {results} : {outputs}"
+    return f"{mesh}{text}func.func @main({arguments}) -> ({outputs}) {{\n{body}\n}}"
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("version", "quantized_types"), [(19, True), (22, False)])
-def test_native_code_gives_mlirs_bits(version, quantized_types, tmp_path):
+def test_native_code_gives_mlirs_bits(tmp_path):
     from mesh_dialect.tools.mesh_run import main
 
     peer_module("mpi4py")
     peer_tool("cc")
-    text = cnn(version, quantized_types=quantized_types)
-    (source := tmp_path / "cnn.mlir").write_text(split(text, "2x2", "[[], [0], [], [1]]"))
-    np.savez(inputs := tmp_path / "in.npz", arg0=judged()["cnn"][0][0])
-    flags = ["--backend", "llvm", "--inputs", inputs, "--output", tmp_path / "out.npz"]
-    assert not main([str(source), *map(str, flags)])
-    (result,) = np.load(tmp_path / "out.npz").values()
-    assert_same_bits(result, "cnn")
+    functions = []
+    for i, name in enumerate(PROGRAMS):
+        axes = "[[], [], [0]]" if name.startswith(("rescale", "table")) else ROWS
+        text = text_of(name, (19, 22)[i % 2], name)
+        if name == "cnn":
+            text = cnn(19, quantized_types=True, name=name)
+        functions.append(split(text, 3, CHANNELS if name == "wide" else axes))
+    (source := tmp_path / "all.mlir").write_text(called_in_turn(functions))
+    arrays = {f"arg{i}": inputs[0] for i, (inputs, _) in enumerate(judged().values())}
+    np.savez(tmp_path / "in.npz", **arrays)
+    flags = ["--inputs", tmp_path / "in.npz", "--output", tmp_path / "out.npz"]
+    assert not main([str(source), "--backend", "llvm", *map(str, flags)])
+    results = np.load(tmp_path / "out.npz")
+    for i, name in enumerate(PROGRAMS):
+        assert_same_bits(results[f"result{i}"], name)
 
 
 @pytest.mark.parametrize(

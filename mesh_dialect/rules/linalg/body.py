@@ -117,25 +117,26 @@ def _holds(body: Block, linear: Linear) -> bool:
 
 
 class Lookup(NamedTuple):
-    """The one `tensor.extract` through which the body reads a captured table."""
+    """The `tensor.extract`s through which the body reads a captured table."""
 
-    op: Operation
+    ops: tuple[Operation, ...]
     loops: tuple[int | None, ...]
-    """For each dimension of the table, the loop whose index runs through it, if there is one."""
+    """For each dimension of the table, the loop whose index runs through it in all of them."""
 
 
 def lookup_of(
     nest: Structured, table: SSAValue, extents: Sequence[int | None], constants: Constants
 ) -> Lookup | None:
     readers = [op for op in nest.body.walk() if table in op.operands]
-    op = readers[0]
-    if len(readers) != 1 or op.name != "tensor.extract" or op.parent is not nest.body:
+    if any(op.name != "tensor.extract" or op.parent is not nest.body for op in readers):
         return None
     loops = []
-    for index, size in zip(op.operands[1:], shape_of(table), strict=True):
-        loop = _loop_behind(nest, index, extents, constants)
-        loops.append(loop if loop is not None and size and extents[loop] == size else None)
-    return Lookup(op, tuple(loops))
+    for d, size in enumerate(shape_of(table)):
+        indices = {op.operands[d + 1] for op in readers}
+        loop, *others = {_loop_behind(nest, index, extents, constants) for index in indices}
+        runs_through = loop is not None and not others and size and extents[loop] == size
+        loops.append(loop if runs_through else None)
+    return Lookup(tuple(readers), tuple(loops))
 
 
 def _loop_behind(

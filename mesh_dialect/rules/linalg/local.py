@@ -80,7 +80,7 @@ class _BodyWriter:
         self.loops, self.nest, self.local, self.build = loops, loops.nest, local, local.build
         self.padded, self.reduced = padded, reduced
         self.values = dict(local.captured)
-        self.tables = {lookup.op: lookup for lookup in loops.lookups.values()}
+        self.tables = {op: lookup for lookup in loops.lookups.values() for op in lookup.ops}
         self.offsets = {i: self._offset(i) for i in range(len(loops.extents)) if local.shares[i]}
         self.first_rows = {
             d: local.offset(factor, shape_of(local.captured[table])[d] or 0)

@@ -91,8 +91,8 @@ def _row_factors(nest: Structured, lookups: Mapping[SSAValue, body.Lookup]) -> d
     if "reduction" in nest.iterators:
         return {}
     ((table, lookup),) = lookups.items()
-    element = lookup.op.results[0]
-    if body.yielded(nest.body)[0] is not element or not element.has_one_use():
+    element = lookup.ops[0].results[0]
+    if lookup.ops[1:] or body.yielded(nest.body)[0] is not element or not element.has_one_use():
         return {}
     rows = (d for d, loop in enumerate(lookup.loops) if loop is None and shape_of(table)[d])
     return {d: factor for factor, d in enumerate(rows, len(nest.iterators))}
