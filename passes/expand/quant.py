@@ -4,7 +4,7 @@ A type lists the scales of all channels, so it could not describe one device's c
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from xdsl.dialects import arith
@@ -53,6 +53,7 @@ _PICKING = """all_gather all_to_all broadcast broadcast_in_dim clamp collective_
 # Those that do not care what the integers mean.
 _PASSING = """bitcast_convert case composite constant custom_call get_dimension_size
     get_tuple_element if optimization_barrier return tuple while"""
+_RESHAPING = ("broadcast", "broadcast_in_dim", "dynamic_reshape", "reshape", "transpose")
 _CONTRACTIONS = ("stablehlo.convolution", "stablehlo.dot", "stablehlo.dot_general")
 
 
@@ -65,7 +66,10 @@ class _Quantized(NamedTuple):
     def present(self) -> list[Quantization]:
         return [own for own in self.operands + self.results if own]
 
-    def are_alike(self) -> bool:
+    def are_alike(self, keeps_channels: bool) -> bool:
+        """Whether an integer means the same wherever the op may put it."""
+        if any(own.shape for own in self.present()) and not keeps_channels:
+            return False
         return len({own._replace(axis=None) for own in self.present()}) == 1
 
 
@@ -99,7 +103,7 @@ def _per_element(
     zero_points = constant(b, own.zero_points, i32, own.shape)
     rank = len(shape_of(value))
     if own.axis is not None:
-        maps = dict.fromkeys((1, 2), along(own.axis, rank))
+        maps = {operand: along(own.axis, rank) for operand in range(1, 3)}
         return b.map([value, scales, zero_points], compute, element, maps)
 
     def by_block(x: SSAValue) -> SSAValue:
@@ -247,6 +251,16 @@ def _cast(b: Expander, op: Operation, types: _Quantized) -> SSAValue:
     return same_bits(b, value, element_of(op.results[0])) if is_tensor(value) else value
 
 
+def _replace(op: Operation, emit: Callable[..., Any], types: _Quantized) -> None:
+    def emit_with_attributes(b: Expander, *_: Any) -> Any:
+        results = emit(b, op, types)
+        if (last := b.block.last_op) is not None and len(op.results) == 1:
+            last.attributes.update(op.attributes)  # Shardy states a result's sharding there.
+        return results
+
+    expansion(emit_with_attributes)(op)
+
+
 def _retype_literal(op: Operation) -> None:
     """A constant may spell its integers with another sign than its storage has."""
     type_: Any = op.results[0].type
@@ -266,14 +280,14 @@ def _rewrite_stablehlo(op: Operation, types: _Quantized) -> None:
         # Its body says what it computes, and may only pick elements.
         if not all(result is None or result in types.operands for result in types.results):
             raise ValueError("its results must be quantized like its operands")
-    elif name in _PICKING.split() and types.are_alike():
+    elif name in _PICKING.split() and types.are_alike(name in _RESHAPING):
         op.properties.pop("compare_type", None)
     else:
         parent = op.parent_op()
         if parent and parent.name.startswith("stablehlo.") and not is_control_flow(parent):
             raise ValueError(f"in {parent.name} it would round at each step; dequantize first")
         emit = _contraction if op.name in _CONTRACTIONS else _in_floats
-        expansion(lambda b, *_: emit(b, op, types))(op)
+        _replace(op, emit, types)
         return
     op.verify_()
 
@@ -283,7 +297,7 @@ def _rewrite(op: Operation, types: _Quantized) -> None:
     if op.name in ("stablehlo.constant", "tosa.const"):
         _retype_literal(op)
     elif op.name.startswith("quant."):
-        expansion(lambda b, *_: _cast(b, op, types))(op)
+        _replace(op, _cast, types)
     elif op.name.startswith(("stablehlo.", "chlo.")):
         _rewrite_stablehlo(op, types)
 

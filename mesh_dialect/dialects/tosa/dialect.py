@@ -281,7 +281,7 @@ def _define(name: str, spec: OpSpec) -> type[Operation]:
     keys = {key for spelling in spec.spellings for key in spelling.required + spelling.optional}
     types = _PROPERTY_TYPES | ({"shift": DenseArrayBase} if name == "rescale" else {})
     fields = {key: opt_prop_def(types.get(key, DenseArrayBase)) for key in sorted(keys)}
-    defined = define_op(f"tosa.{name}", _TableOperation, **fields)
+    defined = define_op(f"tosa.{name}", _TableOperation, None, **fields)
     if name == "rescale":
         # These are operands in LLVM 22, and xDSL's patterns read them by these names.
         for key in ("multiplier", "shift", "input_zp", "output_zp"):

@@ -6,7 +6,7 @@ from judges import mlir_opt
 from mlir_runner import run_on_mlir
 from partitioning import after, checked, collectives_in
 from quantized_programs import full_range_inputs, split
-from support import DATA, peer_module
+from support import DATA, ROOT, peer_module
 
 from mesh_dialect import MeshError, PartitionPass, print_module, read_module, simulate
 from mesh_dialect.ir.symbols import functions_of
@@ -101,6 +101,15 @@ CASES = {
         "tensor<5x6x!x>",
         lambda x: stored(x)[:, ::-1],
     ),
+    "channels that change places": (
+        """%f = stablehlo.slice %x [0:5, 0:4] : (tensor<5x6xf32>) -> tensor<5x4xf32>
+        %c = stablehlo.uniform_quantize %f : (tensor<5x4xf32>) -> tensor<5x4x!w>
+        %r = stablehlo.reverse %c, dims = [1] : tensor<5x4x!w>""",
+        "tensor<5x4x!w>",
+        lambda x: quantized(
+            (quantized(x[:, :4], SCALES, 0, -127, 127) * SCALES)[:, ::-1], SCALES, 0, -127, 127
+        ),
+    ),
     "maximum": (REDUCE, "tensor<5x!x>", lambda x: stored(x).max(1)),
     "sums": (f"{DOT} -> tensor<5x4x!sum>", "tensor<5x4x!sum>", lambda x: (stored(x) + 3) @ WEIGHTS),
     "dot": (
@@ -158,6 +167,26 @@ def test_stablehlos_own_lowering_agrees(name):
         passmanager.PassManager.parse(pipeline).run(module.operation)
     (theirs,) = jax_support.run_reference(str(module), [X])
     np.testing.assert_array_equal(simulate(read_module(text), "main", [X]).results[0], theirs)
+
+
+def test_a_sharding_on_a_quantize_is_kept():
+    text = (
+        TYPES
+        + """sdy.mesh @m = <["a"=2]>
+    func.func @main(%x: tensor<4x6xf32>) -> tensor<4x6x!u> {
+      %r = stablehlo.uniform_quantize %x {sdy.sharding = #sdy.sharding_per_value<[<@m, [{}, {"a"}]>]>}
+          : (tensor<4x6xf32>) -> tensor<4x6x!u>
+      return %r : tensor<4x6x!u>
+    }"""
+    )
+    assert "-> tensor<4x3xui8>" in print_module(after(text, PartitionPass()))
+
+
+def test_the_manuals_example():
+    text = (ROOT / "docs/quantized.md").read_text().split("```mlir")[1].split("```")[0]
+    assert "%w: tensor<2x6xi8>" in print_module(after(text, PartitionPass()))
+    (real,) = checked(text, inputs=[np.full((4, 6), 7)]).results
+    assert real[:, 0].tolist() == [3.5, 1.0, 0.875, 14.0]
 
 
 def test_a_sum_that_would_round_at_each_step_is_refused():
