@@ -111,9 +111,8 @@ def _choose(
             if plan.sub_meshes and i not in meshes:
                 raise ValueError("it has a sharding, but no entry gives it a `mesh`")
             mesh = plan.sub_meshes.get(name := meshes.get(i, plan.mesh_name), plan.mesh)
-            (sharding := entry.sharding_on(mesh)).check(
-                mesh, shape_of(as_tensor_type(values[i].type))
-            )
+            sharding = entry.sharding_on(mesh)
+            sharding.check(mesh, shape_of(as_tensor_type(values[i].type)))
             chosen[i] = _Choice(Placement(name, sharding), False)
     return dict(sorted(chosen.items()))
 

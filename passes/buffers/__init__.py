@@ -7,6 +7,7 @@ from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.calls import defined_functions
 from mesh_dialect.ir.buffer_marks import BUFFER
+from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.ir.types import STENCIL_TYPES
 
@@ -15,12 +16,31 @@ def _functions_in(module: ModuleOp) -> list[FuncOp]:
     return [f for inner in modules_in(module) for f in defined_functions(inner).values()]
 
 
+def _has_buffer_in_signature(function: FuncOp) -> bool:
+    signature = function.function_type
+    types = (*signature.inputs, *signature.outputs)
+    return any(type_.name in ("memref", *STENCIL_TYPES) for type_ in types)
+
+
 def has_buffers(module: ModuleOp, op_names: Iterable[str]) -> bool:
     """`op_names` are those of the module's ops."""
     if any(name.startswith(("memref.", "bufferization.", "stencil.")) for name in op_names):
         return True
-    arguments = (argument for function in _functions_in(module) for argument in function.args)
-    return any(argument.type.name in ("memref", *STENCIL_TYPES) for argument in arguments)
+    return any(map(_has_buffer_in_signature, _functions_in(module)))
+
+
+def read_tiles_as_tensors(module: ModuleOp) -> None:
+    """In the partitioned functions that take or return buffers."""
+    for inner in modules_in(module):
+        functions = [
+            function
+            for function in defined_functions(inner).values()
+            if is_partitioned(function) and _has_buffer_in_signature(function)
+        ]
+        if functions:
+            from mesh_dialect.passes.buffers.signature import promote_buffers
+
+            promote_buffers(inner, functions, quiet=True)
 
 
 def restore_buffers(module: ModuleOp) -> None:

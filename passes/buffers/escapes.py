@@ -28,8 +28,7 @@ VIEWS = (
     "memref.subview",
     "mesh.shard",
 )
-CONTROL_FLOW = ("scf.execute_region", "scf.for", "scf.if", "scf.index_switch", "scf.while")
-"""The contents of buffers can be passed through these."""
+_CONTROL_FLOW = ("scf.execute_region", "scf.for", "scf.if", "scf.index_switch", "scf.while")
 MATERIALIZE = "bufferization.materialize_in_destination"
 _WRITING = (*COMPUTING, MATERIALIZE, "affine.store", "memref.copy", "memref.store")
 _NOT_WRITING = (
@@ -37,7 +36,7 @@ _NOT_WRITING = (
     "affine.load",
     "arith.select",
     *(f"bufferization.{name}" for name in ("clone", "to_buffer", "to_memref", "to_tensor")),
-    *(f"memref.{name}" for name in ("alloc", "alloca", "dealloc", "dim", "load")),
+    *(f"memref.{name}" for name in ("alloc", "alloca", "dim", "load")),
 )
 
 
@@ -78,12 +77,16 @@ def _is_plain(value: SSAValue) -> bool:
     return isinstance(layout, NoneAttr)
 
 
+def passes_contents(op: Operation) -> bool:
+    """Whether `op` is a loop or a branch through which the contents of buffers can be passed."""
+    return op.name in _CONTROL_FLOW and all(len(region.blocks) <= 1 for region in op.regions)
+
+
 def _is_in_control_flow_only(op: Operation) -> bool:
     parent = op.parent_op()
     if parent is None or isinstance(parent, FuncOp):
         return len(parent.body.blocks) == 1 if parent else False
-    is_simple = all(len(region.blocks) <= 1 for region in parent.regions)
-    return parent.name in CONTROL_FLOW and is_simple and _is_in_control_flow_only(parent)
+    return passes_contents(parent) and _is_in_control_flow_only(parent)
 
 
 def _is_understood(op: Operation, may_change_signature: bool) -> bool:
@@ -92,6 +95,8 @@ def _is_understood(op: Operation, may_change_signature: bool) -> bool:
         return may_change_signature
     if op.name == "memref.get_global":
         return constant_global(op) is not None
+    if op.name == "memref.dealloc":
+        return not isinstance(op.operands[0], BlockArgument)  # The caller counts on that.
     if op.name == "scf.for":
         return rotation_of(op) is not None and _is_in_control_flow_only(op)
     if op.name == "scf.yield":

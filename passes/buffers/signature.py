@@ -85,7 +85,7 @@ def _inline_calls_on_buffers(functions: Collection[FuncOp]) -> set[FuncOp]:
             for call in calls_in(function):
                 callee = callee_of(call)
                 has_buffers = any(map(is_buffer, (*call.operands, *call.results)))
-                if callee in seen and has_buffers and may_inline(call):
+                if callee and callee in seen and has_buffers and may_inline(call):
                     inline_call(call)
                     inlined.add(callee)
             seen.add(function)

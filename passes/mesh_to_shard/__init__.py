@@ -11,14 +11,16 @@ from xdsl.rewriter import Rewriter
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.shard import MESH_NAMES, ShardDialect
 from mesh_dialect.ir.attributes import ReductionAttr
-from mesh_dialect.ir.shard_op import ReshardOp
+from mesh_dialect.ir.shard_op import ReshardOp, ShardOp
 from mesh_dialect.ir.shardings import SHARDINGS
 from mesh_dialect.ir.tasks import refuse_drivers
+from mesh_dialect.ir.types import is_buffer
 from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.mesh_to_shard.annotations import write_annotations
 from mesh_dialect.passes.mesh_to_shard.linalg import upgrade_linalg
 from mesh_dialect.passes.mesh_to_shard.tosa import upgrade_tosa
-from mesh_dialect.passes.support.importing import import_reshards
+from mesh_dialect.passes.support.importing import import_annotated_functions, import_reshards
 from mesh_dialect.rules.local.lower_permutes import lower_permutes
 
 _SHARD_OPS = {op.name: op for op in ShardDialect.operations}
@@ -44,12 +46,20 @@ class MeshToShardPass(AtomicPass):
         )
         if (first := next(staged, None)) is not None:
             raise MeshError("the shard dialect has no reshards; run mesh-localize first", first)
+        _move_annotations_to_tensors(module)
         lower_permutes(module)
         upgrade_tosa(ctx, module)
         upgrade_linalg(module)
         write_annotations(module)
         for op in [op for op in module.walk() if op.name.startswith("mesh.")]:
             Rewriter.replace_op(op, _renamed(op))
+
+
+def _move_annotations_to_tensors(module: ModuleOp) -> None:
+    """Upstream cannot annotate a buffer."""
+    if any(isinstance(op, ShardOp) and is_buffer(op.src) for op in module.walk()):
+        import_annotated_functions(module, {op.name for op in module.walk()})
+        restore_buffers(module)
 
 
 def _renamed(op: Operation) -> Operation:

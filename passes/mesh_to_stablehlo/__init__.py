@@ -6,6 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.passes.base import AtomicPass, move_contents
+from mesh_dialect.passes.buffers import read_tiles_as_tensors
 
 
 @dataclass(frozen=True)
@@ -24,4 +25,5 @@ class MeshToStableHLOPass(AtomicPass):
         # Imported here, since the lowerings need NumPy.
         from mesh_dialect.passes.mesh_to_stablehlo.functions import export_module
 
+        read_tiles_as_tensors(module)
         move_contents(export_module(module), module)

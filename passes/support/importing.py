@@ -88,6 +88,13 @@ def import_functions(module: ModuleOp, entries: Sequence[FuncOp], op_names: Set[
             untile(function, single_ops_only=has_stages or STAGES in function.attributes)
 
 
+def import_annotated_functions(module: ModuleOp, op_names: Set[str]) -> None:
+    for inner in modules_in(module):
+        calls = CallGraph(inner)
+        if entries := [function for function in calls.summaries if calls.annotations(function)]:
+            import_functions(inner, entries, op_names)
+
+
 def _write_on_tensors(
     module: ModuleOp, functions: Sequence[FuncOp], op_names: Set[str], quiet: bool
 ) -> None:
@@ -106,9 +113,8 @@ def _write_on_tensors(
 def import_annotations(ctx: Context, module: ModuleOp) -> None:
     names = expand_ops(module)
     convert_annotations(ctx, module)
-    for inner in modules_in(module) if has_buffers(module, names) or may_tile(names) else ():
-        calls = CallGraph(inner)
-        import_functions(inner, [f for f in calls.summaries if calls.annotations(f)], names)
+    if has_buffers(module, names) or may_tile(names):
+        import_annotated_functions(module, names)
     for function in (f for inner in modules_in(module) for f in defined_functions(inner).values()):
         if SHARDINGS not in function.attributes and not is_partitioned(function):
             align_lookups(function)

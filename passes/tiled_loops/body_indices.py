@@ -110,7 +110,7 @@ def rebase_indices(
     """
     body = op.regions[0].block
     inner = list(body.walk())
-    own = {value for each in inner for value in each.results}
+    own: set[SSAValue] = {value for each in inner for value in each.results}
     own.update(v for each in (op, *inner) for r in each.regions for b in r.blocks for v in b.args)
     sums = _Sums(len(points))
     build = TensorBuilder(Block())

@@ -1,435 +1,64 @@
 """Replaces a nest of loops over tiles by the ops on whole tensors that it computes.
 
-    scf.for %i = 0 to 256 step 16 iter_args(%out = %c) {
-      %rows = tensor.extract_slice %a[%i, 0] [16, 128]
-      %old = tensor.extract_slice %out[%i, 0] [16, 64]         linalg.matmul ins(%a, %b) outs(%c)
-      %new = linalg.matmul ins(%rows, %b) outs(%old)
-      scf.yield tensor.insert_slice %new into %out[%i, 0] [16, 64]
-    }
-
-Each tensor in the nest is known as a `Tile`: which box of which whole tensor it is in each trip.
-Offsets and sizes are evaluated for all trips, so nothing depends on how they are written. The nest
-is replaced only if the trips fill each result, and visit each point of a reduction, exactly once.
+scf.for %i = 0 to 256 step 16 iter_args(%out = %c) {
+  %rows = tensor.extract_slice %a[%i, 0] [16, 128]
+  %old = tensor.extract_slice %out[%i, 0] [16, 64]         linalg.matmul ins(%a, %b) outs(%c)
+  %new = linalg.matmul ins(%rows, %b) outs(%old)
+  scf.yield tensor.insert_slice %new into %out[%i, 0] [16, 64]
+}
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from math import isnan
-from typing import NamedTuple
 
-import numpy as np
 from xdsl.dialects import scf
-from xdsl.ir import Block, Operation, OpResult, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.dead_code import erase_behind, erase_unused, is_removable
 from mesh_dialect.analysis.sizes import tensor_bytes
-from mesh_dialect.descriptions.elementwise.description import neutral_element
-from mesh_dialect.descriptions.registry import scalar_function
-from mesh_dialect.dialects.definitions import terminator_of
-from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS, structured
-from mesh_dialect.dialects.properties import constant_number, ints
 from mesh_dialect.dialects.shortcuts import all_ops, ops_of
-from mesh_dialect.dialects.slices import mixed, slice_lists
-from mesh_dialect.ir.types import element_of, is_tensor, shape_of
-from mesh_dialect.passes.tiled_loops import whole_ops
-from mesh_dialect.passes.tiled_loops.body_indices import rebase_indices
+from mesh_dialect.passes.tiled_loops.nests import merge_of
+from mesh_dialect.passes.tiled_loops.tracing import Tracer
 from mesh_dialect.passes.tiled_loops.trip_tables import (
-    Box,
-    Indices,
     NotTiled,
-    Table,
-    Window,
-    bounds_of,
-    covered,
     expect,
-    in_each_run,
-    only_value,
-    same_boxes,
 )
-from mesh_dialect.passes.tiled_loops.whole_ops import Carry, Filler, Part, Tile, Unfinished
-from mesh_dialect.rules.linalg.body import combiner
-from mesh_dialect.rules.local.scalars import INDEX
-from mesh_dialect.rules.local.tensors import TensorBuilder, static_shape
 
 # A loop that avoids a tensor this large, and this much larger than its own, saves memory.
 _NOTABLE_BYTES = 1 << 28
 _NOTABLE_GROWTH = 4
 
 
-class _Written(NamedTuple):
-    """A part of a carried tensor, once a trip has put `tile` at `place` within it."""
-
-    before: Part
-    place: Part
-    tile: Tile
-
-
-def _from_origin(sizes: Sequence[Table]) -> Box:
-    return tuple(Window(np.array(0), size) for size in sizes)
-
-
-def _within(outer: Box, inner: Box) -> Box:
-    return tuple(Window(a.start + b.start, b.size) for a, b in zip(outer, inner, strict=True))
-
-
-def _same_parts(first: Part, second: Part) -> bool:
-    return first.carry is second.carry and same_boxes(
-        first.box + first.lanes, second.box + second.lanes
-    )
-
-
-def _inner_loop(loop: scf.ForOp) -> scf.ForOp | None:
-    """The loop to which `loop` only hands on what it carries, so that the two are one nest."""
-    carried = loop.body.block.args[1:]
-    returned = tuple(terminator_of(loop.body).operands)
-    inner = returned[0].owner
-    if not isinstance(inner, scf.ForOp) or inner.parent is not loop.body.block:
-        return None
-    is_perfect = tuple(inner.iter_args) == carried and tuple(inner.results) == returned
-    return inner if is_perfect and all(v.has_one_use() for v in (*carried, *returned)) else None
-
-
-def _merge_of(loop: scf.ForOp) -> Operation | None:
-    """The `linalg.reduce` that combines the loop's lanes, if those start out neutral."""
-    merge = loop.results[0].get_user_of_unique_use() if len(loop.results) == 1 else None
-    if merge is None or merge.name != "linalg.reduce" or merge.parent is not loop.parent:
-        return None
-    if len(merge.results) != 1 or merge.operands[0] is not loop.results[0]:
-        return None
-    joining = combiner(structured(merge), 0, [0])
-    scalar = scalar_function(joining) if joining else None
-    if scalar is None or not scalar.function.combiner or len(merge.regions[0].ops) != 2:
-        return None
-    start = loop.iter_args[0]
-    is_fill = isinstance(start, OpResult) and start.op.name == "linalg.fill"
-    given = constant_number(start.owner.operands[0] if is_fill else start)  # pyright: ignore
-    if scalar.signedness == "unsigned" or not isinstance(given, int | float):
-        return None
-    neutral = neutral_element(scalar.function, scalar.result)
-    return merge if given == neutral or (isnan(given) and isnan(neutral)) else None
-
-
-class _Untiler:
-    def __init__(self, root: scf.ForOp, uses_lanes: bool) -> None:
-        self._root = root
-        self._uses_lanes = uses_lanes
-        self.build = TensorBuilder(Block())
-        self.build.location = root.location
-        self._indices = Indices(self._size_of)
-        self._known: dict[SSAValue, Tile | _Written] = {}
-        self._hoisted: dict[SSAValue, SSAValue] = {}
-        self.merges: list[Operation] = []
-        self.computed: list[Operation] = []
-        """The ops on whole tensors, fills aside."""
-
-    def _is_inside(self, value: SSAValue) -> bool:
-        return value.owner is not self._root and self._root.is_ancestor(value.owner)
-
-    def _size_of(self, value: SSAValue, dimension: int) -> Table:
-        shape = shape_of(value)
-        expect(0 <= dimension < len(shape))
-        if shape[dimension] is not None:
-            return np.array(shape[dimension])
-        known = self._lookup(value)
-        box = known.box if isinstance(known, Tile) else known.before.box
-        expect(len(box) == len(shape))
-        return box[dimension].size
-
-    def _invariant(self, value: SSAValue) -> SSAValue:
-        """`value` ahead of the nest, if it is the same in every trip."""
-        if not self._is_inside(value):
-            return value
-        if value not in self._hoisted:
-            op = value.owner
-            if not isinstance(op, Operation) or isinstance(op, scf.ForOp) or not is_removable(op):
-                raise NotTiled
-            used = dict.fromkeys(operand for inner in op.walk() for operand in inner.operands)
-            outside = {v: self._invariant(v) for v in used if not op.is_ancestor(v.owner)}
-            self.build.block.add_op(copy := op.clone(outside))
-            self._hoisted.update(zip(op.results, copy.results, strict=True))
-        return self._hoisted[value]
-
-    def _captured(self, value: SSAValue) -> SSAValue | Table:
-        is_known = self._is_inside(value) or constant_number(value) is not None
-        return (
-            self._indices.of(value) if value.type == INDEX and is_known else self._invariant(value)
-        )
-
-    def _lookup(self, value: SSAValue) -> Tile | _Written:
-        if value not in self._known:
-            whole = self._invariant(value)
-            expect(is_tensor(whole) and None not in shape_of(whole))
-            box = _from_origin([np.array(size) for size in shape_of(whole)])
-            self._known[value] = Tile(whole, box, self._filler_of(whole))
-        return self._known[value]
-
-    def _filler_of(self, whole: SSAValue) -> Filler | None:
-        op = whole.owner
-        if isinstance(op, Operation) and op.name == "tensor.empty":
-            return whole_ops.empty_filler(self.build, whole)
-        if isinstance(op, Operation) and op.name == "linalg.fill":
-            return whole_ops.fill_filler(self.build, op)
-        if (number := constant_number(whole)) is not None:
-            return lambda sizes: self.build.full(
-                sizes, self.build.scalar(number, element_of(whole))
-            )
-        return None
-
-    def tile(self, value: SSAValue) -> Tile:
-        known = self._lookup(value)
-        if isinstance(known, Tile):
-            return known
-        expect(_same_parts(known.before, known.place))
-        return known.tile
-
-    def _read(self, value: SSAValue) -> Tile:
-        tile = self.tile(value)
-        expect(tile.unfinished is None)
-        if tile.part:
-            tile.part.carry.reads.append(tile.part)
-        return tile
-
-    def _visit(self, op: Operation, depth: int) -> None:
-        if op.results and op.results[0] in self._known:
-            return  # It merges lanes, and was read with its loop.
-        self.build.location = op.location
-        result = op.results[0] if op.results else None
-        if isinstance(op, scf.ForOp):
-            self.visit_nest(op, depth)
-        elif result is None or not is_tensor(result):
-            expect(is_removable(op))
-        elif op.name == "tensor.extract_slice":
-            self._known[result] = self._extract(op)
-        elif op.name == "tensor.insert_slice":
-            self._known[result] = self._insert(op)
-        elif op.name == "tensor.cast":
-            self._known[result] = self._lookup(op.operands[0])
-        elif op.name == "tensor.empty":
-            sizes = [self._indices.of(size) for size in mixed(shape_of(result), op.operands)]
-            filler = whole_ops.empty_filler(self.build, result)
-            whole = filler([max(int(size.max()), 1) for size in sizes])
-            self._known[result] = Tile(whole, _from_origin(sizes), filler)
-        elif (nest := whole_ops.nest_of(op)) is not None:
-            self._compute(op, nest)
-        else:
-            self._invariant(result)
-
-    def _slice_of(self, op: Operation, whole: SSAValue, piece: SSAValue) -> tuple[Box, Box]:
-        """The box that a slice names, and apart from that its lanes."""
-        offsets, sizes, strides = slice_lists(op, [v for v in op.operands if not is_tensor(v)])
-        expect(all(only_value(self._indices.of(stride)) == 1 for stride in strides))
-        box = [Window(*map(self._indices.of, pair)) for pair in zip(offsets, sizes, strict=True)]
-        known = self._lookup(whole)
-        part = known.part if isinstance(known, Tile) else known.before
-        lanes = part.carry.lanes if part else ()
-        if not lanes:
-            expect(len(shape_of(piece)) == len(box))
-            return tuple(box), ()
-        kept = [d for d in range(len(box)) if d not in lanes]
-        expect(len(kept) == len(part.box) and len(part.lanes) == len(lanes))  # pyright: ignore
-        if len(shape_of(piece)) != len(box):
-            static = ints(op, "static_sizes")
-            expect(len(shape_of(piece)) == len(kept) and all(static[d] == 1 for d in lanes))
-        return tuple(box[d] for d in kept), tuple(box[d] for d in lanes)
-
-    def _part_at(self, part: Part, box: Box, lanes: Box) -> Part:
-        return Part(part.carry, _within(part.box, box), _within(part.lanes, lanes))
-
-    def _extract(self, op: Operation) -> Tile:
-        source = self._lookup(op.operands[0])
-        box, lanes = self._slice_of(op, op.operands[0], op.results[0])
-        if isinstance(source, _Written):
-            expect(_same_parts(self._part_at(source.before, box, lanes), source.place))
-            return source.tile
-        if source.unfinished:
-            expect(same_boxes(box, _from_origin([window.size for window in source.box])))
-            return source
-        part = source.part and self._part_at(source.part, box, lanes)
-        return replace(source, box=_within(source.box, box), part=part)
-
-    def _insert(self, op: Operation) -> Tile | _Written:
-        piece = self._lookup(op.operands[0])
-        target = self._lookup(op.operands[1])
-        box, lanes = self._slice_of(op, op.operands[1], op.operands[0])
-        before = target.part if isinstance(target, Tile) else target.before
-        if before is None:
-            assert isinstance(target, Tile)
-            expect(same_boxes(box, _from_origin([window.size for window in target.box])))
-            return piece
-        place = self._part_at(before, box, lanes)
-        if isinstance(piece, _Written):
-            expect(isinstance(target, Tile) and _same_parts(piece.before, place))
-            return piece._replace(before=before)
-        expect(isinstance(target, Tile) or _same_parts(target.place, place))
-        return _Written(before, place, piece)
-
-    def _compute(self, op: Operation, nest: whole_ops.Nest) -> None:
-        tiles = [
-            None if indices is None else self.tile(v) if n in nest.unread else self._read(v)
-            for n, (v, indices) in enumerate(zip(op.operands, nest.maps, strict=True))
-        ]
-        is_structured = op.name in STRUCTURED_OPS
-        outputs = [tile for tile in tiles[-len(op.results) :] if tile and is_structured]
-        nest = whole_ops.without_lanes(op, nest, outputs)
-        has_lanes = any(tile.part and tile.part.lanes for tile in outputs)
-        inputs = tiles[: len(tiles) - len(outputs)]
-        expect(not any(tile and tile.part and tile.part.lanes for tile in inputs))
-        points = whole_ops.points_of(nest, tiles)
-        operands = [
-            whole_ops.whole_operand(self.build, tile, indices, points, n not in nest.unread)
-            if tile and indices is not None
-            else self._invariant(op.operands[n])
-            for n, (tile, indices) in enumerate(zip(tiles, nest.maps, strict=True))
-        ]
-        new = self.build.add(whole_ops.whole_op(op, nest, operands, points))
-        if new.regions:
-            rebase_indices(new, points, self._captured)
-        filler = self._filler_of(new.results[0])
-        if filler is None:
-            self.computed.append(new)
-        is_finished = not has_lanes and all(points[loop].is_fixed for loop in nest.reductions)
-        if not is_finished:
-            # The results may depend on each other, so one nest must accumulate them all.
-            loops = {tile.part and tile.part.carry.loop for tile in outputs}
-            expect(len(loops) == 1 and None not in loops)
-        for number, result in enumerate(op.results):
-            box = whole_ops.result_box(nest.result_maps[number], points)
-            share = (
-                None if is_finished else Unfinished(points, nest.reductions, outputs[number].part)
-            )
-            self._known[result] = Tile(new.results[number], box, filler, unfinished=share)
-
-    def visit_nest(self, loop: scf.ForOp, depth: int) -> None:
-        expect(loop.results)
-        merge = _merge_of(loop) if self._uses_lanes else None
-        firsts = [self.tile(value) for value in (merge.operands[1:] if merge else loop.iter_args)]
-        parts = []
-        for first in firsts:
-            expect(first.unfinished is None and not (first.part and first.part.lanes))
-            parts.append(Part(Carry(loop), _from_origin([window.size for window in first.box])))
-        if merge:
-            lanes = ints(merge, "dimensions")
-            carry = Carry(loop, lanes, merge.regions[0].block.first_op.name)  # pyright: ignore
-            sizes = [self._size_of(loop.iter_args[0], d) for d in lanes]
-            parts = [Part(carry, parts[0].box, _from_origin(sizes))]
-            self.merges.append(merge)
-
-        trips = []
-        innermost = loop
-        while True:
-            block = innermost.body.block
-            bounds = innermost.operands[:3]
-            trips.append(self._indices.enter(block.args[0], bounds, depth + len(trips)))
-            for argument, first, part in zip(block.args[1:], firsts, parts, strict=True):
-                self._known[argument] = replace(first, part=part)
-            inner = _inner_loop(innermost)
-            for op in ops_of(block)[:-1]:
-                if op is not inner:
-                    self._visit(op, depth + len(trips))
-            if inner is None:
-                break
-            innermost = inner
-
-        self.build.location = loop.location
-        returned = terminator_of(innermost.body).operands
-        written = []
-        for value, part in zip(returned, parts, strict=True):
-            known = self._lookup(value)
-            if isinstance(known, Tile):
-                known = _Written(part, part, known)
-            expect(_same_parts(known.before, part))
-            if known.tile.part:
-                known.tile.part.carry.reads.append(known.tile.part)
-            written.append(known)
-        for result, first, own in zip((merge or loop).results, firsts, written, strict=True):
-            self._known[result] = self._finish(first, own, trips, is_outermost=depth == 0)
-
-    def _finish(
-        self, first: Tile, written: _Written, trips: Sequence[Table], is_outermost: bool
-    ) -> Tile:
-        """What a nest makes of a carried tensor that starts as `first`."""
-        whole, place, tile = written
-        reads = whole.carry.reads
-        # So each trip reads only what no trip before it has written, or else a running total.
-        expect(all(_same_parts(read, place) for read in reads))
-        if reads and first.part:
-            first.part.carry.reads.append(first.part)
-        unfinished = tile.unfinished
-        if unfinished is None:
-            expect(not whole.lanes)
-            filled = covered(place.box, trips)
-        else:
-            expect(len(reads) == 1 and unfinished.accumulator is reads[0])
-            points = covered(unfinished.points, trips)
-            filled = bounds_of(place.box, trips)
-            unfinished = Unfinished(points, unfinished.reductions, first.part)
-            if all(points[loop].is_fixed for loop in unfinished.reductions):
-                unfinished = None
-
-        shifts = [
-            in_each_run(np.asarray(own.start - at.start), trips)
-            for own, at in zip(tile.box, place.box, strict=True)
-        ]
-        if same_boxes(filled, whole.box):
-            if all(shift is not None for shift in shifts):
-                box = tuple(
-                    Window(*pair) for pair in zip(shifts, (w.size for w in filled), strict=True)
-                )  # pyright: ignore
-                return Tile(tile.whole, box, tile.filler, unfinished=unfinished)
-            if tile.filler:
-                return Tile(tile.filler(static_shape(first.whole)), first.box, tile.filler)
-        # A peeled loop fills a part of its result.
-        expect(is_outermost and unfinished is None and all(s is not None for s in shifts))
-        starts = {d: int(window.start) for d, window in enumerate(filled)}
-        windows = {d: (starts[d] + int(shifts[d]), int(w.size)) for d, w in enumerate(filled)}  # pyright: ignore
-        piece = self.build.slice(tile.whole, windows)
-        return Tile(self.build.insert(piece, self.whole_of(first), starts), whole.box)
-
-    def whole_of(self, tile: Tile) -> SSAValue:
-        """Of a tile outside of all loops."""
-        expect(tile.unfinished is None)
-        windows = {d: (int(start), int(size)) for d, (start, size) in enumerate(tile.box)}
-        return self.build.slice(tile.whole, windows)
-
-    def saves_memory(self, results: Sequence[SSAValue]) -> bool:
-        """Whether the loop avoids a tensor that dwarfs those that it reads and writes."""
-        used = {operand for op in all_ops(self._root) for operand in op.operands}
-        given = (value for value in used if not self._is_inside(value))
-        ends = [*results, *(value for value in given if self._filler_of(value) is None)]
-        bound = max(_NOTABLE_BYTES, _NOTABLE_GROWTH * sum(map(tensor_bytes, ends)))
-        return any(tensor_bytes(op.results[0]) > bound for op in self.computed)
+def _saves_memory(loop: scf.ForOp, given: Sequence[SSAValue], tracer: Tracer) -> bool:
+    """Whether the loop avoids a tensor that dwarfs those that it reads and writes."""
+    ends = [*loop.results, *(value for value in given if tracer.filler_of(value) is None)]
+    bound = max(_NOTABLE_BYTES, _NOTABLE_GROWTH * sum(map(tensor_bytes, ends)))
+    return any(tensor_bytes(op.results[0]) > bound for op in tracer.computed)
 
 
 def _replace_nest(loop: scf.ForOp, uses_lanes: bool, single_ops_only: bool) -> bool:
-    untiler = _Untiler(loop, uses_lanes)
-    block = untiler.build.block
+    used = dict.fromkeys(operand for op in all_ops(loop) for operand in op.operands)
+    given = [value for value in used if not loop.is_ancestor(value.owner)]
+    last = (merge_of(loop) if uses_lanes else None) or loop
+    tracer = Tracer(loop, uses_lanes)
+    block = tracer.build.block
     try:
-        untiler.visit_nest(loop, 0)
-        last = next((op for op in untiler.merges if op.parent is loop.parent), loop)
-        results = [untiler.whole_of(untiler.tile(result)) for result in last.results]
-        expect(not untiler.saves_memory(results))
-        expect(len(untiler.computed) <= 1 or not single_ops_only)
+        tracer.visit_nest(loop, 0)
+        wholes = [tracer.whole_of(tracer.tile(result)) for result in last.results]
+        expect(not _saves_memory(loop, given, tracer))
+        expect(len(tracer.computed) <= 1 or not single_ops_only)
     except NotTiled:
         for op in reversed(ops_of(block)):
             block.erase_op(op)
         return False
+    results = list(map(tracer.build.cast, wholes, last.result_types))
     new_ops = ops_of(block)
     Rewriter.inline_block(block, InsertPoint.before(last))
-    for old, new in zip(last.results, results, strict=True):
-        build = TensorBuilder(Block())
-        old.replace_all_uses_with(build.cast(new, old.type))
-        Rewriter.inline_block(build.block, InsertPoint.before(last))
-    used = [
-        operand
-        for op in all_ops(loop)
-        for operand in op.operands
-        if not loop.is_ancestor(operand.owner)
-    ]
-    for op in dict.fromkeys((last, loop)):
-        Rewriter.erase_op(op)
+    Rewriter.replace_op(last, [], results)
+    if last is not loop:
+        Rewriter.erase_op(loop)
     erase_unused(new_ops, is_removable)
-    erase_behind(used)
+    erase_behind(given)
     return True
 
 
@@ -441,5 +70,5 @@ def untile(root: Operation, single_ops_only: bool = False) -> None:
         names = {op.name for op in all_ops(loop)}
         if "tensor.extract_slice" not in names or _replace_nest(loop, False, single_ops_only):
             continue
-        if "linalg.reduce" in names or _merge_of(loop):
+        if "linalg.reduce" in names or merge_of(loop):
             _replace_nest(loop, True, single_ops_only)

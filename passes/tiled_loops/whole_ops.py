@@ -1,7 +1,6 @@
 """From an op on tiles to the op on the whole tensors that they are cut from."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS, structured, terms
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
+from mesh_dialect.passes.tiled_loops.traced_tiles import Filler, Tile
 from mesh_dialect.passes.tiled_loops.trip_tables import (
     Box,
     NotTiled,
@@ -25,50 +25,6 @@ from mesh_dialect.passes.tiled_loops.trip_tables import (
 )
 from mesh_dialect.rules.linalg.body import combiner
 from mesh_dialect.rules.local.tensors import TensorBuilder, static_shape
-
-Filler = Callable[[Sequence[int]], SSAValue]
-"""Builds a tensor of a given shape whose elements are all alike."""
-
-
-@dataclass(eq=False)
-class Carry:
-    """A tensor that a nest of loops passes from trip to trip."""
-
-    loop: Operation
-    lanes: tuple[int, ...] = ()
-    """Further dimensions, along which the trips keep partial results that are combined later."""
-    combiner: str = ""
-    """The name of the op that combines the lanes."""
-    reads: list["Part"] = field(default_factory=list)
-
-
-class Part(NamedTuple):
-    """Of a carried tensor, as a trip finds it."""
-
-    carry: Carry
-    box: Box
-    lanes: Box = ()
-
-
-class Unfinished(NamedTuple):
-    """A reduction of which each trip does a share."""
-
-    points: Box
-    """Along each loop of the op."""
-    reductions: tuple[int, ...]
-    accumulator: Part | None
-
-
-@dataclass(frozen=True)
-class Tile:
-    """In each trip the value is `whole[box]`, unless it is `unfinished`."""
-
-    whole: SSAValue
-    box: Box
-    filler: Filler | None = None
-    part: Part | None = None
-    """Set if it is read from a carried tensor. Then `whole` is what that holds at first."""
-    unfinished: Unfinished | None = None
 
 
 class Nest(NamedTuple):
@@ -86,12 +42,12 @@ class Nest(NamedTuple):
 def nest_of(op: Operation) -> Nest | None:
     if op.name in STRUCTURED_OPS:
         view = structured(op)
-        maps = [map_.results for map_ in view.maps]
+        listed = [map_.results for map_ in view.maps]
         reductions = tuple(n for n, kind in enumerate(view.iterators) if kind == "reduction")
         candidates = view.body.args[: len(view.inputs)] if reductions else view.body.args
         unread = tuple(argument.index for argument in candidates if not argument.uses)
-        own = [map_ if is_tensor(v) else None for map_, v in zip(maps, op.operands, strict=True)]
-        return Nest(own, maps[len(view.inputs) :], len(view.iterators), reductions, unread)
+        own = [map_ if is_tensor(v) else None for map_, v in zip(listed, op.operands, strict=True)]
+        return Nest(own, listed[len(view.inputs) :], len(view.iterators), reductions, unread)
     shape = shape_of(op.results[0])
     identity = AffineMap.identity(len(shape)).results
     if op.name == "linalg.softmax":

@@ -14,6 +14,7 @@ from mesh_dialect.ir.interface import GlobalTensor, is_partitioned
 from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.annotate import AnnotatePass
+from mesh_dialect.passes.buffers import read_tiles_as_tensors
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.passes.support.importing import is_annotated
 from mesh_dialect.progress import Progress
@@ -90,6 +91,7 @@ def report_of(source: SourceText, options: Options, progress: Progress) -> Repor
     ctx = make_context(options.allow_unregistered)
     with progress.stage("reading"):
         module = _program_in(read_module(source.text, source.name, ctx))
+    read_tiles_as_tensors(module)
     came_partitioned = any(map(is_partitioned, _functions(module)))
     named = named_values(source, module) if options.with_values else []
     describer = Describer(source, module, options.partition.target)

@@ -1,8 +1,13 @@
 """Functions on buffers, held against NumPy and against MLIR's own compiler."""
 
+import re
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from mlir_runner import run_on_mlir
+from mlir_tiling import mlir_opt
 from partitioning import after, checked, collectives_in, staged
 from support import peer_tool, run_tool
 
@@ -18,6 +23,8 @@ from mesh_dialect import (
     simulate,
 )
 from mesh_dialect.ir.symbols import functions_of
+from mesh_dialect.passes.mesh_to_shard import MeshToShardPass
+from mesh_dialect.passes.mesh_to_stablehlo import MeshToStableHLOPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 
 M = "memref<7x4xf32>"
@@ -255,9 +262,9 @@ func.func @main(%a: memref<4xf32>) -> memref<4xf32> {
   %sum = shard.all_reduce %h on @g grid_axes = [0] : memref<4xf32> -> memref<4xf32>
   return %sum : memref<4xf32>
 }"""
-    given = np.arange(8, dtype=np.float32).reshape(2, 4)
+    tiles = np.arange(8, dtype=np.float32).reshape(2, 4)
     total, updated = simulate(
-        after(text, ShardToMeshPass()), "main", [given], per_device=True
+        after(text, ShardToMeshPass()), "main", [tiles], per_device=True
     ).results
     assert updated.tolist() == [[0, 1, 2, 5], [2, 5, 6, 7]]
     assert total.tolist() == [[2, 6, 8, 12]] * 2
@@ -278,3 +285,72 @@ def test_a_written_buffer_is_an_output_of_its_own_name(tmp_path, backend):
     outputs = np.load(tmp_path / "out.npz")
     assert list(outputs) == ["arg1"]
     np.testing.assert_array_equal(outputs["arg1"], a * b)
+
+
+def test_exporters_and_the_report_take_buffers():
+    text = program(CASES["linalg"][0])
+    upstream = print_module(after(text, MeshToShardPass()))
+    assert "shard.shard" in mlir_opt(upstream)
+    assert checked(upstream).bytes_sent == 0
+    tiles = print_module(after(text, PartitionPass()))
+    exported = functions_of(after(tiles, MeshToStableHLOPass()))["main"]
+    assert str(exported.function_type) == "(tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32>"
+    reports = [run_tool("mesh-report", "-", stdin=each).stdout for each in (text, tiles)]
+    assert len({re.search(r"Peak memory +\d+", report)[0] for report in reports}) == 1
+
+
+def test_buffers_on_several_meshes_come_back_as_results():
+    text = program(
+        f"""%far = mesh.shard %b to <@n, [[0]]> : {M}
+        linalg.add ins(%a, %far : {M}, {M}) outs(%far : {M})"""
+    ).replace("(shape = 2)", "(shape = 2)\nmesh.mesh @n(shape = 2) {device_ids = array<i64: 2, 3>}")
+    module = after(text, PartitionPass(), tolerated="it takes tensors")
+    a, b = inputs()
+    np.testing.assert_array_equal(check(read_module(text), module, "main", [a, b]).results, [a + b])
+
+
+NAMES = st.sampled_from(["%a", "%b", "%t", "%either"])
+WINDOWS = st.tuples(NAMES, st.integers(0, 4))
+STEPS = st.tuples(WINDOWS, WINDOWS, st.sampled_from(["", "loop", "branch"]))
+
+
+@settings(max_examples=25, derandomize=True)
+@given(st.lists(STEPS, min_size=1, max_size=4), st.booleans())
+def test_random_updates_of_views_are_right_or_refused(steps, is_first):
+    """Each step adds three rows of one buffer to three of another, which may be the same."""
+    a, b = inputs()
+    arrays = {"%a": a, "%b": b, "%t": a.copy(), "%either": a if is_first else b}
+    lines = [
+        f"%t = memref.alloc() : {M}",
+        f"memref.copy %a, %t : {M} to {M}",
+        f"%either = arith.select %is_first, %a, %b : {M}",
+        f"linalg.negf ins(%a : {M}) outs(%a : {M})",
+        f"linalg.negf ins(%b : {M}) outs(%b : {M})",
+    ]
+    a *= -1
+    b *= -1
+    may_overlap = False
+    for number, (source, target, around) in enumerate(steps):
+        types = []
+        for role, (name, row) in (("s", source), ("t", target)):
+            types.append(f"memref<3x4xf32, strided<[4, 1], offset: {4 * row}>>")
+            view = f"memref.subview {name}[{row}, 0] [3, 4] [1, 1] : {M} to {types[-1]}"
+            lines.append(f"%{role}{number} = {view}")
+        operands = f"ins(%s{number}, %t{number} : {', '.join(types)}) outs(%t{number} : {types[1]})"
+        header = {"loop": "scf.for %i = %c0 to %c3 step %c1", "branch": "scf.if %is_first"}
+        add = f"linalg.add {operands}"
+        lines.append(f"{header[around]} {{ {add} }}" if around else add)
+        names = {source[0], target[0]}
+        may_overlap |= len(names) == 1 and 0 < abs(source[1] - target[1]) < 3
+        may_overlap |= len(names) == 2 and "%either" in names and "%t" not in names
+        read, written = (arrays[name][row : row + 3] for name, row in (source, target))
+        for _ in range({"": 1, "loop": 3, "branch": is_first}[around]):
+            written += read
+    text = program("\n".join(lines), ", %is_first: i1")
+    if may_overlap:
+        with pytest.raises(MeshError, match="may overlap"):
+            after(text, PartitionPass())
+        return
+    module = after(text, PartitionPass(), tolerated=".")
+    run = simulate(module, "main", [*inputs(), np.array(is_first)])
+    np.testing.assert_array_equal(run.results, [a, b])
