@@ -66,7 +66,7 @@ class Interface:
     """None stands for a value that is no tensor; every device has all of it."""
     results: tuple[GlobalTensor | None, ...]
     fallbacks: tuple[str, ...] = ()
-    """One message for each op that runs replicated, at a cost, for want of a rule."""
+    """The warnings of waste."""
     blocks: Mapping[int, Mapping[int, Blocks]] = field(default_factory=dict, compare=False)
     """By dimension, for the values with halos or offsets. Results count on from the arguments."""
 

@@ -32,7 +32,7 @@ def contraction(op: Operation, product: Contraction) -> Rule:
     rule = Rule(operands, (without_units(product.result),), product.sizes, heavy=True)
     element, addend = element_of(op.results[0]), range(2, len(operands))
     if is_boolean(element) or any(element_of(op.operands[i]) != element for i in addend):
-        return rule
+        return rule.whole_because("it sums booleans, or onto another type", product.summed)
     accumulators = tuple((i, 0) for i in addend)
     rule = replace(rule, reduced=product.summed - units, kinds=(SUM,), accumulators=accumulators)
     if product.zero_points != (0, 0):  # Padding with zeros would add something.

@@ -10,12 +10,12 @@ from mesh_dialect.descriptions.movement import Reshape
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import rule_of
-from mesh_dialect.rules.rule import Rule
+from mesh_dialect.rules.rule import NoRule, Rule
 from mesh_dialect.rules.shapes import reshape
 
 
 @rule_of("tensor.reshape")
-def dynamic_reshape(op: Operation) -> Rule | None:
+def dynamic_reshape(op: Operation) -> Rule | NoRule | None:
     """As any reshape. A leading `?` stays split if neither side has another."""
     if not is_tensor(op.operands[0]) or not is_tensor(op.results[0]):
         return None
@@ -32,4 +32,4 @@ def dynamic_reshape(op: Operation) -> Rule | None:
         return local.clone()
 
     rule = reshape(op, Reshape(()))
-    return rule and replace(rule, localize=localize)
+    return replace(rule, localize=localize) if isinstance(rule, Rule) else rule

@@ -15,7 +15,7 @@ from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.tensors import index_list, static_shape
 from mesh_dialect.rules.registry import rule_of
-from mesh_dialect.rules.rule import Rule, Send, Split
+from mesh_dialect.rules.rule import UNKNOWN_SIZE, Rule, Send, Split
 from mesh_dialect.sharding.tiles import ceil_div
 
 
@@ -75,7 +75,7 @@ def fft(op: Operation) -> Rule:
     leading = range(rank - len(lengths), rank - 1)
     if not leading or not all(shape_of(op.operands[0]) + shape_of(op.results[0])):
         batch = (plain(d if d < leading.start else None for d in range(rank)),)
-        return Rule(batch, batch)
+        return Rule(batch, batch).with_gaps(UNKNOWN_SIZE, 0, leading)
     spectrum = op.operands[0] if kind == "IRFFT" else op.results[0]
 
     def along_last(local: LocalOp, value: SSAValue) -> SSAValue:

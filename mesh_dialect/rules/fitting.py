@@ -16,7 +16,7 @@ from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.rules.halo import Along, Halo
 from mesh_dialect.rules.notation import ANY_RANK, Notation, Term, Window
 from mesh_dialect.rules.rows import Frame, Run
-from mesh_dialect.rules.rule import Mask, Rule, linear_in
+from mesh_dialect.rules.rule import UNKNOWN_SIZE, Mask, Rule, linear_in
 from mesh_dialect.rules.tile import Layout, build_tile
 from mesh_dialect.sharding.reduction import Reduction
 
@@ -55,8 +55,11 @@ class _Fit:
         self.whole = set(notation.whole)
         if notation.local is None:  # The op's attributes would still say the global size.
             self.whole.update(notation.sizes)
+        self.unsized: set[str] = set()
+        """The letters that a `?` keeps whole."""
         self._size_plain_letters()
         self._size_packed_letters()
+        self.whole |= self.unsized
         self.factors = {letter: factor for factor, letter in enumerate(self.sizes)}
 
     def _size_plain_letters(self) -> None:
@@ -78,7 +81,7 @@ class _Fit:
             if len(known) > 1:
                 self._reconcile(letter, sizes, sorted(known))
             elif letter in self.notation.windows and not all(sizes.values()):
-                self.whole.add(letter)
+                self.unsized.add(letter)
 
     def _reconcile(
         self, letter: str, sizes: dict[tuple[int, int], int | None], known: list[int]
@@ -90,7 +93,7 @@ class _Fit:
         if notation.local or letter in notation.packed or letter.startswith(ANY_RANK):
             raise ValueError(f"{letter.rstrip('0123456789')!r} has the sizes {listed}")
         if not all(sizes.values()):
-            self.whole.add(letter)
+            self.unsized.add(letter)
             return
         self.sizes[letter] = common = gcd(*known)
         for (port, d), size in sizes.items():
@@ -113,7 +116,7 @@ class _Fit:
             if unknown[1:]:
                 raise ValueError(f"give `sizes` for all but one of {', '.join(map(repr, unknown))}")
             if not size or not all(known):  # Nothing shows that a split would fall between units.
-                self.whole.update(letters)
+                self.unsized.update(letters)
                 self.sizes.update(dict.fromkeys(unknown))
                 continue
             product = prod(each or 1 for each in known)
@@ -169,6 +172,7 @@ def fitted(notation: Notation, op: Operation) -> Rule:
         even=frozenset() if notation.neutral_padding else reduced,
         heavy=notation.heavy,
     )
+    rule = rule.whole_because(UNKNOWN_SIZE, fit.named(fit.unsized - set(notation.whole)))
     windows = {c: window for c, window in notation.windows.items() if c not in fit.whole}
     if not windows and notation.local is None:
         return rule

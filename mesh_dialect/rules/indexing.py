@@ -16,9 +16,9 @@ from mesh_dialect.rules.chains import lone_rule
 from mesh_dialect.rules.layers import layers_of
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import Index, lookup_kind
-from mesh_dialect.rules.reductions import body_kinds
+from mesh_dialect.rules.reductions import UNKNOWN_COMBINER, body_kinds
 from mesh_dialect.rules.registry import Constants, rule_of
-from mesh_dialect.rules.rule import MOVES_DATA, Mask, Rule, linear_in
+from mesh_dialect.rules.rule import MOVES_DATA, UNKNOWN_SIZE, Mask, NoRule, Rule, linear_in
 from mesh_dialect.sharding.reduction import Reduction
 
 
@@ -129,10 +129,10 @@ def _is_identity(op: Operation, description: Gather, constants: Constants) -> bo
 
 
 @rule_of(Gather, takes_constants=True)
-def gather(op: Operation, description: Gather, constants: Constants) -> Rule | None:
+def gather(op: Operation, description: Gather, constants: Constants) -> Rule | NoRule:
     """In a table split by rows, a masked local lookup gives a selection."""
     if description.clamps and is_dynamic(op.operands[:1]):
-        return None
+        return NoRule(UNKNOWN_SIZE)
     if rule := lone_rule(op, layers_of(op, constants), constants):
         return rule
     if _is_identity(op, description, constants):
@@ -172,7 +172,7 @@ def gather(op: Operation, description: Gather, constants: Constants) -> Rule | N
         maps = dict(enumerate(map(access.index_map, first_rows), 1))
         return [build.map([rows, *[indices] * len(maps)], keep_own, own_maps=maps)]
 
-    return Rule(
+    rule = Rule(
         (access.table, access.indices),
         (access.rows,),
         sizes=tuple(enumerate(shape)),
@@ -184,13 +184,14 @@ def gather(op: Operation, description: Gather, constants: Constants) -> Rule | N
         static_hook=True,
         localize=localize,
     )
+    return rule.bare_because("it reads several rows at a time there, or their number is `?`", 0)
 
 
 @rule_of(Scatter, takes_constants=True)
-def scatter(op: Operation, description: Scatter, constants: Constants) -> Rule | None:
+def scatter(op: Operation, description: Scatter, constants: Constants) -> Rule | NoRule:
     """Each device updates its own rows. Split updates give a partial value, if they combine."""
     if is_dynamic(op.operands):
-        return None
+        return NoRule(UNKNOWN_SIZE)
     if rule := lone_rule(op, layers_of(op, constants), constants):
         return rule
     tables, body = len(op.results), description.combiner
@@ -226,7 +227,7 @@ def scatter(op: Operation, description: Scatter, constants: Constants) -> Rule |
         results = local.encoded(own) if any(local.shares) else local.clone()
         return [build.slice(result, tile) for result in results]
 
-    return Rule(
+    rule = Rule(
         (access.table,) * tables + (access.indices,) + (access.rows,) * tables,
         (access.table,) * tables,
         sizes=tuple(enumerate(shape_of(op.operands[0]))),
@@ -240,3 +241,7 @@ def scatter(op: Operation, description: Scatter, constants: Constants) -> Rule |
         static_hook=True,
         localize=localize,
     )
+    if not kinds and body is not None and len(body.ops) > 1:
+        rule = rule.whole_because(UNKNOWN_COMBINER, access.per_index)
+    cause = "it writes only a part of it, or may not skip the rows of other devices"
+    return rule.bare_because(cause, *range(tables))

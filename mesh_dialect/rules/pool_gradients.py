@@ -138,4 +138,4 @@ def pool_gradient_rule(op: Operation, chain: Chain, crops: dict[int, range]) -> 
         exchanges=(*image.halos, source) if frames else (),
         static=frozenset(frames),
         localize=localize,
-    )
+    ).bare_because("its windows overlap, and its sizes, padding or body allow no halo", 0, 1)

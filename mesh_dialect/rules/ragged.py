@@ -14,7 +14,7 @@ from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import rule_of
-from mesh_dialect.rules.rule import Rule
+from mesh_dialect.rules.rule import UNKNOWN_SIZE, NoRule, Rule
 from mesh_dialect.sharding.reduction import Reduction
 
 
@@ -39,10 +39,10 @@ def _bounds(
 
 
 @rule_of("chlo.ragged_dot")
-def ragged_dot(op: Operation) -> Rule | None:
+def ragged_dot(op: Operation) -> Rule | NoRule:
     """Splits the rows, the groups and the other dimensions. Split experts give a partial sum."""
     if is_dynamic((*op.operands, *op.results)):
-        return None
+        return NoRule(UNKNOWN_SIZE)
     *terms, ragged = einsum_of(op)
     group = 1 + max(terms[0] + terms[1])
     lhs, rhs, result = ([group if f == GROUP else f for f in term] for term in terms)
@@ -94,4 +94,4 @@ def ragged_dot(op: Operation) -> Rule | None:
         heavy=True,
         static_hook=True,
         localize=localize,
-    )
+    ).whole_because("its groups differ from one batch to the next", whole)

@@ -14,8 +14,10 @@ from mesh_dialect.ir.types import element_of, is_dynamic, shape_of
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import rule_of
-from mesh_dialect.rules.rule import Hook, Mask, Rule, Statistic, linear_in
+from mesh_dialect.rules.rule import UNKNOWN_SIZE, Hook, Mask, Rule, Statistic, linear_in
 from mesh_dialect.sharding.reduction import Reduction
+
+UNKNOWN_COMBINER = "no collective combines values as it does"
 
 
 def body_kinds(body: Block) -> list[Reduction]:
@@ -74,7 +76,7 @@ def reduce(op: Operation, description: Reduce) -> Rule:
         (plain(None if d in reduced else d for d in kept),) * count,
     )
     if any(element_of(op.operands[i]) != element_of(op.results[i]) for i in range(count)):
-        return rule
+        return rule.whole_because("it converts its elements as it reduces them", reduced)
     if isinstance(combiner, Block):
         kinds = body_kinds(combiner)
     else:  # Collectives propagate NaN, and take booleans as bits only.
@@ -89,11 +91,10 @@ def reduce(op: Operation, description: Reduce) -> Rule:
             linear=(linear_in(kinds[0], *range(len(op.operands))),) if count == 1 else (),
             masks=tuple(map(Mask, range(count), kinds)),
         )
-    is_static = not is_dynamic((*op.operands, *op.results))
-    if not (
-        isinstance(combiner, Block) and len(reduced) == 1 and is_static and _is_argmax(combiner)
-    ):
-        return rule
+    if not (isinstance(combiner, Block) and len(reduced) == 1 and _is_argmax(combiner)):
+        return rule.whole_because(UNKNOWN_COMBINER, reduced)
+    if is_dynamic((*op.operands, *op.results)):
+        return rule.whole_because(UNKNOWN_SIZE, reduced)
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         build, axes = local.build, local.axes_of(reduced)
@@ -116,7 +117,7 @@ def argmax(op: Operation, description: ArgMax) -> Rule:
     axis, every = description.dimension, range(len(shape_of(op.operands[0])))
     rule = Rule((plain(every),), (plain(d for d in every if d != axis),))
     if is_dynamic((*op.operands, *op.results)):
-        return rule
+        return rule.whole_because(UNKNOWN_SIZE, [axis])
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         build, axes, tile = local.build, local.shares[axis], local.operands[0]

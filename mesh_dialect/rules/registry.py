@@ -11,7 +11,7 @@ from xdsl.traits import is_side_effect_free
 from mesh_dialect.descriptions.registry import decoder_of, describe
 from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.dialects.properties import name_of
-from mesh_dialect.rules.rule import Rule
+from mesh_dialect.rules.rule import NoRule, Rule
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -27,14 +27,15 @@ class Constants(Protocol):
     def run(self, op: Operation, operands: "Sequence[ndarray]") -> "list[ndarray] | None": ...
 
 
-_Make = TypeVar("_Make", bound=Callable[..., Rule | None])
+_Answer = Rule | NoRule | None
+_Make = TypeVar("_Make", bound=Callable[..., _Answer])
 
 
 class _Entry(NamedTuple):
-    make: Callable[..., Rule | None]
+    make: Callable[..., _Answer]
     takes_constants: bool
 
-    def __call__(self, constants: Constants, *arguments: Any) -> Rule | None:
+    def __call__(self, constants: Constants, *arguments: Any) -> _Answer:
         return self.make(*arguments, constants) if self.takes_constants else self.make(*arguments)
 
 
@@ -84,9 +85,13 @@ def has_users_rule(op: Operation) -> bool:
     return name_of(op) in _USERS_RULES
 
 
+def _only_rule(answer: _Answer) -> Rule | None:
+    return None if isinstance(answer, NoRule) else answer
+
+
 def _users_rule(op: Operation, constants: Constants) -> Rule | None:
     with errors_at(op, f"in the rule for {name_of(op)}: "):
-        return _RULES[name_of(op)](constants, op)
+        return _only_rule(_RULES[name_of(op)](constants, op))
 
 
 def _fitted_rule(op: Operation, constants: Constants) -> Rule | None:
@@ -112,23 +117,35 @@ def stated_flops(op: Operation) -> tuple[int, int] | None:
     return (int(flops), 0) if rule.notation.heavy and op.operands else (0, int(flops))
 
 
-def described_rule(op: Operation, description: Any, constants: Constants) -> Rule | None:
+def described_rule(op: Operation, description: Any, constants: Constants) -> _Answer:
     _load()
     return _RULES[type(description)](constants, op, description)
 
 
-def rule_for(op: Operation, constants: Constants) -> Rule | None:
-    """None if the op must run replicated."""
+def _answer_for(op: Operation, constants: Constants) -> _Answer:
     _load()
     if has_users_rule(op):
         return _fitted_rule(op, constants)
     if (entry := _RULES.get(name_of(op))) is not None:
         return entry(constants, op)
-    if (description := describe(op)) is None or description.encode is None:
+    if (description := describe(op)) is None:
         return None
+    if description.encode is None:
+        return NoRule("its sizes are no constants")
     return described_rule(op, description, constants)
 
 
-def all_rules() -> dict[str | type, Callable[..., Rule | None]]:
+def rule_for(op: Operation, constants: Constants) -> Rule | None:
+    """None if the op must run replicated."""
+    return _only_rule(_answer_for(op, constants))
+
+
+def why_no_rule(op: Operation, constants: Constants) -> str | None:
+    """The cause, if other forms of the op have a rule."""
+    answer = _answer_for(op, constants)
+    return answer.cause if isinstance(answer, NoRule) else None
+
+
+def all_rules() -> dict[str | type, Callable[..., _Answer]]:
     _load()
     return {key: entry.make for key, entry in _RULES.items()}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -114,6 +114,27 @@ class Written(NamedTuple):
         return [Send(self.collective, size, self.axes, self.devices)]
 
 
+UNKNOWN_SIZE = "a size is `?`"
+"""The most common cause of a `Gap` or a `NoRule`."""
+
+
+class Gap(NamedTuple):
+    """A dimension that the op could keep split, were it not for `cause`.
+
+    One that the op needs whole by its nature, as a sort does, is no gap.
+    """
+
+    operand: int
+    dimension: int
+    cause: str
+
+
+class NoRule(NamedTuple):
+    """What a rule function returns for a form of its op that must run replicated."""
+
+    cause: str
+
+
 @dataclass(frozen=True)
 class Rule:
     """Names an op's factors like an einsum. It knows nothing of meshes.
@@ -154,6 +175,8 @@ class Rule:
     """The same, for some factors only."""
     pinned: tuple[tuple[int, Sharding], ...] = ()
     """(port, manual axes) at a manual region's boundary. They come before the factors' axes."""
+    gaps: tuple[Gap, ...] = ()
+    """The user is warned if one of them undoes a split."""
     localize: Hook | None = field(default=None, compare=False)
     """Builds the per-device form from a `LocalOp`, where that takes more than new types."""
     splat: Any = field(default=None, compare=False)
@@ -203,6 +226,26 @@ class Rule:
             local,
         )
         return Rule((), (), notation=notation)
+
+    def with_gaps(self, cause: str, operand: int, dimensions: Iterable[int]) -> Rule:
+        gaps = tuple(Gap(operand, d, cause) for d in dimensions)
+        return replace(self, gaps=self.gaps + gaps) if gaps else self
+
+    def whole_because(self, cause: str, factors: Collection[int]) -> Rule:
+        """With a gap wherever an operand has one of `factors`."""
+        rule = self
+        for operand, dimensions in enumerate(self.operands if factors else ()):
+            places = (d for d, own in enumerate(dimensions) if any(f in factors for f in own))
+            rule = rule.with_gaps(cause, operand, places)
+        return rule
+
+    def bare_because(self, cause: str, *operands: int) -> Rule:
+        """With a gap at each dimension of `operands` that has no factor."""
+        rule = self
+        for operand in operands:
+            places = (d for d, own in enumerate(self.operands[operand]) if not own)
+            rule = rule.with_gaps(cause, operand, places)
+        return rule
 
     def __str__(self) -> str:
         def term(dimensions: Dimensions) -> str:

@@ -12,7 +12,7 @@ from mesh_dialect.descriptions.movement import Broadcast, Reshape, Tile, Transpo
 from mesh_dialect.ir.types import known_product, shape_of
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import rule_of
-from mesh_dialect.rules.rule import MOVES_DATA, Rule
+from mesh_dialect.rules.rule import MOVES_DATA, UNKNOWN_SIZE, NoRule, Rule
 from mesh_dialect.sharding.mesh import Shape
 
 
@@ -33,21 +33,22 @@ def broadcast(op: Operation, description: Broadcast) -> Rule:
     sizes = dict(zip(description.places, shape_of(op.operands[0]), strict=True))
     # Such a `?` may be 1 and spread, or be the result's size.
     undecided = [d for d, size in sizes.items() if size is None and new[d] is not None]
-    return _copying(
+    rule = _copying(
         plain(None if size == 1 != new[d] else d for d, size in sizes.items()),
         plain(range(len(new))),
         whole=frozenset(undecided),
         static_hook=True,
         localize=lambda local: local.encoded(description),
     )
+    return rule.whole_because(UNKNOWN_SIZE, undecided)
 
 
 @rule_of(Tile)
-def tile(op: Operation, description: Tile) -> Rule | None:
+def tile(op: Operation, description: Tile) -> Rule | NoRule:
     """Splits a dimension that it broadcasts, or each of the copies alike."""
     multiples = [n if isinstance(n, int) else 0 for n in description.multiples]
     if min(multiples, default=1) < 1:
-        return None
+        return NoRule("its multiples are no positive constants")
     shape, rank = shape_of(op.operands[0]), len(multiples)
     spread = [d for d in range(rank) if shape[d] == 1 < multiples[d] and shape_of(op.results[0])[d]]
 
@@ -123,7 +124,7 @@ def _regrouping(op: Operation, description: Reshape, groups: Sequence[Sequence[i
 
 
 @rule_of(Reshape)
-def reshape(op: Operation, description: Reshape) -> Rule | None:
+def reshape(op: Operation, description: Reshape) -> Rule | NoRule:
     """A split survives where it can, on parts of an axis or behind an unsplit factor."""
     if description.groups is not None:
         return _regrouping(op, description, description.groups)
@@ -132,8 +133,10 @@ def reshape(op: Operation, description: Reshape) -> Rule | None:
         size is None and isinstance(n, int) and n >= 0
         for size, n in zip(new, written, strict=False)
     ):
-        return None  # The local type would not say what to write there.
+        return NoRule(UNKNOWN_SIZE)  # The local type would not say what to write there.
     rule = _shared_factors(old, new)
+    if None in old + new:
+        rule = rule.bare_because(UNKNOWN_SIZE, 0)
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         if old[:1] == (None,) == local.result_shape[:1] and local.shares[0]:

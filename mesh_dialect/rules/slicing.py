@@ -14,6 +14,7 @@ from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.descriptions.base import Factors, FromOperand, Number, plain
 from mesh_dialect.descriptions.movement import Concat, Margin, Pad, Range, Reverse, Slice, Update
+from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.ir.types import element_of, is_dynamic, shape_of
@@ -24,13 +25,23 @@ from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import Index, lookup_kind
 from mesh_dialect.rules.registry import Constants, rule_of
 from mesh_dialect.rules.rows import Frame, Run, spaced
-from mesh_dialect.rules.rule import ALL_KINDS, MOVES_DATA, Linear, Rule, Send, Split
+from mesh_dialect.rules.rule import (
+    ALL_KINDS,
+    MOVES_DATA,
+    UNKNOWN_SIZE,
+    Linear,
+    NoRule,
+    Rule,
+    Send,
+    Split,
+)
 from mesh_dialect.sharding.mesh import Axes
 
 _FEW_ROWS = range(3, 33)
 """One of so few rows, like a pipeline's stage, can cost as much to send as all tiles to reshard.
 It is broadcast. One of more stays a selection, which may join other partial values for free, and
 so does one of two, whose reduction costs no more."""
+_INSERTING = ("tensor.insert", "tensor.insert_slice", "scf.for")
 
 
 def _known(number: Number) -> int | None:
@@ -236,7 +247,7 @@ def slice_(op: Operation, movement: Slice) -> Rule:
         return [local.build.broadcast(piece, axes, holder) if axes else piece]
 
     exchanges = [halo] if shifted else []
-    return Rule(
+    rule = Rule(
         (tuple(operand),),
         (plain(d if operand[d] and d not in looked_up else None for d in kept),),
         sizes=tuple(sizes.items()),
@@ -249,10 +260,33 @@ def slice_(op: Operation, movement: Slice) -> Rule:
         localize=localize,
         repeats=0,
     )
+    for d, rows in enumerate(movement.ranges):
+        if not operand[d]:
+            is_sized = shape[d] is not None and ranges[d][1] is not None
+            cause = "it has a stride, but no constant range" if is_sized else UNKNOWN_SIZE
+            rule = rule.with_gaps(cause, 0, [d])
+        elif d in looked_up and isinstance(rows.start, FromOperand):
+            start = op.operands[rows.start.operand]
+            rule = with_gap_in_loop(rule, d, start, is_tile=ranges[d][1] != 1)
+    return rule
+
+
+def with_gap_in_loop(rule: Rule, d: int, start: SSAValue, is_tile: bool) -> Rule:
+    """Notes a loop that reads dimension d from `start`, if its trips might have been shared out.
+
+    One that takes single rows and carries more than what it inserts is a scan, and runs in order.
+    """
+    loop = start.owner.parent_op()
+    if loop is None or loop.name != "scf.for":
+        return rule
+    writers = (unannotated(value).owner for value in terminator_of(loop.regions[0]).operands)
+    if not is_tile and not all(getattr(writer, "name", "") in _INSERTING for writer in writers):
+        return rule
+    return rule.with_gaps("a loop walks that dimension, and is no tiling that we know", 0, [d])
 
 
 @rule_of(Update, takes_constants=True)
-def update(op: Operation, movement: Update, constants: Constants) -> Rule | None:
+def update(op: Operation, movement: Update, constants: Constants) -> Rule | NoRule:
     """Each device writes what falls into its tile. A large piece at a known place splits too."""
     if rule := lone_rule(op, layers_of(op, constants), constants):
         return rule
@@ -261,10 +295,10 @@ def update(op: Operation, movement: Update, constants: Constants) -> Rule | None
     rank = range(len(shape))
     sizes = dict(zip(movement.kept, shape_of(op.operands[piece]), strict=True))
     if any(rows.stride != 1 != sizes.get(d, 1) for d, rows in enumerate(movement.ranges)):
-        return None
+        return NoRule("it has a stride")
     drops_beside_unknown = len(sizes) < len(shape) and None in sizes.values()
     if drops_beside_unknown or (movement.clamps and is_dynamic(op.operands)):
-        return None
+        return NoRule(UNKNOWN_SIZE)
     known = [d for d in rank if shape[d] is not None and sizes.get(d, 1) is not None]
     full = [d for d in known if sizes.get(d) == shape[d]]
     partly = [d for d in rank if d not in full]
@@ -286,7 +320,7 @@ def update(op: Operation, movement: Update, constants: Constants) -> Rule | None
         }
         return [write_rows(local, value, local.operands[into], starts)]
 
-    return Rule(
+    rule = Rule(
         (dimensions[0], dimensions[1]),
         (dimensions[into],),
         sizes=tuple(enumerate(shape)),
@@ -295,14 +329,20 @@ def update(op: Operation, movement: Update, constants: Constants) -> Rule | None
         static_hook=True,
         localize=localize,
     )
+    for place, d in enumerate(movement.kept):
+        if d not in known:
+            rule = rule.with_gaps(UNKNOWN_SIZE, piece, [place])
+        elif d in partly and _known(movement.ranges[d].start) is None:
+            rule = rule.with_gaps("its start is no constant", piece, [place])
+    return rule.bare_because(UNKNOWN_SIZE, into)
 
 
 @rule_of(Pad)
-def pad(op: Operation, movement: Pad) -> Rule | None:
+def pad(op: Operation, movement: Pad) -> Rule | NoRule:
     """Splits on any dimension. Along a padded one, a large operand shifts; a small one is whole."""
     old, new, fill = shape_of(op.operands[0]), shape_of(op.results[0]), movement.fill
     if not has_plain_fill(movement):
-        return None
+        return NoRule("its margins are not filled with one scalar")
     same = [
         d for d, margin in enumerate(movement.margins) if margin == (0, 0, 0) and old[d] == new[d]
     ]
@@ -329,6 +369,7 @@ def pad(op: Operation, movement: Pad) -> Rule | None:
         margins = (Margin(0, 0) if d in split else own for d, own in enumerate(movement.margins))
         return local.encoded(replace(movement, margins=tuple(margins)))
 
+    unknown = (d for d, own in enumerate(dimensions) if not own)
     return Rule(
         (tuple(() if d in small else own for d, own in enumerate(dimensions)),),
         (dimensions,),
@@ -337,7 +378,7 @@ def pad(op: Operation, movement: Pad) -> Rule | None:
         exchanges=(halo,) if runs else (),
         static_hook=True,
         localize=localize,
-    )
+    ).with_gaps("a size or a margin is no constant", 0, unknown)
 
 
 @rule_of(Concat)
@@ -352,7 +393,9 @@ def concat(op: Operation, movement: Concat) -> Rule:
         return tuple(factors if d == axis else (d,) for d in range(rank))
 
     if not total or sum(sizes) != total or max(sizes) == 1:
-        return Rule((along(()),) * len(sizes), (along(()),), linear=linear)
+        rule = Rule((along(()),) * len(sizes), (along(()),), linear=linear)
+        is_sized = total is not None and sum(sizes) == total
+        return rule if is_sized else rule.bare_because(UNKNOWN_SIZE, *range(len(sizes)))
     if len(set(sizes)) == 1:
         pieces = ((rank, len(sizes)),)
         operands, result = (along((axis,)),) * len(sizes), along((rank, axis))

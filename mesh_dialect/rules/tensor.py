@@ -14,7 +14,7 @@ from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.scalars import lookup_kind
 from mesh_dialect.rules.local.tensors import dynamic_part
 from mesh_dialect.rules.registry import rule_of
-from mesh_dialect.rules.rule import MOVES_DATA, Rule, Statistic
+from mesh_dialect.rules.rule import MOVES_DATA, UNKNOWN_SIZE, Rule, Statistic
 
 
 @rule_of("tensor.empty", "tensor.splat")
@@ -88,7 +88,7 @@ def insert(op: Operation) -> Rule:
         in_blocks=factors,
         static_hook=True,
         localize=localize,
-    )
+    ).bare_because(UNKNOWN_SIZE, 1)
 
 
 @rule_of("tensor.extract")
@@ -108,7 +108,7 @@ def extract(op: Operation) -> Rule:
         value = build.all_reduce(value, local.axes_of(split), lookup_kind(element))
         return [build.element(value, [0] * len(shape))]
 
-    return Rule(
+    rule = Rule(
         (plain(d if d in factors else None for d in range(len(shape))),),
         ((),),
         reduced=frozenset(factors),
@@ -117,3 +117,7 @@ def extract(op: Operation) -> Rule:
         static_hook=True,
         localize=localize,
     )
+    for d in factors:
+        if constant_number(index := op.operands[1 + d]) is None:
+            rule = slicing.with_gap_in_loop(rule, d, index, is_tile=False)
+    return rule.bare_because(UNKNOWN_SIZE, 0)

@@ -14,7 +14,7 @@ from mesh_dialect.dialects.elements import bit_width, byte_size, is_float
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import rule_of
-from mesh_dialect.rules.rule import Rule, Send, Split
+from mesh_dialect.rules.rule import UNKNOWN_SIZE, Rule, Send, Split
 from mesh_dialect.sharding.reduction import Reduction
 
 
@@ -54,7 +54,7 @@ def top_k(op: Operation) -> Rule:
     results, k = (plain((*batch, None)),) * 2, shape_of(op.results[0])[last] or 0
     element, index = map(element_of, op.results)
     if not all(size for value in (*op.operands, *op.results) for size in shape_of(value)):
-        return Rule(results[:1], results)
+        return Rule(results[:1], results).bare_because(UNKNOWN_SIZE, 0)
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         build, axes, tile = local.build, local.shares[last], local.operands[0]

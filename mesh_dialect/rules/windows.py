@@ -15,7 +15,7 @@ from mesh_dialect.rules.halo import overlay
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import Constants, described_rule, rule_of
 from mesh_dialect.rules.rows import Edge, Frame, edges_of
-from mesh_dialect.rules.rule import Rule
+from mesh_dialect.rules.rule import UNKNOWN_SIZE, NoRule, Rule
 from mesh_dialect.rules.scans import running_rule
 from mesh_dialect.sharding.mesh import Axes
 from mesh_dialect.sharding.reduction import Reduction
@@ -134,14 +134,18 @@ def _mean_with_edges(
 
 
 @rule_of(Window, takes_constants=True)
-def windows(op: Operation, window: Window, constants: Constants) -> Rule | None:
+def windows(op: Operation, window: Window, constants: Constants) -> Rule | NoRule:
     """Splits batch and channels, and space with a halo.
 
     A split of the contracted channels, or of the taps, gives a partial sum. Running sums and
     maxima exchange each device's total.
     """
     running = running_rule(op, window, constants)
-    return running or window_rule(op, window, Chain(op.operands, constants))
+    if rule := running or window_rule(op, window, Chain(op.operands, constants)):
+        return rule
+    is_pool = isinstance(window.inner, Reduce | Mean)
+    inner = None if is_pool else described_rule(op, window.inner, constants)
+    return inner if isinstance(inner, NoRule) else NoRule("we find no halo for its window")
 
 
 def window_rule(op: Operation, window: Window, chain: Chain) -> Rule | None:
@@ -151,7 +155,7 @@ def window_rule(op: Operation, window: Window, chain: Chain) -> Rule | None:
     if isinstance(inner, Reduce | Mean):
         own = (plain(range(len(old))),) * len(cut)
         rule = Rule(own, own)
-    elif (rule := described_rule(op, inner, chain.constants)) is None:
+    elif not isinstance(rule := described_rule(op, inner, chain.constants), Rule):
         return None
     frames = _frames(op, window, rule)
     if not chain.moved <= frames.keys():
@@ -205,6 +209,10 @@ def window_rule(op: Operation, window: Window, chain: Chain) -> Rule | None:
             return [_mean_with_edges(local, described, edges)]
         return [_sum_of_real_taps(local, described, uneven)] if uneven else local.encoded(described)
 
+    for d in window.slides.keys() - frames.keys():
+        is_sized = not is_dynamic((*op.operands, *op.results))
+        cause = "its window has only one place there" if is_sized else UNKNOWN_SIZE
+        rule = rule.with_gaps(cause, 0, [d])
     can_drop_taps = len(op.operands) == 2 and not is_dynamic(op.results)
     return replace(
         rule,

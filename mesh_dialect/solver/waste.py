@@ -1,16 +1,24 @@
-"""Warnings of waste: ops without a rule that cost communication, and work that devices repeat."""
+"""Warnings of waste: splits that we undo for want of a rule, and work that devices repeat."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xdsl.ir import Operation
 
 from mesh_dialect.diagnostics import MeshWarning
 from mesh_dialect.dialects.properties import name_of
-from mesh_dialect.sharding.mesh import Axis
+from mesh_dialect.rules.registry import why_no_rule
+from mesh_dialect.runtime.constants import Evaluator
+from mesh_dialect.sharding.mesh import Axes, Axis
+from mesh_dialect.sharding.tiles import is_padded
 from mesh_dialect.solver import tuning
 from mesh_dialect.solver.costs import COLLECTIVE
-from mesh_dialect.solver.graph import Role
+from mesh_dialect.solver.graph import Assignment, Node, Role
 from mesh_dialect.solver.solution import Solution
 
 
 def waste_in(solution: Solution) -> list[MeshWarning]:
-    return [*_costly_fallbacks(solution), *_repeated_work(solution)]
+    return [*_undone_splits(solution), *_repeated_work(solution)]
 
 
 def _repeated_work(solution: Solution) -> list[MeshWarning]:
@@ -36,27 +44,117 @@ def _repeated_work(solution: Solution) -> list[MeshWarning]:
     return [MeshWarning(message + advice, worst.op)]
 
 
-def _costly_fallbacks(solution: Solution) -> list[MeshWarning]:
-    """One for each op without a rule for which something is gathered or reduced."""
-    graph, costs, assignment = solution.problem.graph, solution.problem.costs, solution.assignment
-    whole = costs.replicated
-    payers = [
-        node
-        for value in graph.values
-        for node, port, *_ in value.readers
-        if assignment[node].ids[port] == whole
-        and value.tensor.cost(source := value.source(assignment), whole) >= COLLECTIVE
-        and (node.role is Role.FALLBACK or costs.shardings[source].split)
-    ]
-    # The solver may gather earlier, such as ahead of a loop, for the sake of an op further down.
-    reached = dict.fromkeys(payers)
-    for node in payers:
-        if node.role in (Role.COMPUTE, Role.LINK) and not assignment[node].axes:
-            splittable = (v for v in node.results() if len(v.tensor.manual) < costs.mesh.rank)
-            readers = (r.node for value in splittable for r in value.readers)
-            fresh = [reader for reader in dict.fromkeys(readers) if reader not in reached]
-            reached.update(dict.fromkeys(fresh))
-            payers += fresh
-    ops = {n.op: None for n in graph.nodes if n.role is Role.FALLBACK and n in reached}
+class _Loss(NamedTuple):
+    """A dimension was split along `axes`, but is not where `node` reads it."""
+
+    node: Node
+    port: int
+    dimension: int
+    axes: Axes
+
+
+def _undone_splits(solution: Solution) -> list[MeshWarning]:
+    """One for each op that costs communication because we lack a rule, a size or a pattern."""
+    messages: dict[Operation, str] = {}
+    for node, port, dimension, axes in (*_losses(solution), *_splits_at_gaps(solution)):
+        if node.op in messages:
+            continue
+        if node.role is Role.FALLBACK:
+            messages[node.op] = _without_rule(node.op)
+        elif node.role is Role.COMPUTE and (cause := _cause(node, port, dimension, axes)):
+            messages[node.op] = (
+                f"{name_of(node.op)} cannot keep dimension {dimension} of operand {port} on its "
+                f"devices, which costs communication: {cause}"
+            )
+    for node in _fallbacks_on_partial_values(solution):
+        messages.setdefault(node.op, _without_rule(node.op))
+    ops = dict.fromkeys(node.op for node in solution.problem.graph.nodes) if messages else ()
+    return [MeshWarning(messages[op], op) for op in ops if op in messages]
+
+
+def _without_rule(op: Operation) -> str:
     cost = "has no sharding rule here, so it runs replicated, which costs communication"
-    return [MeshWarning(f"{name_of(op)} {cost}", op) for op in ops]
+    cause = why_no_rule(op, Evaluator())
+    return f"{name_of(op)} {cost}" + (f": {cause}" if cause else "")
+
+
+def _cause(node: Node, port: int, dimension: int, axes: Axes) -> str | None:
+    """None if the op could have taken `axes` there, or cannot by its nature."""
+    signature = node.signature
+    rule, mesh = signature.rule, signature.mesh
+    for gap in rule.gaps:
+        if (gap.operand, gap.dimension) == (port, dimension):
+            return gap.cause
+    factors = signature.dimensions[port][dimension]
+    if len(factors) != 1 or (factor := factors[0]) in signature.whole:
+        return None
+    if mesh.group_size(axes) is None:
+        needs_sizes = signature.static_only or factor in rule.static
+        return "the size of the mesh axis is `?`" if needs_sizes else None
+    size = signature.ports[port].shape[dimension]
+    if factor in signature.must_divide and is_padded(mesh, axes, size):
+        return f"it splits only evenly, and {mesh.group_size(axes)} devices do not divide {size}"
+    return None
+
+
+def _lacking(axes: Axes, kept: Axes) -> Axes:
+    return tuple(a for a in axes if not a.is_unsplit and not any(map(a.clashes_with, kept)))
+
+
+def _losses(solution: Solution) -> list[_Loss]:
+    """The solver may gather early, such as ahead of a loop, so a loss is followed downstream."""
+    assignment, costs = solution.assignment, solution.problem.costs
+    losses = []
+    for value in solution.problem.graph.values:
+        source = value.source(assignment)
+        for node, port, *_ in value.readers:
+            target = assignment[node].ids[port]
+            if target == source or value.tensor.cost(source, target) < COLLECTIVE:
+                continue
+            for d, axes in enumerate(costs.shardings[source].split):
+                if lost := _lacking(axes, costs.shardings[target].split_of(d)):
+                    losses.append(_Loss(node, port, d, lost))
+    seen = set(losses)
+    for loss in losses:
+        for later in _passed_on(loss, assignment):
+            if later not in seen:
+                seen.add(later)
+                losses.append(later)
+    return losses
+
+
+def _passed_on(loss: _Loss, assignment: Assignment) -> Iterator[_Loss]:
+    """To the readers of that dimension, unless the node has a use of its own for the axes."""
+    node, choice = loss.node, assignment[loss.node]
+    if node.role not in (Role.COMPUTE, Role.LINK):
+        return
+    signature = node.signature
+    # An elementwise op gains nothing when an axis moves to another dimension of its operand.
+    moved = () if signature.rule.heavy else choice.shardings[loss.port].axes
+    if not _lacking(loss.axes, _lacking(choice.axes, moved)):
+        return
+    factors = set(signature.dimensions[loss.port][loss.dimension]) - signature.whole
+    for value in node.results():
+        for d, own in enumerate(signature.dimensions[value.port]):
+            for reader, port, *_ in value.readers if factors.intersection(own) else ():
+                if lost := _lacking(loss.axes, assignment[reader].shardings[port].split_of(d)):
+                    yield _Loss(reader, port, d, lost)
+
+
+def _splits_at_gaps(solution: Solution) -> Iterator[_Loss]:
+    """Some gaps let a dimension stay split, and then its rows are sent a few at a time."""
+    for node, choice in solution.assignment.items():
+        for port, d, _ in node.signature.rule.gaps:
+            value = node.ports[port]
+            is_held = value is not None and value.producer is not None
+            if is_held and (axes := choice.shardings[port].split_of(d)):
+                yield _Loss(node, port, d, axes)
+
+
+def _fallbacks_on_partial_values(solution: Solution) -> Iterator[Node]:
+    assignment, costs = solution.assignment, solution.problem.costs
+    for node in solution.problem.graph.nodes:
+        if node.role is Role.FALLBACK:
+            operands = (value for port, value in node.links if port < node.signature.operands)
+            if any(costs.shardings[value.source(assignment)].partial for value in operands):
+                yield node

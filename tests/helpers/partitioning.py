@@ -23,6 +23,8 @@ def after(text, *passes, tolerated=None):
     module = read_module(text, ctx=ctx)
     with warnings.catch_warnings():
         warnings.simplefilter("error", MeshWarning)
+        # Generated programs have such ops. test_undone_splits.py says when they are warned of.
+        warnings.filterwarnings("ignore", ".* cannot keep dimension ", MeshWarning)
         if tolerated:
             warnings.filterwarnings("ignore", f".*{tolerated}", MeshWarning)
         for each in passes:

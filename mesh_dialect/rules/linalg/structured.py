@@ -14,7 +14,7 @@ from mesh_dialect.dialects.linalg.structured import (
     OPS_WITH_WRITTEN_BODY,
     Structured,
 )
-from mesh_dialect.dialects.properties import constant_number
+from mesh_dialect.dialects.properties import constant_number, name_of
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.rules.chains import lone_rule
@@ -23,8 +23,12 @@ from mesh_dialect.rules.linalg import body
 from mesh_dialect.rules.linalg.argmax import with_argmax
 from mesh_dialect.rules.linalg.local import LocalNest, is_understood
 from mesh_dialect.rules.local.scalars import lookup_kind
+from mesh_dialect.rules.reductions import UNKNOWN_COMBINER
 from mesh_dialect.rules.registry import Constants, rule_of
-from mesh_dialect.rules.rule import Rule, Statistic
+from mesh_dialect.rules.rule import NoRule, Rule, Statistic
+
+_COMPOUND = "its index there is neither one loop nor a window of known size"
+_LOOKED_UP = "its body reads that tensor at computed places, and is no plain lookup"
 
 
 def _whole_loops(loops: LoopNest) -> frozenset[int]:
@@ -75,7 +79,9 @@ def _with_reductions(rule: Rule, op: Operation, nest: Structured) -> tuple[Rule,
         )
         return replace(rule, reduced=reduced, exchanges=(gathered,), static_hook=True), only
     if not all(kinds[i] for i in wanted):
-        return replace(rule, whole=rule.whole | reduced), None
+        return replace(rule, whole=rule.whole | reduced).whole_because(
+            UNKNOWN_COMBINER, reduced
+        ), None
     return replace(
         rule,
         reduced=reduced,
@@ -109,15 +115,16 @@ def _with_copying(rule: Rule, op: Operation, nest: Structured) -> Rule:
 
 
 @rule_of(LoopNest, takes_constants=True)
-def loop_nest(op: Operation, description: LoopNest, constants: Constants) -> Rule | None:
+def loop_nest(op: Operation, description: LoopNest, constants: Constants) -> Rule | NoRule:
     """Splits any loop that indexes dimensions alone, and a window's places with a halo.
 
     A split reduction gives a partial value.
     """
     nest, operands, extents = description.nest, list(description.operands), description.extents
-    on_tensors = op.results and all(map(is_tensor, nest.outputs))
-    if not on_tensors or not all(map(is_understood, nest.body.walk())):
-        return None
+    if not op.results or not all(map(is_tensor, nest.outputs)):
+        return NoRule("it writes to a buffer")
+    if stranger := next((inner for inner in nest.body.walk() if not is_understood(inner)), None):
+        return NoRule(f"its body holds {name_of(stranger)}, which may do harm on padding")
     has_offsets = any(not factors for own in operands for factors in own)
     if has_offsets and (rule := lone_rule(op, layers_of(op, constants), constants)):
         return rule
@@ -154,6 +161,9 @@ def loop_nest(op: Operation, description: LoopNest, constants: Constants) -> Rul
         ),
         heavy=_is_contraction(nest),
     )
+    rule = rule.whole_because(_COMPOUND, rule.whole)
+    rule = rule.bare_because(_COMPOUND, *range(len(op.operands)))
+    rule = rule.bare_because(_LOOKED_UP, *range(len(op.operands), len(operands)))
     if op.results[-1].first_use and (argmax := with_argmax(rule, nest)):
         return argmax
     rule, candidates = _with_reductions(_with_copying(rule, op, nest), op, nest)
