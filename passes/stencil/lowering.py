@@ -14,7 +14,7 @@ from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import callee_of, calls_in
-from mesh_dialect.diagnostics import errors_at
+from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.dialects.shortcuts import ops_of
 from mesh_dialect.ir.shard_op import ShardingOp
 from mesh_dialect.ir.symbols import lookup_function
@@ -89,6 +89,9 @@ class _Lowering:
 
     def run(self) -> None:
         for op in reversed(list(self.function.walk())):
+            if op.name.startswith("dmp."):
+                advice = "give the program before distribute-stencil"
+                raise MeshError(f"this {op.name} belongs to per-device code; {advice}", op)
             if not isinstance(op, stencil.AccessOp | stencil.DynAccessOp):
                 with errors_at(op, f"cannot partition or run this {op.name}: "):
                     for value, points in needs_of(op, self._needed):
@@ -122,10 +125,6 @@ class _Lowering:
                     self._rewrite(inner)
 
     def _rewrite(self, op: Operation) -> None:
-        if op.name.startswith("dmp."):
-            raise ValueError(
-                "it is already distributed; give the program before distribute-stencil"
-            )
         self.build = TensorBuilder(Block())
         self.build.location = op.location
         is_ours = op.name.startswith("stencil.") or bool(op.results and passes_temp_on(op))

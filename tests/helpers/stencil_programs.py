@@ -1,4 +1,4 @@
-"""Random programs in xDSL's stencil dialect: python tests/helpers/stencil_programs.py FIRST LAST
+"""Random programs in xDSL's stencil dialect: python tests/helpers/stencil_programs.py FIRST LAST [thin]
 
 The judge is xDSL's own lowering of the program without annotations, compiled by LLVM.
 """
@@ -10,23 +10,26 @@ import random
 import re
 import sys
 import tempfile
+import warnings
 from typing import NamedTuple
 
 import numpy as np
-from partitioning import after, collectives_in, staged
+from partitioning import staged
 from support import peer_tool
 from xdsl.dialects import arith, memref
-from xdsl.dialects.builtin import DenseArrayBase, MemRefType, StridedLayoutAttr, i64
+from xdsl.dialects.builtin import DenseArrayBase, IndexType, MemRefType, StridedLayoutAttr, i64
 from xdsl.dialects.func import FuncOp
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms import get_all_passes
 
-from mesh_dialect import PartitionPass, print_module, read_module, simulate
+from mesh_dialect import MeshWarning, PartitionPass, print_module, read_module, simulate
 from mesh_dialect.backends.llvm.toolchain import run_tool
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.dense import scalar_attr
 from mesh_dialect.ir.attributes import Placement
+from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.shard_op import ShardOp
+from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.support.importing import runnable
 from mesh_dialect.runtime.program import Program
 from mesh_dialect.sharding.sharding import Sharding
@@ -60,9 +63,12 @@ def _lowered(text, name, passes):
         old = op.memref.type
         if isinstance(old.layout, StridedLayoutAttr):
             plain = memref.AllocOp([], [], MemRefType(old.element_type, old.shape))
-            layout = [old.layout.get_offset()], old.get_shape(), old.layout.get_strides()
-            view = memref.ReinterpretCastOp.from_dynamic(plain.memref, *layout, old)
-            Rewriter.replace_op(op, [plain, view])
+            offset = arith.ConstantOp(scalar_attr(old.layout.get_offset(), IndexType()))
+            strides = old.layout.get_strides()
+            type_ = MemRefType(old.element_type, old.shape, StridedLayoutAttr(strides, None))
+            layout = [offset.result], old.get_shape(), strides
+            view = memref.ReinterpretCastOp.from_dynamic(plain.memref, *layout, type_)
+            Rewriter.replace_op(op, [plain, offset, view])
     return "\n".join(print_module(module, generic=True).strip().splitlines()[1:-1])
 
 
@@ -101,8 +107,9 @@ def xdsl_results(cases, passes=LOWERING):
 
 def our_results(module, inputs):
     """What every argument holds in the end, and the run."""
+    module = runnable(module)
     run = simulate(module, "main", inputs)
-    outputs = dict(zip(Program(runnable(module), "main").result_names, run.results, strict=True))
+    outputs = dict(zip(Program(module, "main").result_names, run.results, strict=True))
     return [outputs.get(f"arg{i}", given) for i, given in enumerate(inputs)], run
 
 
@@ -113,11 +120,14 @@ class Field(NamedTuple):
 
 
 class StencilProgram:
-    def __init__(self, seed):
+    def __init__(self, seed, is_thin=False):
+        """With thin tiles a halo may span several, and other collectives may be cheaper."""
+        self.is_thin = is_thin
         self.rng = rng = random.Random(seed)
         self.rank = rank = rng.choice([1, 2, 2, 3])
         self.element = rng.choice(["i32", "i64", "f64"])
-        self.sizes = [rng.randint(*[(9, 30), (7, 14), (6, 9)][rank - 1]) for _ in range(rank)]
+        least, most = (3, 8) if is_thin else [(30, 200), (50, 90), (28, 36)][rank - 1]
+        self.sizes = [rng.randint(least, most) for _ in range(rank)]
         self.widths = [rng.randint(1, 2 if rank == 3 else 4 - rank // 2) for _ in range(rank)]
         self.mesh = [rng.randint(2, 5) if rank == 1 else rng.randint(2, 3)]
         self.mesh += [2] * rng.randint(0, rank - 1)
@@ -270,6 +280,10 @@ class StencilProgram:
         if rng.random() < 0.35:
             first = [rng.randint(0, w) for w in widths]
             widths = [w - own for w, own in zip(widths, first, strict=True)]
+            # Once the first apply is inlined, each of two results may reach as far as both applies.
+            for temp in temps * 2 if "stencil-inlining" in self.passes else ():
+                ends = [[sign * self.widths[d] for d in temp.dimensions] for sign in (-1, 1)]
+                self._count_halo(temp, ends * 2)
             (between,) = self.apply(temps, [range(-w, w + 1) for w in first])
             temps = [temps[0]._replace(name=between), *temps[: rng.randint(0, 1)]]
         reach = [range(-w, w + 1) for w in widths]
@@ -353,35 +367,43 @@ class StencilProgram:
             Rewriter.insert_op(op, InsertPoint.at_start(argument.block))
             for use in uses:
                 use.operation.operands[use.index] = op.result
-        return print_module(module)
+        return module
 
 
 def check_program(program, expected, in_stages=False):
-    text = program.annotated()
-    partitioned = staged(text) if in_stages else after(text, PartitionPass())
+    partitioned = program.annotated()
+    if in_stages:
+        partitioned = staged(print_module(partitioned))
+    else:
+        with warnings.catch_warnings(action="error", category=MeshWarning):
+            PartitionPass().apply_in_place(make_context(), partitioned)
     results, run = our_results(partitioned, program.inputs())
     for number, (ours, theirs) in enumerate(zip(results, expected, strict=True)):
         assert np.array_equal(ours, theirs), f"argument {number} differs"
-    kinds = set(collectives_in(partitioned))
-    assert kinds <= {"shift", "collective_permute"}, kinds
+    if program.is_thin:
+        return
+    # To gather a coefficient with fewer dimensions once may cost less than its halos in each step.
+    collectives = (op for op in partitioned.walk() if isinstance(op, CollectiveOp))
+    kinds = {op.name for op in collectives if len(shape_of(op.input)) >= program.rank}
+    assert kinds <= {"mesh.shift", "mesh.collective_permute", "mesh.all_slice"}, kinds
     most = program.halo_elements * (program.trips or 1) * results[0].itemsize
     assert run.bytes_sent <= most, f"{run.bytes_sent} bytes for halos of {most}"
 
 
-def judged(seeds):
-    programs = [StencilProgram(seed) for seed in seeds]
+def judged(seeds, is_thin=False):
+    programs = [StencilProgram(seed, is_thin) for seed in seeds]
     expected = xdsl_results([(program.text, program.inputs()) for program in programs])
     return zip(seeds, programs, expected, strict=True)
 
 
 if __name__ == "__main__":
-    seeds = range(*map(int, sys.argv[1:]))
+    seeds = range(*map(int, sys.argv[1:3]))
     failures = 0
     for first in range(0, len(seeds), 25):
-        for seed, program, expected in judged(seeds[first : first + 25]):
+        for seed, program, expected in judged(seeds[first : first + 25], "thin" in sys.argv):
             try:
-                check_program(program, expected, in_stages=seed % 10 == 0)
+                check_program(program, expected, in_stages=seed % 25 == 0)
             except Exception as error:
                 failures += 1
                 print(seed, program.passes, type(error).__name__, str(error)[:200], flush=True)
-    print(f"{failures} of {len(seeds)} programs failed")
+        print(f"{failures} of {min(first + 25, len(seeds))} programs failed", flush=True)

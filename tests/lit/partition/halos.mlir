@@ -167,3 +167,21 @@ func.func @periodic_ghost_rows_travel_without_the_rows_between(%x: tensor<32x6xf
   %1 = mesh.shard %0 to <@m, [[0]]> : tensor<32x6xf32>
   return %1 : tensor<32x6xf32>
 }
+
+// CHECK-LABEL: @a_stencil_along_an_unknown_size
+// CHECK:       mesh.shift {{.*}} offset = 1 rotate : tensor<1x6xf32>
+// CHECK:       mesh.shift {{.*}} offset = -1 rotate : tensor<1x6xf32>
+// CHECK-NOT:   mesh.{{shift|all_gather}}
+// CHECK:       return
+func.func @a_stencil_along_an_unknown_size(%x: tensor<?x6xf32>) -> tensor<?x6xf32> {
+  %u = mesh.shard %x to <@m, [[0]]> : tensor<?x6xf32>
+  %c0 = arith.constant 0 : index
+  %c2 = arith.constant 2 : index
+  %rows = tensor.dim %u, %c0 : tensor<?x6xf32>
+  %inner = arith.subi %rows, %c2 : index
+  %north = tensor.extract_slice %u[0, 0] [%inner, 6] [1, 1] : tensor<?x6xf32> to tensor<?x6xf32>
+  %south = tensor.extract_slice %u[2, 0] [%inner, 6] [1, 1] : tensor<?x6xf32> to tensor<?x6xf32>
+  %sum = arith.addf %north, %south : tensor<?x6xf32>
+  %0 = tensor.insert_slice %sum into %u[1, 0] [%inner, 6] [1, 1] : tensor<?x6xf32> into tensor<?x6xf32>
+  return %0 : tensor<?x6xf32>
+}
