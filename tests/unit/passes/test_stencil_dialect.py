@@ -14,7 +14,6 @@ from mesh_dialect import (
     AutoshardPass,
     PartitionPass,
     print_module,
-    read_module,
     simulate,
 )
 from mesh_dialect.dialects.context import make_context

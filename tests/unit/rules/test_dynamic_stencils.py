@@ -93,9 +93,9 @@ class Program:
     def interior(self, u, v):
         low, high = self.margins(2)
         extra = [-a - b for a, b in zip(low, high, strict=True)]
-        sources = self.rng.choice([[u], [u, v]])
+        sources = itertools.cycle(self.rng.choice([[u], [u, v]]))
         starts = self.starts([-more for more in extra])
-        terms = [self.slice(self.rng.choice(sources), self.whole, at, extra) for at in starts]
+        terms = [self.slice(next(sources), self.whole, at, extra) for at in starts]
         piece = self.combine(terms, extra)
         into = f"{self.rng.choice([u, v])}{self.window(low, extra)}"
         types = f"{self.type(extra)} into {self.whole}"
