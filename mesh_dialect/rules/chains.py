@@ -7,7 +7,7 @@ own: `u[2:] + u[:-2]`, written to `u[1:-1]`, costs one row from each neighbour o
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xdsl.ir import Operation, OpResult, SSAValue
 
@@ -23,11 +23,13 @@ from mesh_dialect.rules.layers import Layer, Layers
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import Constants, rule_for
-from mesh_dialect.rules.rings import Ring
-from mesh_dialect.rules.rows import Frame, Lag, NoChain, Run
+from mesh_dialect.rules.rows import Frame, NoChain, Run
 from mesh_dialect.rules.rule import ALL_KINDS, Linear, Rule
-from mesh_dialect.rules.size_sums import SizeSums
 from mesh_dialect.sharding.mesh import Shape
+
+if TYPE_CHECKING:
+    from mesh_dialect.rules.rings import Ring
+    from mesh_dialect.rules.size_sums import Lag
 
 MOST_EQUAL_PIECES = 4
 """Beyond this a piece is small, and cheaper to send whole than to lay out piece by piece."""
@@ -40,7 +42,7 @@ class _Rows(NamedTuple):
 
     runs: tuple[Run, ...]
     """One for each frame."""
-    lags: tuple[Lag, ...]
+    lags: "tuple[Lag, ...]"
     """One for each `?` dimension."""
 
 
@@ -51,7 +53,6 @@ class Chain:
     constants: Constants
     ops: Mapping[Operation, Layers] = field(default_factory=dict)
     """In program order."""
-    sums: SizeSums = field(default_factory=SizeSums)
 
     def __post_init__(self) -> None:
         self.moved = {d for op, layers in self.ops.items() for d in layers.moved(op)}
@@ -108,7 +109,7 @@ class Reading:
         value: SSAValue,
         frames: Mapping[int, Frame],
         margins: Mapping[int, int] = {},
-        rings: Sequence[Ring] = (),
+        rings: "Sequence[Ring]" = (),
     ) -> None:
         """Along some dimensions, the frames count `margins` rows ahead of the value's first."""
         self.chain = chain
@@ -274,13 +275,16 @@ def _uniform(local: LocalOp, like: SSAValue) -> SSAValue:
     return build.full(build.sizes(like), build.element(scalar) if is_tensor(scalar) else scalar)
 
 
-def chain_rule(chain: Chain, accepts: Callable[[Reading], bool] = lambda _: True) -> Rule | None:
-    """Splits on any dimension. Along those that move, each input has one halo for all its reads."""
+def chain_rule(
+    chain: Chain, accepts: Callable[[Reading], bool] = lambda _: True, rings: "Sequence[Ring]" = ()
+) -> Rule | None:
+    """Splits on any dimension. Along those that move, each input has one halo for all its reads.
+
+    `rings` has one for each `?` of the result.
+    """
     result = list(chain.ops)[-1].results[0]
     shape = shape_of(result)
     frames = {d: Frame(d, size) for d, size in enumerate(shape) if size and d in chain.moved}
-    unknown = (d for d, size in enumerate(shape) if size is None)
-    rings = [Ring(d, result, chain.inputs, chain.sums) for d in unknown]
     reading = Reading(chain, result, frames, rings=rings)
     if not accepts(reading):
         return None

@@ -8,8 +8,8 @@ from mesh_dialect.descriptions.movement import Concat, Pad, Slice, Update
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.rules.layers import Layer, Layers, has_plain_fill, is_positional, rows_read
-from mesh_dialect.rules.rows import Lag, NoChain, Run, spaced
-from mesh_dialect.rules.size_sums import SizeSums, Sum, may_spread
+from mesh_dialect.rules.rows import NoChain, Run, spaced
+from mesh_dialect.rules.size_sums import Lag, SizeSums, Sum, may_spread
 
 _Copied = tuple[Sum | None, Sum | None, Sum | None]
 """The result's first row, the number of rows, and the operand's first row."""

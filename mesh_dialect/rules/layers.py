@@ -26,10 +26,12 @@ from mesh_dialect.dialects.stablehlo.dimensions import GatherDimensionNumbers
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import Constants
-from mesh_dialect.rules.rows import Lag, Run, spaced
+from mesh_dialect.rules.rows import Run, spaced
 
 if TYPE_CHECKING:
     from numpy import ndarray
+
+    from mesh_dialect.rules.size_sums import Lag
 
 
 _LINEAR = (AffineBinaryOpKind.Add, AffineBinaryOpKind.Mul)
@@ -38,7 +40,7 @@ _STRUCTURE = ("arith.constant", "linalg.yield", "scf.if", "scf.yield")
 
 class Layer(NamedTuple):
     operand: int
-    runs: tuple[Run | Lag, ...]
+    runs: "tuple[Run | Lag, ...]"
     """One for each dimension."""
 
 
@@ -66,8 +68,8 @@ class Layers(NamedTuple):
         }
 
 
-def _is_whole(run: Run | Lag, result: int | None, source: int | None) -> bool:
-    return run.is_whole if isinstance(run, Lag) else source == result and run == Run.of(result or 0)
+def _is_whole(run: "Run | Lag", result: int | None, source: int | None) -> bool:
+    return source == result and run == Run.of(result or 0) if isinstance(run, Run) else run.is_whole
 
 
 def padded_run(size: int, margin: Margin, result: int) -> Run:

@@ -16,9 +16,9 @@ from mesh_dialect.ir.types import element_of, shape_of, with_shape
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.scalars import INDEX, Index
-from mesh_dialect.rules.rows import Lag, NoChain
+from mesh_dialect.rules.rows import NoChain
 from mesh_dialect.rules.rule import Send, Split
-from mesh_dialect.rules.size_sums import SizeSums, Sum, Unknown
+from mesh_dialect.rules.size_sums import Lag, SizeSums, Sum, Unknown
 from mesh_dialect.sharding.mesh import Axes
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from mesh_dialect.dialects.stablehlo.windows import Slide
 from mesh_dialect.resharding.exchange import Needs
-from mesh_dialect.rules.size_sums import Sum
 from mesh_dialect.sharding.tiles import ceil_div
 
 
@@ -63,25 +62,6 @@ class Run(NamedTuple):
         wanted = tuple(range(min(own), max(own) + 1) if own else range(0) for own in ends)
         phases = tuple((rows.start - start) % rows.step for start in result.starts)
         return Needs(starts, (count - 1) * abs(source.step) + 1, wanted), phases
-
-
-class Lag(NamedTuple):
-    """A run along a `?`: `count` rows from `start` on are copies of those `shift` further on."""
-
-    start: Sum
-    count: Sum  # pyright: ignore[reportIncompatibleMethodOverride]
-    shift: Sum
-    is_whole: bool = False
-    """They are all rows of the result and of the source."""
-
-    def through(self, inner: "Run | Lag") -> "Lag":
-        """Keeps all rows of `inner`: which of them this lag drops depends on the size."""
-        if isinstance(inner, Run):
-            if inner.rows.step != 1 or inner.source.step != 1:
-                raise NoChain
-            shift = inner.source.start - inner.rows.start
-            inner = Lag(Sum(inner.rows.start), Sum(len(inner.rows)), Sum(shift))
-        return Lag(inner.start - self.shift, inner.count, self.shift + inner.shift)
 
 
 class Edge(NamedTuple):

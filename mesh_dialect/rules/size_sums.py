@@ -23,6 +23,7 @@ from mesh_dialect.dialects.properties import constant_number, data_of
 from mesh_dialect.dialects.slices import mixed
 from mesh_dialect.ir.shard_op import ShardingOp
 from mesh_dialect.ir.types import is_tensor, shape_of
+from mesh_dialect.rules.rows import NoChain, Run
 
 
 class Unknown(NamedTuple):
@@ -67,6 +68,25 @@ class Sum:
     def if_all_are_equal(self) -> tuple[int, int]:
         """The factor of the one unknown that is then left, and the constant."""
         return sum(factor for _, factor in self.terms), self.constant
+
+
+class Lag(NamedTuple):
+    """A run along a `?`: `count` rows from `start` on are copies of those `shift` further on."""
+
+    start: Sum
+    count: Sum  # pyright: ignore[reportIncompatibleMethodOverride]
+    shift: Sum
+    is_whole: bool = False
+    """They are all rows of the result and of the source."""
+
+    def through(self, inner: "Run | Lag") -> "Lag":
+        """Keeps all rows of `inner`: which of them this lag drops depends on the size."""
+        if isinstance(inner, Run):
+            if inner.rows.step != 1 or inner.source.step != 1:
+                raise NoChain
+            shift = inner.source.start - inner.rows.start
+            inner = Lag(Sum(inner.rows.start), Sum(len(inner.rows)), Sum(shift))
+        return Lag(inner.start - self.shift, inner.count, self.shift + inner.shift)
 
 
 def may_spread(op: Operation) -> bool:

@@ -5,8 +5,9 @@ again, since what lies outside one is set apart by an annotation, or by having s
 """
 
 from collections.abc import Container, Iterator, Sequence
+from functools import cached_property
 from heapq import heappop, heappush
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xdsl.dialects.tensor import EmptyOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
@@ -32,7 +33,6 @@ from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.shardings import SHARDINGS
 from mesh_dialect.ir.types import is_dynamic, is_tensor, shape_of
 from mesh_dialect.rules.chains import Chain, Reading, chain_rule
-from mesh_dialect.rules.dynamic_layers import dynamic_layers_of
 from mesh_dialect.rules.halo import Halo
 from mesh_dialect.rules.layers import Layers, layers_of
 from mesh_dialect.rules.pool_gradients import POOL_GRADIENT, pool_gradient_rule
@@ -40,8 +40,11 @@ from mesh_dialect.rules.registry import Constants, has_users_rule
 from mesh_dialect.rules.rolls import roll_rule, rolled_dimension
 from mesh_dialect.rules.rows import NoChain, Run
 from mesh_dialect.rules.rule import Rule
-from mesh_dialect.rules.size_sums import SizeSums
 from mesh_dialect.rules.windows import window_rule
+
+if TYPE_CHECKING:
+    from mesh_dialect.rules.rings import Ring
+    from mesh_dialect.rules.size_sums import SizeSums
 
 _MOST_OPS = 800
 """Enough for a `linalg.generic` that reads 9 x 9 x 9 slices."""
@@ -151,7 +154,6 @@ class ChainFinder:
         self.order: dict[Operation, float] = {op: i for i, op in enumerate(block.ops)}
         """A copy stands between its original and the next op."""
         self._layers: dict[Operation, Layers | None] = {}
-        self._sums = SizeSums()
         self.shifted: set[Operation] = set()
         """The movements, and the pointwise ops that they feed."""
         for op in self.order:
@@ -165,11 +167,28 @@ class ChainFinder:
     def _moves(op: Operation, layers: Layers) -> bool:
         return not layers.is_pointwise or bool(layers.moved(op))
 
+    @cached_property
+    def _sums(self) -> "SizeSums":
+        """Programs without a `?` do not pay for loading it."""
+        from mesh_dialect.rules.size_sums import SizeSums
+
+        return SizeSums()
+
+    def _rings(self, result: SSAValue, inputs: Sequence[SSAValue]) -> "list[Ring]":
+        if not is_dynamic([result]):
+            return []
+        from mesh_dialect.rules.rings import Ring
+
+        unknown = (d for d, size in enumerate(shape_of(result)) if size is None)
+        return [Ring(d, result, inputs, self._sums) for d in unknown]
+
     def layers(self, op: Operation) -> Layers | None:
         if op not in self._layers:
             if has_users_rule(op):
                 self._layers[op] = None
             elif _has_unknown_size(op):
+                from mesh_dialect.rules.dynamic_layers import dynamic_layers_of
+
                 self._layers[op] = dynamic_layers_of(op, self._sums)
             else:
                 self._layers[op] = layers_of(op, self.constants)
@@ -290,7 +309,7 @@ class ChainFinder:
             return roll_rule(last, d, inputs), ports
         moving = (op for op in reversed(found) if not window or op not in (last, window))
         ops = {op: self.layers(op) or Layers([]) for op in moving}
-        chain = Chain(inputs, self.constants, ops, self._sums)
+        chain = Chain(inputs, self.constants, ops)
         if window is None:
             moves = [op for op, layers in chain.ops.items() if layers.moved(op)]
             is_composed = any(u in moves for op in moves for u, _ in found[op]) or last in moves
@@ -305,7 +324,7 @@ class ChainFinder:
                 shares_a_halo = any(len(halo.reads) > 1 for halo in reading.halos)
                 return len(moves) > 1 and (is_composed or shares_a_halo) and _lines_up(reading)
 
-            return chain_rule(chain, is_worth_it), ports
+            return chain_rule(chain, is_worth_it, self._rings(last.results[0], inputs)), ports
         if window.name == POOL_GRADIENT:
             crops = {} if window is last else self._crops(last)
             return pool_gradient_rule(window, chain, crops), ports
