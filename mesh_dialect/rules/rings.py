@@ -1,6 +1,6 @@
-"""The halos and masks of a chain along its `?` dimensions.
+"""The halos and masks of a chain or a window along `?` dimensions.
 
-The chain's inputs and its result have one size there, which the devices divide. So each read is
+Its inputs and its result have one size there, which the devices divide. So each read is
 the device's own tile, moved by a known number of rows around the ring of devices.
 """
 
@@ -27,14 +27,15 @@ class RingHalo(NamedTuple):
 
     operand: int
     dimension: int
+    factor: int
     before: int
     behind: int
 
     def __str__(self) -> str:
-        return f"halo of %{self.operand} along {chr(ord('a') + self.dimension)}"
+        return f"halo of %{self.operand} along {chr(ord('a') + self.factor)}"
 
     def sends(self, split: Split) -> Iterator[Send]:
-        axes = split.axes_of([self.dimension])
+        axes = split.axes_of([self.factor])
         tile = split.tile(self.operand)
         row = prod(size for d, size in enumerate(tile) if d != self.dimension)
         for rows in (self.before, self.behind):
@@ -43,13 +44,23 @@ class RingHalo(NamedTuple):
 
     def around(self, local: LocalOp, tile: SSAValue) -> SSAValue:
         build = local.build
-        axes = local.axes_of([self.dimension])
+        axes = local.axes_of([self.factor])
         pieces = [tile]
         if self.before:
             pieces.insert(0, _rows_beyond(build, tile, self.dimension, axes, -self.before))
         if self.behind:
             pieces.append(_rows_beyond(build, tile, self.dimension, axes, self.behind))
-        return _joined(build, pieces, self.dimension)
+        return _joined(build, pieces, self.dimension) if len(pieces) > 1 else tile
+
+    def padded(self, local: LocalOp, tile: SSAValue, fill: SSAValue) -> SSAValue:
+        """With `fill` beyond the ends of the whole tensor."""
+        if not self.before and not self.behind:
+            return tile
+        build = local.build
+        size = build.size(tile, self.dimension)
+        first = build.minus(self.before, local.offset(self.factor, size))
+        count = build.times(size, local.parts(local.axes_of([self.factor])))
+        return build.where_rows(self.around(local, tile), {self.dimension: (first, count, 1)}, fill)
 
 
 def _joined(build: DeviceBuilder, pieces: Sequence[SSAValue], d: int) -> SSAValue:
@@ -126,7 +137,8 @@ class Ring:
 
     def halo(self, port: int) -> RingHalo | None:
         shifts = self._shifts[port]
-        return RingHalo(port, self.dimension, -min(shifts), max(shifts)) if any(shifts) else None
+        d = self.dimension
+        return RingHalo(port, d, d, -min(shifts), max(shifts)) if any(shifts) else None
 
     def _ports_with(self, unknown: Unknown) -> Iterator[tuple[int, Sum]]:
         """The inputs whose size or value is `unknown` plus a constant."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
+from typing import TYPE_CHECKING
 
 from xdsl.ir import Operation, SSAValue
 
@@ -20,6 +21,9 @@ from mesh_dialect.rules.scans import running_rule
 from mesh_dialect.sharding.mesh import Axes
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.tiles import ceil_div
+
+if TYPE_CHECKING:
+    from mesh_dialect.rules.rings import RingHalo
 
 
 def _padding(local: LocalOp, window: Window, operand: int) -> SSAValue:
@@ -55,6 +59,22 @@ def _frames(op: Operation, window: Window, rule: Rule) -> dict[int, Frame]:
             continue
         frames[d] = Frame(*units, -slide.low, slide.base_dilation, is_optional=True)
     return frames
+
+
+def _ring_halos(op: Operation, window: Window, rule: Rule, operands: range) -> "list[RingHalo]":
+    """Along each `?` whose size the window keeps, by its own padding."""
+    if not is_dynamic(op.operands[:1]) or isinstance(window.inner, Mean) or rule.localize:
+        return []
+    from mesh_dialect.rules.rings import RingHalo
+
+    halos = []
+    for d, slide in window.slides.items():
+        places = rule.operands[0][d]
+        sizes = shape_of(op.operands[0])[d], shape_of(op.results[0])[rule.results[0].index(places)]
+        is_dense = slide.stride == slide.base_dilation == 1 and min(slide.low, slide.high) >= 0
+        if sizes == (None, None) and is_dense and slide.low + slide.high + 1 == slide.span:
+            halos += (RingHalo(i, d, places[0], slide.low, slide.high) for i in operands)
+    return halos
 
 
 def _local_slide(
@@ -171,7 +191,8 @@ def window_rule(op: Operation, window: Window, chain: Chain) -> Rule | None:
     )
     every_tap = set(sum(rule.operands[0][len(old) :], ()))
     sliding = every_tap.union(*(rule.operands[0][d] for d in window.slides))
-    framed = {frame.factor for frame in frames.values()}
+    rings = _ring_halos(op, window, rule, cut)
+    framed = {each.factor for each in (*frames.values(), *rings)}
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         build, slides, own = local.build, dict(window.slides), inner
@@ -179,6 +200,10 @@ def window_rule(op: Operation, window: Window, chain: Chain) -> Rule | None:
         taps = {d: frame for d, frame in split.items() if frame.factor in every_tap}
         uneven = {d: f for d, f in taps.items() if f.units % local.parts(local.shares[f.factor])}
         fetched = {d: f for d, f in frames.items() if split and (d in split or d in chain.moved)}
+        for ring in (ring for ring in rings if local.shares[ring.factor]):
+            i = ring.operand
+            local.operands[i] = ring.padded(local, local.operands[i], _padding(local, window, i))
+            slides[ring.dimension] = slides[ring.dimension]._replace(low=0, high=0)
         if split:
             local.operands[: len(cut)] = [reading.emit(local) for reading in readings]
             rows = {d: (frame, range(old[d] or 0)) for d, frame in fetched.items()}
@@ -224,6 +249,6 @@ def window_rule(op: Operation, window: Window, chain: Chain) -> Rule | None:
         in_blocks=rule.in_blocks.union(framed),
         even=rule.even.union(() if can_drop_taps else every_tap & framed),
         static=frozenset(framed).union(dict(inner.sizes) if isinstance(inner, Contraction) else ()),
-        exchanges=(*rule.exchanges, *(halos if frames else ())),
+        exchanges=(*rule.exchanges, *rings, *(halos if frames else ())),
         localize=localize,
     )

@@ -231,6 +231,41 @@ def test_a_result_of_another_size_is_not_taken_for_a_tile():
     assert check(read_module(text), partitioned, "main", inputs).results[0].shape == (6,)
 
 
+WINDOWS = {
+    "tosa.conv2d": """%w = "tosa.const"() <{values = dense<WEIGHTS> : tensor<2x3x3x2xi8>}> : () -> tensor<2x3x3x2xi8>
+      %bias = "tosa.const"() <{values = dense<[1, 2]> : tensor<2xi32>}> : () -> tensor<2xi32>
+      %zero = "tosa.const"() <{values = dense<3> : tensor<1xi8>}> : () -> tensor<1xi8>
+      %r = tosa.conv2d %x, %w, %bias, %zero, %zero {acc_type = i32, dilation = array<i64: 2, 1>,
+        pad = array<i64: 3, 1, 1, 1>, stride = array<i64: 1, 1>}
+        : (!in, tensor<2x3x3x2xi8>, tensor<2xi32>, tensor<1xi8>, tensor<1xi8>) -> !out""",
+    "tosa.max_pool2d": """%r = tosa.max_pool2d %x {kernel = array<i64: 3, 2>, pad = array<i64: 1, 1, 0, 1>,
+        stride = array<i64: 1, 1>} : (!in) -> !out""",
+    "stablehlo.convolution": """%w = stablehlo.constant dense<WEIGHTS> : tensor<2x3x3x2xi8>
+      %r = stablehlo.convolution(%x, %w) dim_numbers = [b, 0, 1, f]x[o, 0, 1, i]->[b, 0, 1, f],
+        window = {pad = [[0, 2], [1, 1]]} {batch_group_count = 1 : i64, feature_group_count = 1 : i64}
+        : (!in, tensor<2x3x3x2xi8>) -> !out""",
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+@pytest.mark.parametrize(("columns", "rows"), [("?", 6), ("21", 30)])
+def test_a_window_that_keeps_the_size_gets_a_halo(name, columns, rows):
+    rng = np.random.default_rng(0)
+    body = WINDOWS[name].replace("WEIGHTS", str(rng.integers(-9, 9, (2, 3, 3, 2)).tolist()))
+    text = f"""!in = tensor<1x?x{columns}x2xi8>
+    !out = tensor<1x?x{columns}x2x{"i8" if "pool" in name else "i32"}>
+    mesh.mesh @m(shape = 3x2)
+    func.func @main(%a: !in) -> !out {{
+      %x = mesh.shard %a to <@m, [[], [0], [1]]> : !in
+      {body}
+      return %r : !out
+    }}"""
+    image = rng.integers(-99, 99, (1, rows, 8 if columns == "?" else 21, 2), np.int8)
+    partitioned = after(text, PartitionPass())
+    assert set(collectives_in(partitioned)) == {"shift"}
+    assert not check(read_module(text), partitioned, "main", [image]).notes
+
+
 if __name__ == "__main__":
     failures = 0
     for seed in range(int(sys.argv[1])):
