@@ -56,7 +56,9 @@ def memref_types(
     blocks = [block for op in ops for region in op.regions for block in region.blocks]
     values = [*(v for op in ops for v in op.results), *(v for block in blocks for v in block.args)]
     members: dict[SSAValue, None] = dict.fromkeys(filter(is_field, values))
-    pending = [argument for f in functions if f not in called for argument in f.args]
+    pending: list[SSAValue] = [
+        argument for f in functions if f not in called for argument in f.args
+    ]
     for value in pending:
         if _only_enters_stencils(value):
             members[value] = None

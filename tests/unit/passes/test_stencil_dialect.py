@@ -218,6 +218,27 @@ def test_a_time_loop_calls_a_step_and_returns_the_last_field():
     assert run.bytes_sent == 3 * 16
 
 
+def test_a_loop_may_annotate_the_fields_that_it_swaps():
+    text = f"""{HEAD}
+    func.func @main(%u: !f, %v: !f) {{
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c2 = arith.constant 2 : index
+      %last:2 = scf.for %i = %c0 to %c2 step %c1 iter_args(%x = %u, %b = %v) -> (!f, !f) {{
+        %a = {SHARD.format("%x", "!f")}
+        %t = stencil.load %a : !f -> !t
+        {difference("%s", "%t")}
+        stencil.store %s to %b(<[0], [20]>) : !t to !f
+        scf.yield %b, %a : !f, !f
+      }}
+      return
+    }}"""
+    u, v = arrays(2)
+    results, sent = partitioned_results(text, [u, v])
+    assert_equal(results, [stepped(stepped(u, v), u), stepped(u, v)])
+    assert sent == 2 * 16
+
+
 def test_temps_are_arguments_and_results():
     wide = "!stencil.temp<[-1,21]xf64>"
     narrow = "!stencil.temp<[0,20]xf64>"
