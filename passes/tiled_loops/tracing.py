@@ -16,7 +16,7 @@ from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS
 from mesh_dialect.dialects.properties import constant_number, ints
 from mesh_dialect.dialects.shortcuts import ops_of
-from mesh_dialect.dialects.slices import mixed, slice_lists
+from mesh_dialect.dialects.slices import mixed, pad_lists, slice_lists
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.passes.tiled_loops import whole_ops
 from mesh_dialect.passes.tiled_loops.body_indices import rebase_indices
@@ -141,6 +141,10 @@ class Tracer:
             self._known[result] = self._extract(op)
         elif op.name == "tensor.insert_slice":
             self._known[result] = self._insert(op)
+        elif op.name == "tensor.pad":
+            self._known[result] = self._pad(op)
+        elif op.name == "scf.if":
+            self._visit_branch(op, depth)
         elif op.name == "tensor.cast":
             self._known[result] = self._lookup(op.operands[0])
         elif op.name == "tensor.empty":
@@ -152,6 +156,22 @@ class Tracer:
             self._compute(op, nest)
         else:
             self._invariant(result)
+
+    def _visit_branch(self, op: Operation, depth: int) -> None:
+        """A tiled pad has one for tiles that lie in the padding. All trips must go one way."""
+        condition = only_value(self._indices.of(op.operands[0]))
+        expect(condition is not None)
+        *ops, end = ops_of(op.regions[0 if condition else 1].block)
+        for inner in ops:
+            self._visit(inner, depth)
+        self._known.update(zip(op.results, map(self._lookup, end.operands), strict=True))
+
+    def _pad(self, op: Operation) -> Tile:
+        source = self._read(op.operands[0])
+        expect(len(source.box) == len(shape_of(op.operands[0])) > 0)
+        lows, highs = ([*map(self._indices.of, own)] for own in pad_lists(op, op.operands[1:]))
+        fill = self._invariant(terminator_of(op.regions[0]).operands[0])
+        return whole_ops.whole_pad(self.build, source, lows, highs, fill)
 
     def _slice_of(self, op: Operation, whole: SSAValue, piece: SSAValue) -> tuple[Box, Box]:
         """The box that a slice names, and apart from that its lanes."""

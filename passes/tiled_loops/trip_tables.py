@@ -10,19 +10,22 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from xdsl.dialects.builtin import i1
 from xdsl.ir import OpResult, SSAValue
 
-from mesh_dialect.dialects.properties import constant_number
+from mesh_dialect.dialects.properties import constant_number, integer
 from mesh_dialect.rules.local.scalars import INDEX
 
 Table = np.ndarray
 _MOST_ENTRIES = 1 << 22
+_EQUAL = 0
 _ARITHMETIC: dict[str, Callable[[Table, Table], Table]] = {
     "arith.addi": np.add,
     "arith.subi": np.subtract,
     "arith.muli": np.multiply,
     "arith.minsi": np.minimum,
     "arith.maxsi": np.maximum,
+    "arith.ori": np.bitwise_or,
 }
 _EXTREMES = {"affine.apply": np.minimum, "affine.min": np.minimum, "affine.max": np.maximum}
 
@@ -80,7 +83,7 @@ class Indices:
         return self._tables[value]
 
     def _evaluate(self, value: SSAValue) -> Any:
-        if not isinstance(value, OpResult) or value.type != INDEX:
+        if not isinstance(value, OpResult) or value.type not in (INDEX, i1):
             raise NotTiled
         op = value.op
         if (number := constant_number(value)) is not None:
@@ -90,9 +93,15 @@ class Indices:
             if dimension is None:
                 raise NotTiled
             return self._size_of(op.operands[0], dimension)
-        expect(op.name in _ARITHMETIC or op.name in _EXTREMES)
+        is_equality = op.name == "arith.cmpi" and integer(op, "predicate") == _EQUAL
+        is_on_booleans = is_equality or op.name == "arith.ori"
+        expect(is_on_booleans == (value.type == i1))
+        expect(is_equality or op.name in _ARITHMETIC or op.name in _EXTREMES)
         operands = [self.of(operand) for operand in op.operands]
         _check_size(operands)
+        if is_equality:
+            expect(op.operands[0].type == INDEX)
+            return operands[0] == operands[1]
         if op.name in _ARITHMETIC:
             return _ARITHMETIC[op.name](*operands)
         map_: Any = op.properties["map"].data  # pyright: ignore

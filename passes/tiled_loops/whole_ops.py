@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from xdsl.dialects import tensor
 from xdsl.dialects.builtin import AffineMapAttr, ArrayAttr
 from xdsl.dialects.linalg.attrs import IteratorType, IteratorTypeAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineExpr, AffineMap
 
 from mesh_dialect.descriptions.elementwise.description import Elementwise
@@ -24,6 +25,7 @@ from mesh_dialect.passes.tiled_loops.trip_tables import (
     only_value,
 )
 from mesh_dialect.rules.linalg.body import combiner
+from mesh_dialect.rules.local.scalars import INDEX
 from mesh_dialect.rules.local.tensors import TensorBuilder, static_shape
 
 
@@ -168,6 +170,33 @@ def whole_op(op: Operation, nest: Nest, operands: Sequence[SSAValue], points: Bo
         new.properties["indexing_maps"] = ArrayAttr(map(AffineMapAttr, (*maps, own)))
         new.properties["iterator_types"] = ArrayAttr(map(IteratorTypeAttr, kinds))
     return new
+
+
+def whole_pad(
+    build: TensorBuilder, tile: Tile, lows: Sequence[Table], highs: Sequence[Table], fill: SSAValue
+) -> Tile:
+    """A padded tile is a tile of the padded tensor, if only those at the edges get padding."""
+    windows = {}
+    box = []
+    edges = []
+    for d, ((start, size), low, high) in enumerate(zip(tile.box, lows, highs, strict=True)):
+        stop = start + size
+        expect((size > 0).all() and (low >= 0).all() and (high >= 0).all())
+        expect(((low == 0) | (start == start.min())).all())
+        expect(((high == 0) | (stop == stop.max())).all())
+        windows[d] = int(start.min()), int(stop.max() - start.min())
+        edges.append((int(low.max()), int(high.max())))
+        padded_start = start - start.min() + low.max() - low
+        box.append(Window(np.asarray(padded_start), np.asarray(low + size + high)))
+    source = build.slice(tile.whole, windows)
+    body = Block(arg_types=[INDEX] * len(box))
+    with build.inside(body):
+        build.add(tensor.YieldOp(fill))
+    shape = tuple(size + sum(own) for size, own in zip(static_shape(source), edges, strict=True))
+    before, after = zip(*edges, strict=True)
+    type_ = with_shape(source.type, shape)
+    padded = build.value(tensor.PadOp(source, [], [], Region(body), before, after, type_))  # pyright: ignore
+    return Tile(padded, tuple(box))
 
 
 def empty_filler(build: TensorBuilder, like: SSAValue) -> Filler:

@@ -42,6 +42,14 @@ func.func @main(%x: tensor<1x18x3xf32>, %w: tensor<3x3x5xf32>, %o: tensor<1x8x5x
       ins(%n, %w : tensor<1x18x3xf32>, tensor<3x3x5xf32>) outs(%o : tensor<1x8x5xf32>) -> tensor<1x8x5xf32>
   return %r : tensor<1x8x5xf32>
 }"""
+PADDED = CONVOLUTION.replace("%x: tensor<1x18", "%x: tensor<1x16").replace(
+    "%n = linalg.negf ins(%x : tensor<1x18x3xf32>) outs(%e : tensor<1x18x3xf32>) ->",
+    """%one = arith.constant 1.0 : f32
+    %n = tensor.pad %x low[0, 1, 0] high[0, 1, 0] {
+    ^bb0(%i: index, %j: index, %k: index):
+      tensor.yield %one : f32
+    } : tensor<1x16x3xf32> to""",
+)
 SUM = f"""
 func.func @main(%x: tensor<12x7xf32>, %o: tensor<12xf32>) -> tensor<12xf32> {{
   %r = linalg.generic {{indexing_maps = [{ID2}, affine_map<(i, j) -> (i)>],
@@ -78,6 +86,12 @@ CASES = {
     "halos": (
         CONVOLUTION,
         tile("forall", "%conv_1d_nwc_wcf", [0, 3, 2]) + fuse("%negf", "%t#1", "%n"),
+    ),
+    "fused padding": (
+        PADDED,
+        match("%pad", 'ops{["tensor.pad"]}')
+        + tile("forall", "%conv_1d_nwc_wcf", [0, 3, 2])
+        + fuse("%pad", "%t#1", "%n"),
     ),
     "windows": (CONVOLUTION, tile("for", "%conv_1d_nwc_wcf", [0, 3, 0, 2, 2])),
     "lanes": (SUM, step("tile_reduction_using_for %generic by tile_sizes = [0, 3]", 4)),
@@ -169,6 +183,18 @@ NEAR_MISSES = {
     "overlaps": loop(HALVED + rows("%x[%j, 0]", "%o[%j, 0]", "%o[%j, 0]")),
     "repeats one tile": loop(rows("%x[0, 0]", "%o[0, 0]", "%o[0, 0]")),
     "adds one tile to all": loop(rows(read="%x[0, 0]")),
+    "pads inner tiles": loop(
+        rows().replace(
+            "%s = arith.addf %a,",
+            """%row = tensor.extract_slice %a[0, 0] [1, 3] [1, 1] : tensor<2x3xf32> to tensor<1x3xf32>
+            %padded = tensor.pad %row low[0, 0] high[1, 0] {
+            ^bb0(%k: index, %l: index):
+              %one = arith.constant 1.0 : f32
+              tensor.yield %one : f32
+            } : tensor<1x3xf32> to tensor<2x3xf32>
+            %s = arith.addf %padded,""",
+        )
+    ),
     "leaves gaps": loop(rows()).replace("step %c2", "step %c6"),
     "has no trips": loop(rows()).replace("to %c8", "to %c0"),
 }
