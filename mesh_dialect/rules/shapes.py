@@ -137,6 +137,8 @@ def reshape(op: Operation, description: Reshape) -> Rule | NoRule:
     rule = _shared_factors(old, new)
     if None in old + new:
         rule = rule.bare_because(UNKNOWN_SIZE, 0)
+    unshared = (d for d, own in enumerate(rule.operands[0]) if own and rule.whole.issuperset(own))
+    rule = rule.with_gaps("no dimension of its result begins with those rows", 0, unshared)
 
     def localize(local: LocalOp) -> Sequence[SSAValue]:
         if old[:1] == (None,) == local.result_shape[:1] and local.shares[0]:

@@ -234,10 +234,8 @@ def window_rule(op: Operation, window: Window, chain: Chain) -> Rule | None:
             return [_mean_with_edges(local, described, edges)]
         return [_sum_of_real_taps(local, described, uneven)] if uneven else local.encoded(described)
 
-    for d in window.slides.keys() - frames.keys():
-        is_sized = not is_dynamic((*op.operands, *op.results))
-        cause = "its window has only one place there" if is_sized else UNKNOWN_SIZE
-        rule = rule.with_gaps(cause, 0, [d])
+    is_sized = not is_dynamic((*op.operands, *op.results))
+    cause = "its window has only one place there" if is_sized else UNKNOWN_SIZE
     can_drop_taps = len(op.operands) == 2 and not is_dynamic(op.results)
     return replace(
         rule,
@@ -251,4 +249,4 @@ def window_rule(op: Operation, window: Window, chain: Chain) -> Rule | None:
         static=frozenset(framed).union(dict(inner.sizes) if isinstance(inner, Contraction) else ()),
         exchanges=(*rule.exchanges, *rings, *(halos if frames else ())),
         localize=localize,
-    )
+    ).with_gaps(cause, 0, sorted(window.slides.keys() - frames.keys()))

@@ -8,9 +8,9 @@ from xdsl.ir import Operation
 from mesh_dialect.diagnostics import MeshWarning
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.rules.registry import why_no_rule
+from mesh_dialect.rules.rule import UNKNOWN_SIZE
 from mesh_dialect.runtime.constants import Evaluator
 from mesh_dialect.sharding.mesh import Axes, Axis
-from mesh_dialect.sharding.tiles import is_padded
 from mesh_dialect.solver import tuning
 from mesh_dialect.solver.costs import COLLECTIVE
 from mesh_dialect.solver.graph import Assignment, Node, Role
@@ -56,12 +56,13 @@ class _Loss(NamedTuple):
 def _undone_splits(solution: Solution) -> list[MeshWarning]:
     """One for each op that costs communication because we lack a rule, a size or a pattern."""
     messages: dict[Operation, str] = {}
-    for node, port, dimension, axes in (*_losses(solution), *_splits_at_gaps(solution)):
+    for loss in (*_losses(solution), *_splits_at_gaps(solution)):
+        node, port, dimension, _ = loss
         if node.op in messages:
             continue
         if node.role is Role.FALLBACK:
             messages[node.op] = _without_rule(node.op)
-        elif node.role is Role.COMPUTE and (cause := _cause(node, port, dimension, axes)):
+        elif node.role is Role.COMPUTE and (cause := _cause(loss, solution.assignment)):
             messages[node.op] = (
                 f"{name_of(node.op)} cannot keep dimension {dimension} of operand {port} on its "
                 f"devices, which costs communication: {cause}"
@@ -78,23 +79,29 @@ def _without_rule(op: Operation) -> str:
     return f"{name_of(op)} {cost}" + (f": {cause}" if cause else "")
 
 
-def _cause(node: Node, port: int, dimension: int, axes: Axes) -> str | None:
-    """None if the op could have taken `axes` there, or cannot by its nature."""
+def _cause(loss: _Loss, assignment: Assignment) -> str | None:
+    """None if the op could have kept the split, or cannot by its nature."""
+    node, port, dimension, axes = loss
     signature = node.signature
-    rule, mesh = signature.rule, signature.mesh
-    for gap in rule.gaps:
+    for gap in signature.rule.gaps:
         if (gap.operand, gap.dimension) == (port, dimension):
             return gap.cause
     factors = signature.dimensions[port][dimension]
-    if len(factors) != 1 or (factor := factors[0]) in signature.whole:
+    if factors and signature.dimensions[port].count(factors) > 1:
+        return "it reads a diagonal"
+    if signature.whole.issuperset(factors) or not _lacking(axes, assignment[node].axes):
         return None
-    if mesh.group_size(axes) is None:
-        needs_sizes = signature.static_only or factor in rule.static
-        return "the size of the mesh axis is `?`" if needs_sizes else None
+    kept = signature.replicated.forced(port, dimension, axes)
+    if kept and not _lacking(axes, kept.shardings[port].split_of(dimension)):
+        return None
+    if (devices := signature.mesh.group_size(axes)) is None:
+        return "the size of the mesh axis is `?`"
     size = signature.ports[port].shape[dimension]
-    if factor in signature.must_divide and is_padded(mesh, axes, size):
-        return f"it splits only evenly, and {mesh.group_size(axes)} devices do not divide {size}"
-    return None
+    if size is None:
+        return UNKNOWN_SIZE
+    if size % devices:
+        return f"it splits only evenly, and {devices} devices do not divide {size}"
+    return f"it cuts that dimension into parts that {devices} devices do not divide"
 
 
 def _lacking(axes: Axes, kept: Axes) -> Axes:

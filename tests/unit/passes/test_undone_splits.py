@@ -39,16 +39,21 @@ def reduce(combiner, operand="%x"):
       }}"""
 
 
-def generic(index, body, iterator="parallel", output="(i, j)"):
+def generic(index, body, iterator="parallel", output="(i, j)", type_=X):
     result = X if output == "(i, j)" else ROW
     text = f"""%e = tensor.splat %f : {result}
       %y = linalg.generic {{indexing_maps = [affine_map<(i, j) -> ({index}, j)>, affine_map<(i, j) -> {output}>],
-        iterator_types = ["{iterator}", "parallel"]}} ins(%x : {X}) outs(%e : {result}) {{
+        iterator_types = ["{iterator}", "parallel"]}} ins(%x : {type_}) outs(%e : {result}) {{
       ^bb0(%p: f32, %q: f32):
         {body}
         linalg.yield %r : f32
       }} -> {result}"""
-    return program(text, X, result)
+    return program(text, type_, result)
+
+
+def reshape(old, new, sharding):
+    old, new = tensor(old), tensor(new)
+    return program(f"%y = stablehlo.reshape %x : ({old}) -> {new}", old, new, sharding)
 
 
 def loop(rows):
@@ -115,6 +120,11 @@ WASTE = {
         program("%y = stablehlo.custom_call @Qr(%x) : (tensor<5x1x1xf32>) -> tensor<5x1x1xf32>", "tensor<5x1x1xf32>", "tensor<5x1x1xf32>"),
         "stablehlo.custom_call", "4 devices do not divide 5",
     ),
+    "diagonal": (
+        generic("j", "%r = arith.negf %p : f32", type_="tensor<6x6xf32>"), "linalg.generic", "diagonal",
+    ),
+    "uneven reshape": (reshape((2, 7), (14,), "[[], [0]]"), "stablehlo.reshape", "do not divide 7"),
+    "reshape with nothing shared": (reshape((4, 3), (3, 4), "[[0]]"), "stablehlo.reshape", "begins with"),
     "one axis of two": (program(reduce("atan2"), X, ROW, "[[0], [1]]", "2x3"), "stablehlo.reduce", "dimension 0"),
     "further down": (
         program(f"%e = math.exp %x : {X}{reduce('atan2', '%e')}", X, ROW), "stablehlo.reduce", "no collective",
@@ -122,6 +132,7 @@ WASTE = {
 }  # fmt: skip
 QUIET = {
     "sort": program(SORT, X, X),
+    "even reshape": reshape((8, 6), (48,), "[[0]]"),
     "sum": program(reduce("add"), X, ROW),
     "scan": loop(1),
     "another dimension is split": program(reduce("atan2"), X, ROW, "[[], [0]]"),
