@@ -117,6 +117,10 @@ class Ring:
     def all_rows(self) -> Lag:
         return Lag(Sum(), self.size, Sum())
 
+    @property
+    def assumes_equal_sizes(self) -> bool:
+        return any(size != self.size for size in self._sizes.values())
+
     def add_read(self, port: int, lag: Lag) -> None:
         size = self._sums.dimension(self._inputs[port], self.dimension)
         # Two sizes of which nothing else is known are taken to be equal, and the code checks it.

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.ir.affine import (
     AffineBinaryOpExpr,
     AffineBinaryOpKind,
@@ -18,6 +18,7 @@ from mesh_dialect.descriptions.base import Number
 from mesh_dialect.descriptions.elementwise.description import Elementwise
 from mesh_dialect.descriptions.movement import Concat, Pad, Slice, Update
 from mesh_dialect.descriptions.registry import describe
+from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS
 from mesh_dialect.dialects.properties import constant_number, data_of
 from mesh_dialect.dialects.slices import mixed
@@ -94,11 +95,24 @@ def may_spread(op: Operation) -> bool:
     return op.name.startswith(("tosa.", "chlo."))
 
 
+def _start_if_size_is_kept(loop: Operation, place: int, d: int) -> SSAValue | None:
+    carried = loop.regions[0].block.args[1 + place]
+    value = terminator_of(loop.regions[0]).operands[place]
+    while isinstance(value, OpResult):
+        value = sized_like(value, d)
+    return loop.operands[3 + place] if value is carried else None
+
+
 def sized_like(value: SSAValue, d: int) -> SSAValue | None:
-    """The operand from which the result `value` has its size along `d`."""
-    if not isinstance(value, OpResult):
-        return None
+    """The value from which `value` has its size along `d`."""
+    if isinstance(value, BlockArgument):
+        loop = value.block.parent_op()
+        is_carried = loop is not None and loop.name == "scf.for"
+        return _start_if_size_is_kept(loop, value.index - 1, d) if loop and is_carried else None
+    assert isinstance(value, OpResult)
     op = value.op
+    if op.name == "scf.for":
+        return _start_if_size_is_kept(op, value.index, d)
     if isinstance(op, ShardingOp):
         return op.src
     if op.name in STRUCTURED_OPS:

@@ -317,7 +317,8 @@ class ChainFinder:
             def is_worth_it(reading: Reading) -> bool:
                 if reading.rings:
                     read = {halo.operand for halo in reading.halos}
-                    if not read or any(shape_of(inputs[i]) for i in set(range(len(inputs))) - read):
+                    tensors = {i for i, value in enumerate(inputs) if shape_of(value)}
+                    if not read or read != tensors or not reading.suits_its_rings():
                         return False
                     if any(ring.dimension in chain.moved for ring in reading.rings):
                         return True  # Its ops alone would gather.

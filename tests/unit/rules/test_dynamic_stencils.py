@@ -88,7 +88,8 @@ class Program:
                 return low, high
 
     def starts(self, widths):
-        return [[self.rng.randint(0, w) for w in widths] for _ in range(self.rng.randint(2, 4))]
+        count = self.rng.randint(1, 3)
+        return [[self.rng.randint(0, w) for w in widths] for _ in range(count)] + [widths]
 
     def interior(self, u, v):
         low, high = self.margins(2)
@@ -229,6 +230,44 @@ def test_a_result_of_another_size_is_not_taken_for_a_tile():
     partitioned = after(text, PartitionPass(), tolerated=".")
     inputs = list(np.random.default_rng(0).random((2, 8), np.float32))
     assert check(read_module(text), partitioned, "main", inputs).results[0].shape == (6,)
+
+
+def test_the_first_rows_of_a_longer_tensor_are_no_stencil():
+    text = """mesh.mesh @m(shape = 2)
+    func.func @main(%a: tensor<?x8xf32>, %cache: tensor<?x8xf32>) -> tensor<?x8xf32> {
+      %x = mesh.shard %a to <@m, [[], [0]]> : tensor<?x8xf32>
+      %c0 = arith.constant 0 : index
+      %n = tensor.dim %x, %c0 : tensor<?x8xf32>
+      %left = tensor.extract_slice %x[0, 0] [%n, 6] [1, 1] : tensor<?x8xf32> to tensor<?x6xf32>
+      %right = tensor.extract_slice %x[0, 2] [%n, 6] [1, 1] : tensor<?x8xf32> to tensor<?x6xf32>
+      %sum = arith.addf %left, %right : tensor<?x6xf32>
+      %r = tensor.insert_slice %sum into %cache[0, 1] [%n, 6] [1, 1] : tensor<?x6xf32> into tensor<?x8xf32>
+      return %r : tensor<?x8xf32>
+    }"""
+    inputs = [np.random.default_rng(n).random((n, 8), np.float32) for n in (3, 5)]
+    partitioned = after(text, PartitionPass(), tolerated=".")
+    assert not check(read_module(text), partitioned, "main", inputs).notes
+
+
+def test_a_batch_of_unknown_size_keeps_its_size_through_a_time_loop():
+    text = """mesh.mesh @m(shape = 3)
+    func.func @main(%a: tensor<?x20xf32>) -> tensor<?x20xf32> {
+      %x = mesh.shard %a to <@m, [[], [0]]> : tensor<?x20xf32>
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c2 = arith.constant 2 : index
+      %n = tensor.dim %x, %c0 : tensor<?x20xf32>
+      %end = scf.for %t = %c0 to %c2 step %c1 iter_args(%u = %x) -> tensor<?x20xf32> {
+        %left = tensor.extract_slice %u[0, 0] [%n, 18] [1, 1] : tensor<?x20xf32> to tensor<?x18xf32>
+        %right = tensor.extract_slice %u[0, 2] [%n, 18] [1, 1] : tensor<?x20xf32> to tensor<?x18xf32>
+        %sum = arith.addf %left, %right : tensor<?x18xf32>
+        %r = tensor.insert_slice %sum into %u[0, 1] [%n, 18] [1, 1] : tensor<?x18xf32> into tensor<?x20xf32>
+        scf.yield %r : tensor<?x20xf32>
+      }
+      return %end : tensor<?x20xf32>
+    }"""
+    run = checked(text, inputs=[np.random.default_rng(0).random((5, 20), np.float32)])
+    assert run.bytes_sent == 2 * 2 * 5 * 4
 
 
 WINDOWS = {
