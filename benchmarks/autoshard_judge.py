@@ -16,7 +16,7 @@ from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.passes.autoshard import autoshard
 from mesh_dialect.passes.autoshard.program import Program
 from mesh_dialect.passes.autoshard.shapes import shapes_of_rank
-from mesh_dialect.passes.autoshard.trials import Attempt
+from mesh_dialect.passes.autoshard.trials import OnMesh
 
 _ANNOTATION = re.compile(r"(, )?sdy.sharding = #sdy.sharding<[^>]*>| *sdy.mesh .*")
 _MACHINES = ("a100-80gb", "tpu-v5e", "cpu")
@@ -29,8 +29,8 @@ def ratio(seed: int) -> float | None:
     options = PartitionPass(machine=_MACHINES[seed % 3], memory_limit=1 << 40)
     program, times = Program(function, devices, options, False), []
     for shape in (shape for rank in (2, 1) for shape in shapes_of_rank(devices, rank)):
-        attempt = Attempt(program, program.mesh_of(shape))
-        if (best := optimum(attempt.problem)) is None:
+        on_mesh = OnMesh(program, program.mesh_of(shape))
+        if (best := optimum(on_mesh.problem)) is None:
             return None
         times.append(best.step.seconds)
     return autoshard(function, devices, options).annotated.figures.seconds / min(times)

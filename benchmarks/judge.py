@@ -5,11 +5,13 @@ and 2-D meshes, both objectives, and no memory limit or a tight one. Every fifth
 that looks up rows of tables.
 """
 
+import operator
 import random
 import statistics
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from math import inf
 from typing import Any, NamedTuple
@@ -27,7 +29,7 @@ from mesh_dialect.solver.problem import Problem
 from mesh_dialect.solver.search import solve
 
 Weight = Callable[..., jax.Array]
-"""Gives a new argument of some shape. It holds floats, unless `of` names another type."""
+"""Gives a new weight of some shape."""
 SETTINGS = list(product((1, 2), (None, "a100-80gb"), (False, True)))
 """The rank of the mesh, the machine, and whether memory is limited."""
 
@@ -70,19 +72,6 @@ def transposed(x: jax.Array, weight: Weight, width: int) -> jax.Array:
     return jnp.sin(x).transpose(1, 0, 2)
 
 
-def lookup(x: jax.Array, weight: Weight, width: int) -> jax.Array:
-    """Adds a row of a table to each position. Its gradient scatters into the table."""
-    return x + weight(8 * width, x.shape[2]).at[weight(*x.shape[:2], of="i4")].get(mode="clip")
-
-
-def bag(x: jax.Array, weight: Weight, width: int) -> jax.Array:
-    """Scales each example by a sum of rows, as recommendation models do."""
-    table = weight(8 * width, x.shape[2])
-    rows = table.at[weight(x.shape[0], 16, of="i4")].get(mode="promise_in_bounds")
-    return x * rows.sum(1, keepdims=True)
-
-
-LOOKUPS = (lookup, bag)
 LAYERS = (
     dense,
     residual_mlp,
@@ -96,41 +85,68 @@ LAYERS = (
 )
 
 
+def _recommender(rng: random.Random, mesh: Any) -> str:
+    """A training step that looks up rows of split tables, and feeds their sums to an MLP."""
+    axes = tuple(axis for axis, size in mesh.shape.items() if size > 1)
+    batch = rng.choice((256, 2048, 8192))
+    width = rng.choice((64, 128))
+    bag = rng.choice((1, 1, 8))
+    rows = [rng.choice((4096, 65536, 1 << 20)) for _ in range(rng.randint(1, 3))]
+    last = axes[-1]
+    of_tables = rng.choice([(last,), (axes,), (axes[::-1],), (None, last), (last, *axes[:-1])])
+    of_batch = rng.choice((axes[0], axes))
+    look_up = rng.choice((partial(jnp.take, axis=0), operator.getitem))
+    is_adaptive = rng.random() < 0.5
+
+    def array(shape: tuple[int, ...], *spec: Any, of: str = "f4") -> Any:
+        return jax.ShapeDtypeStruct(shape, of, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    def loss(parameters: Any, ids: list[jax.Array], x: jax.Array) -> jax.Array:
+        tables, (first, second) = parameters
+        sums = [look_up(table, own).sum(1) for table, own in zip(tables, ids, strict=True)]
+        hidden = jnp.maximum(jnp.concatenate([x, *sums], 1) @ first, 0)
+        return ((hidden @ second) ** 2).mean()
+
+    def updated(weight: jax.Array, gradient: jax.Array) -> jax.Array:
+        scale = jax.lax.rsqrt(gradient * gradient + 1) if is_adaptive else 1
+        return weight - 0.1 * gradient * scale
+
+    def step(parameters: Any, *batch: Any) -> Any:
+        return jax.tree.map(updated, parameters, jax.grad(loss)(parameters, *batch))
+
+    tables = [array((count, width), *of_tables) for count in rows]
+    parameters = tables, [array((width * (len(rows) + 1), 256)), array((256, 1))]
+    ids = [array((batch, bag), of_batch, of="i4") for _ in rows]
+    jitted = jax.jit(step, out_shardings=jax.tree.map(lambda own: own.sharding, parameters))
+    return jitted.lower(parameters, ids, array((batch, width), of_batch)).as_text()
+
+
 def generate(seed: int, rank: int) -> str:
     rng = random.Random(seed)
     mesh = models.make_mesh(data=8) if rank == 1 else models.make_mesh(data=2, model=4)
+    return _recommender(rng, mesh) if seed % 5 == 4 else _layered(rng, mesh)
+
+
+def _layered(rng: random.Random, mesh: Any) -> str:
     has_gradient = rng.random() < 0.4
     layers = [
         (rng.choice(LAYERS), rng.choice((256, 1024, 2048)))
         for _ in range(rng.randint(1, 2) if has_gradient else rng.randint(2, 4))
     ]
-    shape = rng.choice((8, 32)), rng.choice((64, 256)), rng.choice((256, 1024))
-    types = [jax.ShapeDtypeStruct(shape, "f4")]
-    has_lookups = seed % 5 == 4
-    if has_lookups:
-        has_gradient = True
-        tables = [(rng.choice(LOOKUPS), rng.choice((256, 2048))) for _ in range(rng.randint(1, 2))]
-        layers = [*tables, layers[0]]
+    shapes = [(rng.choice((8, 32)), rng.choice((64, 256)), rng.choice((256, 1024)))]
 
     def forward(x: jax.Array, weight: Weight) -> jax.Array:
         for layer, width in layers:
             x = layer(x, weight, width)
         return x
 
-    def record(*shape: int, of: str = "f4") -> jax.Array:
-        types.append(jax.ShapeDtypeStruct(shape, of))
-        return jnp.zeros(shape, of)
+    def record(*shape: int) -> jax.Array:
+        shapes.append(shape)
+        return jnp.zeros(shape)
 
     def model(x: jax.Array, *weights: jax.Array) -> jax.Array:
         unused = iter(weights)
-        return forward(x, lambda *_, of="": next(unused))
-
-    def gradients(*arguments: jax.Array) -> tuple[jax.Array, ...]:
-        return jax.grad(lambda *xs: (model(*xs) ** 2).sum(), floats)(*arguments)
-
-    def updated(*arguments: jax.Array) -> tuple[jax.Array, ...]:
-        pairs = zip(floats, gradients(*arguments), strict=True)
-        return tuple(arguments[i] - 0.1 * gradient for i, gradient in pairs)
+        return forward(x, lambda *_: next(unused))
 
     def sharding(shape: tuple[int, ...], chance: float) -> Any:
         spec: list[tuple[str, ...]] = [()] * len(shape)
@@ -139,16 +155,18 @@ def generate(seed: int, rank: int) -> str:
                 spec[rng.choice([d for d, size in enumerate(shape) if size > 3])] += (axis,)
         return jax.NamedSharding(mesh, jax.P(*spec))
 
-    jax.eval_shape(lambda x: forward(x, record), types[0])
-    floats = tuple(i for i, own in enumerate(types) if own.dtype == "f4")
-    shardings = [sharding(shape, 0.9)]
-    shardings += [sharding(own.shape, 0.6) if rng.random() < 0.7 else None for own in types[1:]]
-    arguments = [own.update(sharding=each) for own, each in zip(types, shardings, strict=True)]
-    function = model
-    results = sharding(jax.eval_shape(model, *arguments).shape, 0.7)
+    jax.eval_shape(lambda x: forward(x, record), jax.ShapeDtypeStruct(shapes[0], "f4"))
+    shardings = [sharding(shapes[0], 0.9)]
+    shardings += [sharding(shape, 0.6) if rng.random() < 0.7 else None for shape in shapes[1:]]
+    arguments = [
+        jax.ShapeDtypeStruct(s, "f4", sharding=own)
+        for s, own in zip(shapes, shardings, strict=True)
+    ]
+    function, result = model, jax.eval_shape(model, *arguments).shape
+    results = sharding(result, 0.7)
     if has_gradient:
-        function = updated if has_lookups else gradients
-        results = tuple(shardings[i] for i in floats)
+        results = tuple(shardings)
+        function = jax.grad(lambda *xs: (model(*xs) ** 2).sum(), tuple(range(len(shapes))))
     return jax.jit(function, out_shardings=results).lower(*arguments).as_text()
 
 

@@ -1,16 +1,12 @@
 """Times the heat equation and a spatially split CNN step on XLA, beside `jax.jit`'s partitioning.
 
-    python benchmarks/stencil_steps.py [--rounds 9] [--size 1024] [--release CHECKOUT]
+    python benchmarks/stencil_steps.py [--rounds 9] [--size 1024]
 
-With `--release`, another checkout of this project partitions the programs too. Every side takes
-its arguments from the host and brings its results back. They take turns, round by round.
+Both sides take their arguments from the host and bring their results back. They take turns.
 """
 
 import argparse
-import os
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,7 +18,6 @@ import numpy as np
 from common import partitioned
 from xdsl.dialects.builtin import ModuleOp
 
-from mesh_dialect import read_module
 from mesh_dialect.analysis.summary import summarize
 from mesh_dialect.backends.partitioned import PartitionedFunction
 from mesh_dialect.backends.xla.executable import Executable
@@ -91,13 +86,6 @@ def cnn(size: int) -> Case:
     return Case(jitted.lower(*inputs).as_text(), "main", jitted, inputs)
 
 
-def _by_release(checkout: Path, text: str) -> ModuleOp:
-    script = "from mesh_dialect.tools.mesh_opt import main; main()"
-    command = [sys.executable, "-P", "-c", script, "--mesh-partition"]
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
-    return read_module(subprocess.check_output(command, input=text, text=True, env=environment))
-
-
 def _runner(module: ModuleOp, case: Case) -> Callable[[], list[np.ndarray]]:
     function = PartitionedFunction(module, case.entry)
     executable = Executable(module, case.entry, function.mesh, dict(enumerate(jax.devices())))
@@ -105,10 +93,8 @@ def _runner(module: ModuleOp, case: Case) -> Callable[[], list[np.ndarray]]:
     return lambda: function.join(dict(enumerate(executable.run_on_tiles(tiles))))
 
 
-def compare(name: str, case: Case, rounds: int, release: Path | None) -> None:
+def compare(name: str, case: Case, rounds: int) -> None:
     modules = {"ours": partitioned(case.text)}
-    if release is not None:
-        modules["release"] = _by_release(release, case.text)
     sides = {side: _runner(module, case) for side, module in modules.items()}
     sides["jax.jit"] = lambda: list(map(np.asarray, case.jitted(*case.inputs)))
     results = {side: run() for side, run in sides.items()}
@@ -131,13 +117,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--size", type=int, default=1024, help="rows of the grid, a multiple of 16")
-    parser.add_argument("--release", type=Path, metavar="CHECKOUT")
     options = parser.parse_args()
     if options.rounds < 1 or options.size < 16 or options.size % 16:
         parser.error("give at least 1 round, and a size that is a multiple of 16")
     print(f"{'':14} {'ms':>9} {'ratio':>6} {'bytes':>11} {'difference':>11}")
     for case in (heat, cnn):
-        compare(case.__name__, case(options.size), options.rounds, options.release)
+        compare(case.__name__, case(options.size), options.rounds)
 
 
 if __name__ == "__main__":

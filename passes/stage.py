@@ -8,6 +8,7 @@ from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.optimize import optimize_collectives
 from mesh_dialect.passes.support.degenerate import remove_degenerate_work
 from mesh_dialect.passes.support.importing import is_annotated
 from mesh_dialect.passes.support.inlining import inline_movements
@@ -73,6 +74,7 @@ class StagePass(AtomicPass):
             self.target,
             self.exchange,
             self.bound_memory,
+            optimize_collectives,
         )
 
     def limit_for(self, function: FuncOp) -> int | None:

@@ -6,7 +6,7 @@ They change several axes at once, as no move of one axis can. There are many, so
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
-from operator import itemgetter, le, ne
+from operator import ne
 
 from mesh_dialect.sharding.mesh import Axes
 from mesh_dialect.solver import tuning
@@ -85,19 +85,6 @@ def guessed_rise(assignment: Assignment, offer: Assignment) -> int:
     for value in {value for node in offer for _, value in node.links}:
         rise += value.guess(plan) - value.guess(assignment)
     return rise
-
-
-def leaner_offers(problem: Problem, assignment: Assignment, step: int) -> list[Assignment]:
-    """Each shrinks one op's tiles of what is held at `step`. The cheapest bytes come first."""
-    found: list[tuple[float, Assignment]] = []
-    for node in problem.graph.nodes if _can_list_choices(problem) else ():
-        held = [(port, value) for port, value in node.links if value.born <= step <= value.last_use]
-        old = assignment[node].elements
-        for choice in problem.choices(node) if held else ():
-            saved = sum((old[p] - choice.elements[p]) * v.tensor.element_bytes for p, v in held)
-            if saved > 0 and all(map(le, choice.elements, old)):
-                found.append((guessed_rise(assignment, {node: choice}) / saved, {node: choice}))
-    return [offer for _, offer in sorted(found, key=itemgetter(0))]
 
 
 def try_every_choice(mover: Mover) -> bool:

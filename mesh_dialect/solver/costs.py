@@ -1,8 +1,8 @@
 """What the solver pays: integers in which bytes come first, then collectives, then any change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from fractions import Fraction
-from itertools import permutations, takewhile
+from itertools import takewhile
 from math import prod
 from operator import eq
 from typing import NamedTuple
@@ -17,7 +17,6 @@ from mesh_dialect.resharding.space import NOMINAL_AXIS, NOMINAL_DIMENSION, Reque
 from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, Shape
 from mesh_dialect.sharding.sharding import REPLICATED, Sharding
 from mesh_dialect.sharding.tiles import ceil_div, local_shape
-from mesh_dialect.solver import tuning
 from mesh_dialect.solver.options import Options
 
 LOCAL_STEP = 1
@@ -110,6 +109,7 @@ class Tensor:
         self.manual = manual
         """The mesh axes along which devices hold unrelated values, so that nothing may use them."""
         self._costs: dict[tuple[ShardingId, ShardingId], int] = {}
+        self._sending: set[tuple[ShardingId, ShardingId]] = set()
         self._routes: dict[tuple[ShardingId, frozenset[ShardingId]], tuple[int, Route]] = {}
         self._guesses: dict[tuple[ShardingId, ShardingId], int] = {}
         self._guessed_routes: dict[tuple[ShardingId, frozenset[ShardingId]], int] = {}
@@ -157,10 +157,8 @@ class Tensor:
 
     def sends(self, source: ShardingId, target: ShardingId) -> bool:
         """Whether that reshard takes a collective."""
-        return (
-            source != target
-            and plan(self.request(source, target), self.costs.budget).collectives > 0
-        )
+        self.cost(source, target)
+        return (source, target) in self._sending
 
     def cost(self, source: ShardingId, target: ShardingId) -> int:
         if source == target:
@@ -168,10 +166,18 @@ class Tensor:
         if (cost := self._costs.get((source, target))) is None:
             found = plan(self.request(source, target), self.costs.budget)
             cost = self.costs.of(found.bytes_sent, found.collectives, found.seconds) + LOCAL_STEP
+            if found.collectives:
+                self._sending.add((source, target))
+            else:
+                cost += self._copying_cost(target)
             self._costs[source, target] = self._guesses[source, target] = cost
             self._guessed_routes.clear()
             self.costs.plans_made += 1
         return cost
+
+    def _copying_cost(self, target: ShardingId) -> int:
+        """On a machine, cutting a tile out reads and writes it."""
+        return 2 * self.tile_bytes(target) * BYTE if self.costs.machine else 0
 
     def is_planned(self, source: ShardingId, target: ShardingId) -> bool:
         return (source, target) in self._costs
@@ -188,8 +194,10 @@ class Tensor:
         """Of one collective that moves only what devices lack, over the links of all its axes."""
         costs, tile = self.costs, self.tile_bytes(target)
         terms, axes, is_disjoint = costs.change(source, target)
-        if not axes or costs.shardings[target].partial:
+        if costs.shardings[target].partial:
             return 0
+        if not axes:
+            return self._copying_cost(target)
         if terms > 1:  # An element's terms must meet, and then reach each device that wants it.
             devices = costs.parts(tuple(map(Axis, range(costs.mesh.rank))))
             sent = tile + (terms - 2) * self.tile_bytes(costs.replicated) / devices
@@ -230,13 +238,10 @@ def _cheapest_route(
     targets: frozenset[ShardingId],
     cost: Callable[[ShardingId, ShardingId], int],
 ) -> tuple[int, Route]:
-    def in_order(order: Sequence[ShardingId]) -> tuple[int, Route]:
-        copies, route = [source], []
-        for target in order:
-            route.append((min(copies, key=lambda copy: cost(copy, target)), target))
-            copies.append(target)
-        return sum(cost(*step) for step in route), tuple(route)
-
-    others = sorted(targets - {source}, key=lambda target: (-cost(source, target), target))
-    orders = permutations(others) if len(others) <= tuning.MOST_COPIES_TO_ORDER else [others]
-    return min(map(in_order, orders), key=lambda route: route[0])
+    """The costliest copy comes first, since others can often be cut from it."""
+    copies = [source]
+    route = []
+    for target in sorted(targets - {source}, key=lambda own: (-cost(source, own), own)):
+        route.append((min(copies, key=lambda copy: cost(copy, target)), target))
+        copies.append(target)
+    return sum(cost(*step) for step in route), tuple(route)

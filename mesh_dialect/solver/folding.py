@@ -2,11 +2,9 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from mesh_dialect.solver import tuning
-from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.graph import Assignment, Graph, Node, Value
 from mesh_dialect.solver.problem import Problem
 
@@ -59,10 +57,6 @@ def _colours(problem: Problem) -> tuple[list[int], list[int]]:
     return colours, of_values(colours)
 
 
-def _all_allow(members: list[Node], choice: Choice) -> bool:
-    return all(node.allows(choice) for node in members)
-
-
 def fold(problem: Problem) -> Folding:
     """A small problem stays as it is, so that each of its ops can have a choice of its own."""
     graph = problem.graph
@@ -75,7 +69,7 @@ def fold(problem: Problem) -> Folding:
     folded, stand_ins, propagated = Graph(graph.root, steps=graph.steps), {}, {}
     for members in classes.values():
         first = members[0]
-        constraints = (partial(_all_allow, members),) if first.constraints else ()
+        constraints = tuple(dict.fromkeys(own for node in members for own in node.constraints))
         trips = first.trips * len(members)
         node = replace(first, trips=trips, links=[], constraints=constraints, _verdicts={})
         stand_ins.update(dict.fromkeys(members, node))

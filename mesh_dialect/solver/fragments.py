@@ -16,6 +16,7 @@ from mesh_dialect.cost.listing import Listing
 from mesh_dialect.dialects.forms import SELF_CONTAINED, form_of
 from mesh_dialect.dialects.shortcuts import clone, ops_of
 from mesh_dialect.ir.blocks import Blocks
+from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.manual import dissolve_regions
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import unannotated
@@ -36,79 +37,134 @@ class Fragments:
         self.lister = lister
         self._costs = costs
         self._original = declaration
-        self._declaration = clone(declaration)
+        self._declaration = MeshOp(declaration.sym_name.data, costs.mesh)
         """Code may declare finer meshes beside it, which must not reach the user's module."""
         self._module = ModuleOp([self._declaration])
         self._known: dict[object, Listing] = {}
         self._kinds: dict[Operation, object] = {}
 
-    def of_op(self, line: OpLine, slicings: Mapping[int, ReshardLine]) -> Listing:
-        """At the ports of `slicings`, it takes what those lines cut their tiles from.
-
-        A halo is then cut from that too, and not sent.
-        """
-        instance = line.instance
-        kind = id(instance) if instance.is_shared else self._kind(line)
-        unread = instance.rule.unread
-        blank = tuple(port for port in unread if _differs(line, port)) if unread else ()
-        key = kind, line.choice, blank
-        if slicings:
-            key += tuple((port, own.ends[0].sharding) for port, own in slicings.items())
+    def of_op(self, line: OpLine) -> Listing:
+        key = self._key_of_op(line)
         fragment = self._known.get(key)
         if fragment is None:
-            fragment = self._known[key] = self._op(line, blank, slicings)
+            fragment = self._known[key] = self._of_op(line, {}, None)
         return fragment
 
+    def of_exchange(
+        self, line: OpLine, slicings: Mapping[int, ReshardLine], earlier: OpLine | None
+    ) -> Listing:
+        """Of an op that communicates, which can depend on the lines before it.
+
+        At the ports of `slicings` it takes what those lines cut their tiles from, and cuts its halo
+        from that too. It may also share a halo with an `earlier` op that reads the same copy.
+        """
+        key = self._key_of_op(line), *((port, _key_of(own)) for port, own in slicings.items())
+        if earlier is not None:
+            key += (self._key_of_op(earlier), *(own in line.inputs for own in earlier.inputs))
+        if key not in self._known:
+            self._known[key] = self._of_op(line, slicings, earlier)
+        return self._known[key]
+
+    def _key_of_op(self, line: OpLine) -> object:
+        """Equal for ops that cost the same."""
+        instance = line.instance
+        kind = id(instance) if instance.is_shared else self._kind(line)
+        return kind, line.choice, _blank_ports(line) if instance.rule.unread else ()
+
     def _kind(self, line: OpLine) -> object:
-        """Equal for ops that cost the same under one choice."""
         op = line.op
         if op not in self._kinds:
             is_alone = line.instance.absorbed is None and op.name.startswith(SELF_CONTAINED)
             self._kinds[op] = (is_alone and form_of(op)) or op
         return self._kinds[op]
 
-    def _op(
-        self, line: OpLine, blank: tuple[int, ...], slicings: Mapping[int, ReshardLine]
+    def _of_op(
+        self, line: OpLine, slicings: Mapping[int, ReshardLine], earlier: OpLine | None
     ) -> Listing:
-        op = line.op
-        mesh = self._costs.mesh
-        inputs = line.instance.inputs(op)
-        values = (*inputs, *op.results)
-        types = [tile_type(mesh, *each) for each in zip(values, line.choice.shardings, strict=True)]
-
         def write(build: DeviceBuilder, tiles: list[SSAValue]) -> Sequence[SSAValue]:
-            tiles = [
-                self._write_reshard(build, slicings[port], tile) if port in slicings else tile
-                for port, tile in enumerate(tiles)
-            ]
-            local = dict(zip(inputs, tiles, strict=True))
+            tiles = [*tiles]
+            for port, slicing in slicings.items():
+                tiles[port] = self._write_reshard(build, slicing, tiles[port])
+            if earlier is None:
+                return self._write_op(build, line, tiles)
+            return self._write_behind(build, line, tiles, earlier)
 
-            def local_of(value: SSAValue) -> SSAValue:
-                if value not in local:
-                    local[value] = build.block.insert_arg(value.type, len(build.block.args))
-                return local[value]
-
-            given = [None if port in blank else tile for port, tile in enumerate(tiles)]
-            results = types[len(inputs) :]
-            return write_op(build, op, line.instance, line.choice, given, results, local_of)
-
+        inputs = line.instance.inputs(line.op)
+        types = self._port_types(line)[: len(inputs)]
         for port, slicing in slicings.items():
             types[port] = self._type(slicing.ends[0])
-        return self._read(types[: len(inputs)], inputs, write)
+        return self._read(types, inputs, write)
+
+    def _port_types(self, line: OpLine) -> list[Attribute]:
+        values = (*line.instance.inputs(line.op), *line.op.results)
+        ports = zip(values, line.choice.shardings, strict=True)
+        return [tile_type(self._costs.mesh, *port) for port in ports]
+
+    def _write_op(
+        self, build: DeviceBuilder, line: OpLine, tiles: list[SSAValue]
+    ) -> Sequence[SSAValue]:
+        local = dict(zip(line.instance.inputs(line.op), tiles, strict=True))
+
+        def local_of(value: SSAValue) -> SSAValue:
+            return local.get(value) or _placeholder(build, value.type)
+
+        blank = _blank_ports(line)
+        given = [None if port in blank else tile for port, tile in enumerate(tiles)]
+        types = self._port_types(line)[len(tiles) :]
+        return write_op(build, line.op, line.instance, line.choice, given, types, local_of)
+
+    def _write_behind(
+        self, build: DeviceBuilder, line: OpLine, tiles: list[SSAValue], earlier: OpLine
+    ) -> Sequence[SSAValue]:
+        """Leaves out the collectives that the optimizer merges into those of `earlier`."""
+        shared = dict(zip(line.inputs, tiles, strict=True))
+        ports = zip(earlier.inputs, self._port_types(earlier), strict=False)
+        inputs = [shared.get(own) or _placeholder(build, type_) for own, type_ in ports]
+        border = build.add(ReturnOp(*self._write_op(build, earlier, inputs)))
+        end = build.add(ReturnOp(*self._write_op(build, line, tiles)))
+        self._costs.options.optimize(build.block.parent_op())
+        ops = ops_of(build.block)
+        for op in ops[: ops.index(border)]:
+            if isinstance(op, CollectiveOp):
+                op.result.replace_all_uses_with(_placeholder(build, op.result.type))
+        results = list(end.operands)
+        build.block.erase_op(border)
+        build.block.erase_op(end)
+        return results
 
     def of_reshard(self, line: ReshardLine) -> Listing:
-        source, target = line.ends
-        value = source.value
-        ends = (source.placement, target.placement) if line.annotation else ()
-        key = value.tensor, id(value.ssa.type), source.sharding, target.sharding, value.splat, *ends
-        fragment = self._known.get(key)
-        if fragment is None:
-            fragment = self._known[key] = self._read(
-                [self._type(source)],
+        key = _key_of(line)
+        if key not in self._known:
+            self._known[key] = self._read(
+                [self._type(line.ends[0])],
                 (),
                 lambda build, tiles: [self._write_reshard(build, line, tiles[0])],
             )
-        return fragment
+        return self._known[key]
+
+    def of_second_reshard(
+        self, first: ReshardLine, second: ReshardLine, is_shared: bool
+    ) -> Listing:
+        """It takes the operand and the result of `first`, since the optimizer may merge the two.
+
+        If that result `is_shared`, other lines read it too.
+        """
+
+        def write(build: DeviceBuilder, tiles: list[SSAValue]) -> Sequence[SSAValue]:
+            middle = self._write_reshard(build, first, tiles[0])
+            result = self._write_reshard(build, second, middle)
+            end = build.add(ReturnOp(result, *[middle] * is_shared))
+            self._costs.options.optimize(build.block.parent_op())
+            if is_shared:
+                end.operands[1].replace_all_uses_with(tiles[1])
+            result = end.operands[0]
+            build.block.erase_op(end)
+            return [result]
+
+        key = _key_of(first), _key_of(second), is_shared
+        if key not in self._known:
+            self._known[key] = self._read([*map(self._type, first.ends)], (), write)
+        return self._known[key]
 
     def of_blocks(self, copy: Copy, blocks: Mapping[int, Blocks], is_result: bool) -> Listing:
         """Between our tile and the one of an argument or a result that has halos or offsets."""
@@ -160,10 +216,23 @@ class Fragments:
         return fragment
 
 
+def _key_of(line: ReshardLine) -> object:
+    source, target = line.ends
+    value = source.value
+    ends = (source.placement, target.placement) if line.annotation else ()
+    return value.tensor, id(value.ssa.type), source.sharding, target.sharding, value.splat, *ends
+
+
 def _is_constant(op: Operation) -> bool:
     return len(op.results) == 1 and not op.operands and not op.regions
 
 
-def _differs(line: OpLine, port: int) -> bool:
-    copy = line.inputs[port]
-    return type(copy) is Copy and copy.sharding != line.choice.ids[port]
+def _placeholder(build: DeviceBuilder, type_: Attribute) -> SSAValue:
+    """A value from outside of the fragment, which costs it nothing."""
+    return build.block.insert_arg(type_, len(build.block.args))
+
+
+def _blank_ports(line: OpLine) -> tuple[int, ...]:
+    """Those at which only the shape counts, and the copy has another."""
+    copies = ((port, line.inputs[port]) for port in line.instance.rule.unread)
+    return tuple(p for p, own in copies if type(own) is Copy and own.sharding != line.choice.ids[p])

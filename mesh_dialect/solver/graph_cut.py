@@ -48,7 +48,6 @@ class Prices(NamedTuple):
 
     work: int = 0
     memory: MemoryPrice = MemoryPrice()
-    compute: int = 1
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ class Mover:
         return [node for part in parts for node in self.apply({n: proposal[n] for n in part})]
 
     def _of_op(self, node: Node, choice: Choice) -> int:
-        cost = choice.cost * node.trips + node.compute(choice) * self.prices.compute
+        cost = choice.cost * node.trips + node.compute(choice)
         return cost + self.prices.work * node.work(choice) if self.prices.work else cost
 
     def of_memory(self, value: Value) -> int:

@@ -1,5 +1,6 @@
 """From an outline to its listing, and so to the figures that the report will give for it."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from mesh_dialect.cost.listing import INDEX, Buffer, Extent, Flow, Item, Listing
 from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.ir.blocks import Blocks
 from mesh_dialect.ir.interface import blocks_in
-from mesh_dialect.solver.fragments import Fragments
+from mesh_dialect.rules.halo import Halo
 from mesh_dialect.solver.outline import (
     BarrierLine,
     Copy,
@@ -57,15 +58,23 @@ def _slicings(line: OpLine, reshards: dict[Operand, ReshardLine]) -> dict[int, R
     return {port: reshard for port, reshard in found.items() if not reshard.sends}
 
 
+def _earlier(line: OpLine, exchanges: dict[Operand, OpLine]) -> OpLine | None:
+    """The first op that exchanged a halo of the same copy. It adds `line` to `exchanges`."""
+    halos = (each for each in line.instance.rule.exchanges if isinstance(each, Halo))
+    firsts = [exchanges.setdefault(line.inputs[halo.operand], line) for halo in halos]
+    return next((first for first in firsts if first is not line), None)
+
+
 class Measurement:
     """Of outlines as they are now."""
 
-    def __init__(self, outlines: Outlines, fragments: Fragments) -> None:
+    def __init__(self, outlines: Outlines) -> None:
         self.buffers: Buffers = {}
         """By the outlines' operands."""
-        self._fragments = fragments
+        self._fragments = outlines.problem.fragments
         self._function = outlines.problem.graph.root.function
         self._callees: dict[Outline, Listing] = {}
+        self._reads: dict[Outline, Counter[Operand]] = {}
         self._memory = Memory()
         self.listing = self._block(outlines.root, _blocks_of(outlines))
         self.listing.kept = kept_arguments(self._function, self.listing)
@@ -100,22 +109,26 @@ class Measurement:
             self._take_blocks(listing, outline, blocks)
         in_flight = []
         reshards: dict[Operand, ReshardLine] = {}
+        exchanges: dict[Operand, OpLine] = {}
         for line in outline.lines:
             operands = [buffers.get(operand, INDEX) for operand in line.inputs]
-            if type(line) is OpLine:
-                slicings = _slicings(line, reshards) if line.choice.sends else {}
+            if type(line) is OpLine and not line.choice.sends:
+                results = listing.paste(self._fragments.of_op(line), operands, line)
+            elif type(line) is OpLine:
+                slicings = _slicings(line, reshards)
                 for port, slicing in slicings.items():
                     operands[port] = buffers[slicing.inputs[0]]
-                results = listing.paste(self._fragments.of_op(line, slicings), operands, line)
+                fragment = self._fragments.of_exchange(line, slicings, _earlier(line, exchanges))
+                results = listing.paste(fragment, operands, line)
             elif type(line) is ReshardLine:
+                results = self._reshard(listing, outline, line, reshards.get(line.inputs[0]))
                 reshards[line.results[0]] = line
-                results = listing.paste(self._fragments.of_reshard(line), operands, line)
             elif type(line) is BarrierLine:
                 results = _barrier(listing, line, operands)
             else:
                 assert type(line) is PlainLine
                 if blocks and line is outline.lines[-1]:
-                    self._give_blocks(listing, line, operands, blocks)
+                    self._give_blocks(listing, outline, operands, blocks)
                 results = self._plain(listing, line, operands).results
                 in_flight += (r for r in line.results if type(r) is Copy and r.value.in_flight)
             for result, buffer in zip(line.results, results, strict=True):
@@ -123,6 +136,19 @@ class Measurement:
         if in_flight:
             _hold_throughout(listing, sum(_extent(c).size * c.value.in_flight for c in in_flight))
         return fuse(listing, drops_unused=True)
+
+    def _reshard(
+        self, listing: Listing, outline: Outline, line: ReshardLine, first: ReshardLine | None
+    ) -> list[Buffer]:
+        """`first` is the reshard that made its operand, if one did."""
+        operand = line.inputs[0]
+        if first is None or first.regathered is not None:
+            return listing.paste(self._fragments.of_reshard(line), [self.buffers[operand]], line)
+        if outline not in self._reads:
+            self._reads[outline] = Counter(own for each in outline.walk() for own in each.inputs)
+        is_shared = self._reads[outline][operand] > 1
+        fragment = self._fragments.of_second_reshard(first, line, is_shared)
+        return listing.paste(fragment, [self.buffers[copy] for copy in first.ends], line)
 
     def _take_blocks(self, listing: Listing, outline: Outline, blocks: _Blocks) -> None:
         for number, own in blocks.items():
@@ -135,12 +161,18 @@ class Measurement:
                 (self.buffers[copy],) = listing.paste(fragment, [argument], outline.lines[0])
 
     def _give_blocks(
-        self, listing: Listing, end: Line, operands: list[Buffer], blocks: _Blocks
+        self, listing: Listing, outline: Outline, operands: list[Buffer], blocks: _Blocks
     ) -> None:
+        end = outline.lines[-1]
         for number, own in blocks.items():
-            if (i := number - len(listing.arguments)) >= 0:
-                copy = end.inputs[i]
-                assert type(copy) is Copy
+            i = number - len(outline.arguments)
+            if i < 0:
+                continue
+            copy = end.inputs[i]
+            assert type(copy) is Copy
+            if copy in outline.arguments and blocks.get(n := outline.arguments.index(copy)) == own:
+                operands[i] = listing.arguments[n]
+            else:
                 fragment = self._fragments.of_blocks(copy, own, is_result=True)
                 (operands[i],) = listing.paste(fragment, [operands[i]], end)
 

@@ -14,8 +14,9 @@ from mesh_dialect.sharding.mesh import Axis
 from mesh_dialect.solver import tuning
 from mesh_dialect.solver.carries import bypass_unchanged_carries
 from mesh_dialect.solver.choices import Choice
-from mesh_dialect.solver.costs import COLLECTIVE, CostModel, ShardingId
+from mesh_dialect.solver.costs import CostModel, ShardingId
 from mesh_dialect.solver.exactness import constrain_partial_floats
+from mesh_dialect.solver.fragments import Fragments
 from mesh_dialect.solver.functions import CallGraph
 from mesh_dialect.solver.graph import Assignment, Graph, Node, Role, Value
 from mesh_dialect.solver.meshes import home_mesh
@@ -32,7 +33,7 @@ class Problem:
     graph: Graph
     costs: CostModel
     calls: CallGraph
-    lister: Lister
+    fragments: Fragments
     declaration: MeshOp
     meshes: tuple[str, ...]
     """The name of `declaration`, then the other meshes that annotations name."""
@@ -51,10 +52,9 @@ class Problem:
             yield from (c for c in node.signature.choices if c is not first and node.allows(c))
 
     def without_machine(self) -> "Problem":
-        """The same function for the fewest bytes, under a stated limit only. Nodes correspond."""
-        stated = self.costs.options.memory_limit
-        options = self.costs.options._replace(machine=None, memory_limit=stated or inf)
-        return build_problem(self.calls, self.graph.root.function, options, self.lister)
+        """The same function, for the fewest bytes. The nodes of the two correspond."""
+        options = self.costs.options._replace(machine=None)
+        return build_problem(self.calls, self.graph.root.function, options, self.fragments.lister)
 
     def summed_cost(self, assignment: Assignment) -> int:
         """What moves go by: the costs of all ops and reshards, as if none overlapped."""
@@ -107,7 +107,10 @@ def build_problem(
         if options.machine:
             time_kernels(graph, items)
     work_limit = inf if options.machine else _keep_the_point_of_splits(graph, propagated)
-    return Problem(graph, costs, calls, lister, declaration, meshes, propagated, work_limit, limit)
+    fragments = Fragments(declaration, costs, lister)
+    return Problem(
+        graph, costs, calls, fragments, declaration, meshes, propagated, work_limit, limit
+    )
 
 
 def _most_bytes(graph: Graph, costs: CostModel) -> int:
@@ -163,4 +166,4 @@ def _keep_weight_in_place(node: Node, propagated: Assignment) -> None:
 
 
 def _reads_in_place(value: Value, source: ShardingId, port: int, choice: Choice) -> bool:
-    return value.tensor.cost(source, choice.ids[port]) < COLLECTIVE
+    return not value.tensor.sends(source, choice.ids[port])

@@ -126,7 +126,7 @@ class _Drops:
         """With how often each runs. A callee that several calls share stays as it is."""
         if line.callee is not None:
             return [(line.callee, 1)] if self._calls[line.callee] == 1 else []
-        flow = self._outlines.problem.lister.flow(line.op)
+        flow = self._outlines.problem.fragments.lister.flow(line.op)
         return list(zip(line.bodies, flow.runs, strict=False)) if flow else []
 
     def _extended(self, line: Line, chains: dict[Copy, _Chain]) -> _Chain | None:

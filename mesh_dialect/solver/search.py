@@ -9,12 +9,11 @@ from itertools import islice
 from math import inf
 
 from mesh_dialect.solver import tuning
-from mesh_dialect.solver.choice_moves import guessed_rise, is_small, leaner_offers, offers
+from mesh_dialect.solver.choice_moves import guessed_rise, is_small, offers
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import BYTE
 from mesh_dialect.solver.folding import Folding, fold
-from mesh_dialect.solver.fragments import Fragments
-from mesh_dialect.solver.graph import Assignment, Node
+from mesh_dialect.solver.graph import Assignment
 from mesh_dialect.solver.graph_cut import Mover, Prices
 from mesh_dialect.solver.memory import MemoryPrice
 from mesh_dialect.solver.problem import Problem, work_of
@@ -32,7 +31,7 @@ def solve(problem: Problem) -> Solution:
     best = search.solution(search.best_within(limit), limit)
     if rival is None or rival == best.assignment:
         return best
-    return min(best, Solution(problem, rival, limit, best.fragments), key=lambda own: own.rank)
+    return min(best, Solution(problem, rival, limit), key=lambda own: own.rank)
 
 
 def _of_fewest_bytes(problem: Problem) -> Assignment | None:
@@ -61,34 +60,34 @@ class _Search:
         folding = fold(whole) if self.is_open else Folding(whole, {})
         self.problem = folding.problem
         self._unfolded = folding.unfolded
-        self._fragments = Fragments(whole.declaration, whole.costs, whole.lister)
         self._solution = lru_cache(maxsize=tuning.SOLUTIONS_KEPT)(self._finish)
+        self._unlimited: tuple[tuple[Choice, ...], Solution] | None = None
+        """The latest one. If it fits a limit, it need not be measured again."""
         self._figures: dict[tuple[object, ...], tuple[Rank, int]] = {}
-        self.cheapest = dict(self.problem.propagated)
-        self.prices: list[Prices] = []
-        """Those of the latest rounds, rising."""
-        if rival and tuning.START == "rival":
-            self.cheapest = dict(folding.folded(rival))
+        self.cheapest = dict(folding.folded(rival) if rival else self.problem.propagated)
+        """By the summed cost, and whatever the bounds are."""
         if self.is_open:
             improve(Mover(self.problem, self.cheapest))
-        self.candidates = [self.cheapest, self.problem.propagated]
-        machine = whole.costs.machine
-        if machine and machine.overlap and tuning.OVERLAP and self.is_open:
-            hidden = dict(self.cheapest)
-            improve(
-                Mover(
-                    self.problem, hidden, Prices(compute=round(1 / (1 - min(machine.overlap, 0.9))))
-                ),
-                tuning.OVERLAP,
-            )
-            self.candidates.append(hidden)
+        self.priced: list[Assignment] = []
+        """What each round of prices has made of it."""
+        self.prices: list[Prices] = []
+        """Those of the latest rounds, rising."""
+
+    @property
+    def candidates(self) -> list[Assignment]:
+        return [self.cheapest, self.problem.propagated, *self.priced]
 
     def solution(self, assignment: Assignment, limit: float) -> Solution:
         return self._solution(tuple(assignment.values()), limit)
 
     def _finish(self, choices: tuple[Choice, ...], limit: float) -> Solution:
         assignment = dict(zip(self.problem.propagated, choices, strict=True))
-        return Solution(self.whole, self._unfolded(assignment), limit, self._fragments)
+        solution = Solution(self.whole, self._unfolded(assignment), limit)
+        if limit == inf:
+            self._unlimited = choices, solution
+        elif self._unlimited and self._unlimited[0] == choices:
+            return self._unlimited[1].within(limit)
+        return solution
 
     def _judged(self, assignment: Assignment, limit: float) -> tuple[Rank, int]:
         """The rank and the summed cost. They are kept for longer than their solution."""
@@ -134,52 +133,46 @@ class _Search:
             best = self._better(best, other, limit)
         return best
 
-    def _is_free(self, assignment: Assignment, limit: float) -> bool:
-        """Whether it keeps to the bounds, as cheaply as the assignment that ignores them."""
-        if not self._fits(assignment, limit):
-            return False
-        own = self.problem.summed_cost(assignment)
-        if limit < inf:
-            own = self._judged(assignment, limit)[1]
-        return own < self.problem.summed_cost(self.cheapest) + BYTE
-
-    def _fits_for_free(self, limit: float) -> bool:
-        return self._is_free(self._best_of(self.candidates, limit), limit)
+    def _free_candidate(self, limit: float) -> Assignment | None:
+        """One that keeps to the bounds, as cheaply as the assignment that ignores them."""
+        bar = self.problem.summed_cost(self.cheapest) + BYTE
+        for each in (*reversed(self.priced), self.cheapest, self.problem.propagated):
+            if self.problem.summed_cost(each) >= bar or not self._fits(each, limit):
+                continue
+            if limit == inf or self._judged(each, limit)[1] < bar:  # With its repeated gathers.
+                return each
+        return None
 
     def default_limit(self) -> float:
         """The leanest solution is looked for only if a lower bound on it would cost something."""
         least = self.whole.least_bytes()
         limit = _default_limit(least)
-        solution = self.solution(self.cheapest, limit)
-        if solution.excess_bytes or solution.regathers:
-            self._raise_prices(self.cheapest, limit, _ROUNDS[:1])
-            if not self._fits_for_free(limit):
-                enough = least * tuning.LEANEST_TOLERANCE
-                self._raise_prices(self.cheapest, enough, _ROUNDS[-tuning.LEANEST_ROUNDS :])
-                leanest = min(self._rank(each, enough).excess_bytes for each in self.candidates)
-                return _default_limit(int(enough + leanest))
-        return limit
+        if self.solution(self.cheapest, inf).peak_bytes <= limit:
+            return limit
+        self._raise_prices(self.cheapest, limit, _ROUNDS[:1])
+        if self._free_candidate(limit):
+            return limit
+        enough = least * tuning.LEANEST_TOLERANCE
+        self._raise_prices(self.cheapest, enough, _ROUNDS[-tuning.LEANEST_ROUNDS :])
+        excess = min(self._rank(each, enough).excess_bytes for each in self.candidates)
+        return _default_limit(int(enough + excess))
 
     def best_within(self, limit: float) -> Assignment:
         if not self.is_open:
             return self.cheapest
-        if self._is_free(self.cheapest, limit):
+        best = self._free_candidate(limit)
+        if best is self.cheapest:
             self.prices = []
-        elif not self._fits_for_free(limit):
+        if best is None:
             if self._overworks(self.cheapest):  # First, so that it wins a tie.
                 self._raise_prices(self.problem.propagated, limit)
             self._raise_prices(self.cheapest, limit)
-        best = self._best_of(self.candidates, limit)
-        if not self._fits_for_free(limit) and not self._is_free(self.cheapest, limit):
-            best = self._polished(best, limit)
-        best = self._restarted(best, limit)
-        if any(prices.memory for prices in self.prices) and not self._fits_for_free(limit):
-            best = self._better(
-                self._traded(best, limit), self._traded(self.cheapest, limit), limit
-            )
-        return best
+            best = self._free_candidate(limit)
+        if best is None:
+            best = self._polished(self._best_of(self.candidates, limit), limit)
+        return self._restarted(best, limit)
 
-    def _polished(self, start: Assignment, limit: float, pinned: Node | None = None) -> Assignment:
+    def _polished(self, start: Assignment, limit: float) -> Assignment:
         """Undoes changes that the prices forced but the bounds do not need."""
         best = dict(start)
         approved = start
@@ -193,11 +186,7 @@ class _Search:
             approved = dict(best)
             return True
 
-        mover = Mover(self.problem, best, approves=is_better, pinned=pinned)
-        if pinned:
-            sweep(mover)
-        else:
-            improve(mover)
+        improve(Mover(self.problem, best, approves=is_better))
         return best
 
     def _restarted(self, start: Assignment, limit: float) -> Assignment:
@@ -229,44 +218,30 @@ class _Search:
                 break  # Higher prices would only add to its cost.
         return best
 
-    def _traded(self, best: Assignment, limit: float) -> Assignment:
-        """Frees memory at the peak, to fit or to spend it elsewhere. No one price may find that."""
-        budget = tuning.TRADE_BUDGET // len(self.whole.graph.nodes)
-        start = None
-        while budget and best is not start:
-            start = best
-            peak = int(self.solution(best, limit).bytes_by_step().argmax())
-            for offer in leaner_offers(self.problem, start, peak)[:budget]:
-                budget -= 1
-                traded = self._polished(start | offer, limit, pinned=next(iter(offer)))
-                best = self._better(start, traded, limit)
-                if best is not start:
-                    break
-        return best
-
     def _raise_prices(self, start: Assignment, limit: float, rounds: range = _ROUNDS) -> None:
         """Improves `start` at rising prices until it keeps to the bounds. Each is a candidate."""
         if not self.is_open:
             return
         current = dict(start)
         last = self.cheapest
-        self.prices = []
-        first_peak = self.solution(last, limit).peak_bytes
+        solution = self.solution(last, inf)
+        first_peak = solution.peak_bytes
         # In round 0, all of the work or the memory costs a small part of what the solution does.
         spending = max(self.problem.summed_cost(last), BYTE * first_peak // tuning.LEAST_SPENDING)
         spending = spending * tuning.PRICE_STEP**rounds.start // tuning.PRICE_STEP**2
         by_step = [0] * (self.whole.graph.steps + 2)
         work_price = 0
-        for _ in rounds:
-            solution = self.solution(last, limit)
-            overworks = self._overworks(last)
-            lacks_memory = solution.excess_bytes or (solution.regathers and not any(by_step))
-            if not overworks and not lacks_memory:
+        self.prices = []
+        for number in rounds:
+            if number > rounds.start:
+                solution = self.solution(last, limit)
+            lacks_memory = limit < inf and solution.peak_bytes > limit
+            if not lacks_memory and not self._overworks(last):
                 break
-            if overworks:
+            if self._overworks(last):
                 work_price = spending // work_of(self.cheapest) + 1
-            if solution.excess_bytes or solution.regathers:
-                rises = _rises(solution, spending / first_peak)
+            if lacks_memory:
+                rises = _rises(solution, limit, spending / first_peak)
                 by_step = [old + int(rise) for old, rise in zip(by_step, rises, strict=True)]
             self.prices.append(Prices(work_price, MemoryPrice(by_step)))
             sweeps = 2 if is_small(self.problem) else 1
@@ -274,13 +249,13 @@ class _Search:
             spending *= tuning.PRICE_STEP**2 if current == last else tuning.PRICE_STEP
             last = dict(current)
             if last not in self.candidates:
-                self.candidates.append(last)
+                self.priced.append(last)
 
 
-def _rises(solution: Solution, total: float) -> list[float]:
+def _rises(solution: Solution, limit: float, total: float) -> list[float]:
     """The steps near the peak share a rise in the price of a byte."""
     held = solution.bytes_by_step()
     peak = held.max()
-    near_limit = min(solution.memory_limit, peak) * tuning.PRICED_SHARE_OF_LIMIT
+    near_limit = min(limit, peak) * tuning.PRICED_SHARE_OF_LIMIT
     excess = (held - max(near_limit, peak * tuning.PRICED_SHARE_OF_PEAK)).clip(0)
     return (excess * (total / max(excess.sum(), 1))).tolist()

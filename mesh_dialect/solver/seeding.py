@@ -40,7 +40,8 @@ def _serve_users(node: Node, operands: dict[int, Sharding]) -> Choice:
 
     def moved(choice: Choice) -> int:
         given = ((port, costs.id_of(sharding)) for port, sharding in operands.items())
-        return sum(ports[p].cost(source, choice.ids[p]) // COLLECTIVE for p, source in given)
+        moves = ((ports[port], source, choice.ids[port]) for port, source in given)
+        return sum(t.cost(old, new) // COLLECTIVE for t, old, new in moves if t.sends(old, new))
 
     candidates = []
     for first in operands:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from mesh_dialect.cost.scheduler import Scheduler, StepTime
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.solver import tuning
-from mesh_dialect.solver.fragments import Fragments
 from mesh_dialect.solver.graph import Assignment, Node
 from mesh_dialect.solver.measuring import Measurement
 from mesh_dialect.solver.placing import Outlines
@@ -39,18 +38,10 @@ class Solution:
     Ask before the function is rewritten, since the figures are read off its ops.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        assignment: Assignment,
-        memory_limit: float = inf,
-        fragments: Fragments | None = None,
-    ) -> None:
-        """The solutions of one problem can share their `fragments`."""
+    def __init__(self, problem: Problem, assignment: Assignment, memory_limit: float = inf) -> None:
         self.problem = problem
         self.assignment = assignment
         self.memory_limit = memory_limit
-        self.fragments = fragments or Fragments(problem.declaration, problem.costs, problem.lister)
 
     def placement(self, node: Node, port: int) -> Placement:
         return Placement(self.problem.meshes[0], self.assignment[node].shardings[port])
@@ -76,7 +67,7 @@ class Solution:
         outlines = Outlines(self.problem, self.assignment)
         if self.memory_limit == inf:
             return _Finished(outlines, None, None)
-        measurement = Measurement(outlines, self.fragments)
+        measurement = Measurement(outlines)
         regatherer = None
         for done in range(rounds):
             peak = measurement.usage.peak
@@ -85,10 +76,17 @@ class Solution:
             regatherer = regatherer or Regatherer(outlines)
             if not regatherer.drop_copies(measurement, self.memory_limit):
                 break
-            measurement = Measurement(outlines, self.fragments)
+            measurement = Measurement(outlines)
             if measurement.usage.peak >= peak:  # These gathers would be repeated for nothing.
                 return self._with_drops(done)
         return _Finished(outlines, measurement, regatherer)
+
+    def within(self, limit: float) -> "Solution":
+        """The same assignment under a limit. This solution has none."""
+        limited = Solution(self.problem, self.assignment, limit)
+        if self.peak_bytes <= limit:
+            limited._finished = _Finished(self.outlines, self.measurement, None)
+        return limited
 
     def finish(self) -> None:
         """Takes the remaining decisions now, ahead of a change to the function."""
@@ -100,7 +98,7 @@ class Solution:
 
     @cached_property
     def measurement(self) -> Measurement:
-        return self._finished.measurement or Measurement(self.outlines, self.fragments)
+        return self._finished.measurement or Measurement(self.outlines)
 
     @property
     def regathers(self) -> bool:

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from mesh_dialect.sharding.mesh import Axes, Axis
-from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding, merge_axes
 from mesh_dialect.solver import tuning
-from mesh_dialect.solver.choice_moves import try_every_choice
+from mesh_dialect.solver.choice_moves import is_small, try_every_choice
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import COLLECTIVE, ShardingId, Tensor
 from mesh_dialect.solver.graph import Assignment, Node, Value
 from mesh_dialect.solver.graph_cut import Mover
+from mesh_dialect.solver.partial_moves import carry_partials, postpone_reductions
 
 
 def _gains_from_splits(mover: Mover, value: Value) -> bool:
@@ -88,57 +88,25 @@ def split_move(
         return proposal
     queue = deque([(value, dimension, axes)])
     seen: set[tuple[Value, int]] = set()
-    # A matmul may be reached by two dimensions, as in attention. Deciding it last, and following
-    # its choice through at once, keeps what comes after it consistent.
-    heavy: deque[tuple[Node, Choice]] = deque()
-
-    def take(node: Node, choice: Choice) -> None:
-        proposal[node] = choice
-        for port, d, axes in choice.splits_since(assignment[node]):
-            for own, value in node.links:
-                if own == port and (value, d) not in seen:
-                    queue.append((value, d, axes))
-
-    while queue or heavy:
-        if not queue:
-            node, choice = heavy.popleft()
-            if node not in proposal:
-                take(node, choice)
-            continue
+    while queue:
         value, dimension, axes = queue.popleft()
         if (value, dimension) in seen:
             continue
         seen.add((value, dimension))
         for node, port in value.ends:
-            if node not in proposal:
-                choice = assignment[node].forced(port, dimension, axes)
-                if choice is not None and node.allows(choice):
-                    tried.add((node, choice))
-                    if node.signature.rule.heavy:
-                        heavy.append((node, choice))
-                    else:
-                        take(node, choice)
+            if node in proposal:
+                continue
+            old = assignment[node]
+            choice = old.forced(port, dimension, axes)
+            if choice is None or not node.allows(choice):
+                continue
+            tried.add((node, choice))
+            proposal[node] = choice
+            for changed, d, own in choice.splits_since(old):
+                for linked, neighbour in node.links:
+                    if linked == changed and (neighbour, d) not in seen:
+                        queue.append((neighbour, d, own))
     return proposal
-
-
-def _release_side_inputs(assignment: Assignment, proposal: Assignment, axis: Axis) -> None:
-    """An input that the new split does not reach, like a mask, may be cheaper to repeat."""
-    layer = list(proposal)
-    for _ in range(tuning.SIDE_INPUT_DEPTH):
-        previous, layer = layer, []
-        for node in previous:
-            for port, value in node.links:
-                if (producer := value.producer) is None or producer in proposal:
-                    continue
-                choice = assignment[producer].without(axis)
-                wanted = proposal[node].ids[port]
-                if (
-                    choice is not None
-                    and choice.ids[value.port] == wanted
-                    and producer.allows(choice)
-                ):
-                    proposal[producer] = choice
-                    layer.append(producer)
 
 
 def _replicate_move(assignment: Assignment, starts: Iterable[Value], axis: Axis) -> Assignment:
@@ -159,52 +127,14 @@ def _replicate_move(assignment: Assignment, starts: Iterable[Value], axis: Axis)
     return proposal
 
 
-def _partial_move(
-    assignment: Assignment, starts: Iterable[Value], axis: Axis, kind: Reduction
-) -> Assignment:
-    """Postpones reductions through every op that is linear in what reaches it."""
-    proposal: Assignment = {}
-    values = list(starts)
-    seen = set(values)
-    for value in values:
-        for node, port, *_ in value.readers:
-            for way, linear in enumerate(node.signature.rule.linear):
-                if node in proposal or port not in linear.operands or kind not in linear.kinds:
-                    continue
-                choice = assignment[node].passing(way, axis, kind)
-                if choice is None or not node.allows(choice):
-                    continue
-                proposal[node] = choice
-                fresh = [v for _, v in node.links if v.producer is node and v not in seen]
-                seen.update(fresh)
-                values += fresh
-    return {node: choice for node, choice in proposal.items() if choice is not assignment[node]}
-
-
-def _postpone_reductions(mover: Mover, values: list[Value]) -> list[Node]:
+def sweep(mover: Mover, values: Iterable[Value] | None = None) -> list[Node]:
+    """Starts moves at `values`, or else at all. Returns the ops that changed."""
     assignment = mover.assignment
-    partial: dict[tuple[Axis, Reduction], list[Value]] = {}
-    for value in values:
-        assert value.producer is not None
-        source = assignment[value.producer].shardings[value.port]
-        for axis in source.partial:
-            partial.setdefault((axis, source.kind), []).append(value)
-            if source.kind == Reduction.SELECTION:  # It can also join a sum.
-                partial.setdefault((axis, Reduction.SUM), []).append(value)
-    return [
-        node
-        for key, starts in partial.items()
-        for node in mover.apply(_partial_move(assignment, starts, *key))
-    ]
-
-
-def sweep(mover: Mover) -> list[Node]:
-    assignment, values = mover.assignment, mover.problem.graph.values
     # First, since a reduction that can simply be merged with another is no reason to move a split.
-    changed = _postpone_reductions(mover, values)
+    changed = postpone_reductions(mover)
     by_axis: dict[Axis, list[Value]] = {}
     tried: set[tuple[Node, Choice]] = set()
-    for value in values:
+    for value in mover.problem.graph.values if values is None else values:
         exchanging = [assignment[node] for node, _ in value.ends if assignment[node].cost]
         gains = _gains_from_splits(mover, value)
         if not (
@@ -218,7 +148,7 @@ def sweep(mover: Mover) -> list[Node]:
         moving, splits = _starts(value.tensor, tuple(ends), exchanged, gains)
         for dimension, axes in splits:
             if proposal := split_move(assignment, value, dimension, axes, tried):
-                _release_side_inputs(assignment, proposal, axes[-1])
+                carry_partials(assignment, proposal)
                 changed += mover.apply(proposal)
         for axis in moving:
             by_axis.setdefault(axis, []).append(value)
@@ -227,8 +157,28 @@ def sweep(mover: Mover) -> list[Node]:
     return changed
 
 
+def _split_lone_ops(mover: Mover) -> None:
+    """Returning a constant touches no tensor of the graph, so no other move reaches it."""
+    mesh = mover.problem.costs.mesh
+    for node in mover.problem.graph.nodes:
+        if node.links or node.kernel_cost is None:
+            continue
+        for number in range(mesh.rank):
+            old = mover.assignment[node]
+            for d in range(len(node.signature.ports[0].shape)):
+                choice = old.extended(0, d, (*old.shardings[0].split_of(d), Axis(number)))
+                if mesh.shape[number] != 1 and node.allows(choice):
+                    mover.apply({node: choice})
+
+
 def improve(mover: Mover, sweeps: int = tuning.SWEEPS) -> None:
     """Each sweep offers an op each choice once. The wider moves wait until the others are stuck."""
+    _split_lone_ops(mover)
+    values = None
     for _ in range(sweeps):
-        if not sweep(mover) and not try_every_choice(mover):
+        changed = sweep(mover, values)
+        if not changed and not try_every_choice(mover):
             break
+        if not is_small(mover.problem):  # Elsewhere the moves have just failed.
+            touched = {value for node in changed for _, value in node.links}
+            values = [value for value in mover.problem.graph.values if value in touched]

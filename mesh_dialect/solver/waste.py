@@ -12,7 +12,6 @@ from mesh_dialect.rules.rule import UNKNOWN_SIZE
 from mesh_dialect.runtime.constants import Evaluator
 from mesh_dialect.sharding.mesh import Axes, Axis
 from mesh_dialect.solver import tuning
-from mesh_dialect.solver.costs import COLLECTIVE
 from mesh_dialect.solver.graph import Assignment, Node, Role
 from mesh_dialect.solver.solution import Solution
 
@@ -116,7 +115,7 @@ def _losses(solution: Solution) -> list[_Loss]:
         source = value.source(assignment)
         for node, port, *_ in value.readers:
             target = assignment[node].ids[port]
-            if target == source or value.tensor.cost(source, target) < COLLECTIVE:
+            if not value.tensor.sends(source, target):
                 continue
             for d, axes in enumerate(costs.shardings[source].split):
                 if lost := _lacking(axes, costs.shardings[target].split_of(d)):

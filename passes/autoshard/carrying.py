@@ -1,5 +1,6 @@
 """Starts for the solver: a plan that is carried over to another mesh, or to another role."""
 
+from collections.abc import Iterator
 from functools import cache
 
 from mesh_dialect.sharding.mesh import Axes, Axis
@@ -39,15 +40,12 @@ def carried_over(solution: Solution, problem: Problem, axes_of: dict[int, Axes])
     return plan
 
 
-def with_new_role(solution: Solution, problem: Problem, role: int) -> Assignment | None:
-    """The last axis goes to another dimension. Role 0 is that which splits most arithmetic."""
-    dimensions = DimensionClasses(problem.graph.nodes).heaviest()
-    if role >= len(dimensions):
-        return None
+def with_new_roles(solution: Solution, problem: Problem) -> Iterator[Assignment]:
+    """The last axis goes to another dimension, first to the one that splits most arithmetic."""
     *kept, last = (n for n, size in enumerate(problem.costs.mesh.static_shape) if size > 1)
-    plan = carried_over(solution, problem, {last: (), **{n: (Axis(n),) for n in kept}})
-    value, dimension = dimensions[role]
-    assert value.producer is not None
-    held = plan[value.producer].shardings[value.port].split_of(dimension)
-    axes = (*(axis for axis in held if axis.number != last), Axis(last))
-    return plan | split_move(plan, value, dimension, axes, set())
+    without = carried_over(solution, problem, {last: (), **{n: (Axis(n),) for n in kept}})
+    for value, dimension in DimensionClasses(problem.graph.nodes).heaviest():
+        assert value.producer is not None
+        held = without[value.producer].shardings[value.port].split_of(dimension)
+        axes = (*(axis for axis in held if axis.number != last), Axis(last))
+        yield without | split_move(without, value, dimension, axes, set())

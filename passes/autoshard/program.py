@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import callees_first, defined_functions, find_function
+from mesh_dialect.analysis.listings import Lister
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.shortcuts import clone
 from mesh_dialect.ir.attributes import Placement, ShardingAttr
@@ -28,7 +29,6 @@ from mesh_dialect.passes.support.importing import import_annotations
 from mesh_dialect.sharding.mesh import Mesh, Shape, same_devices
 from mesh_dialect.sharding.sharding import Sharding, divides
 from mesh_dialect.solver.choices import Choice
-from mesh_dialect.solver.costs import COLLECTIVE
 from mesh_dialect.solver.functions import CallGraph
 from mesh_dialect.solver.graph import Frame, Role
 from mesh_dialect.solver.meshes import restate_on_mesh
@@ -137,11 +137,6 @@ def suits_callers(mesh: Mesh, sharding: Sharding, shape: Shape) -> bool:
     return not any(axis.size for axis in sharding.axes) and all(divides(mesh, *cut) for cut in cuts)
 
 
-def _smaller_tiles_first(choice: Choice) -> int:
-    """Only breaks ties: slicing is free, so an argument could always arrive replicated."""
-    return choice.signature.ports[-1].tile_bytes(choice.ids[-1]) * COLLECTIVE
-
-
 class Program:
     """`function` has our own annotations, if any. `is_even` bars padded arguments and results."""
 
@@ -158,6 +153,7 @@ class Program:
             raise MeshError(f"@{name} is already partitioned; give the original", function)
         self.original, self.options, self.is_even = Copy.of(function), options, is_even
         self.base = self.original.prepared()
+        self.lister = Lister()
         CallGraph(self.base.module).roots()  # It refuses per-device code.
         ops = [op for f in callees_first(self.base.function) for op in f.walk()]
         naming = [op for op in ops if isinstance(op, ShardOp | BoundaryOp)]
@@ -224,13 +220,10 @@ class Program:
 
     def problem(self, copy: Copy, declaration: MeshOp) -> Problem:
         options = self.options.for_solver._replace(mesh=declaration, is_rough=True)
-        problem = build_problem(CallGraph(copy.module), copy.function, options)
+        problem = build_problem(CallGraph(copy.module), copy.function, options, self.lister)
         for node in problem.graph.nodes:
             if node.role in (Role.ARGUMENT, Role.RESULT) and node.fixed is None:
                 node.constrain(self._suits_callers)
-                node.kernel_cost = node.kernel_cost or _smaller_tiles_first
                 if not node.allows(problem.propagated[node]):
                     problem.propagated[node] = node.signature.replicated
-                if not node.links:  # A constant result, which no move of the solver reaches.
-                    problem.propagated[node] = min(problem.choices(node), key=node.compute)
         return problem

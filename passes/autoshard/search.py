@@ -1,9 +1,11 @@
 """The search over meshes. Each further axis starts from the best plan that has one axis fewer."""
 
 from collections.abc import Iterable
+from functools import cache, partial
+from itertools import islice
 
 from mesh_dialect.passes.autoshard import tuning
-from mesh_dialect.passes.autoshard.carrying import with_new_role
+from mesh_dialect.passes.autoshard.carrying import with_new_roles
 from mesh_dialect.passes.autoshard.program import Program
 from mesh_dialect.passes.autoshard.shapes import (
     MeshShape,
@@ -12,9 +14,10 @@ from mesh_dialect.passes.autoshard.shapes import (
     shape_of_mesh,
     shapes_of_rank,
 )
-from mesh_dialect.passes.autoshard.trials import Attempt, Trial
+from mesh_dialect.passes.autoshard.trials import OnMesh, Trial
 from mesh_dialect.progress import Progress
 from mesh_dialect.sharding.mesh import Mesh, format_shape
+from mesh_dialect.solver.graph import Assignment
 from mesh_dialect.units import format_bytes, format_seconds
 
 
@@ -32,43 +35,51 @@ def best_meshes(program: Program) -> list[Trial]:
 
 class _Search:
     def __init__(self, program: Program) -> None:
-        self.program, self.budget = program, tuning.SEARCH_BUDGET
+        self.program = program
+        self.budget = tuning.SEARCH_BUDGET
         self.trials: dict[Mesh, Trial] = {}
         self.ops = 0
+        self._on = cache(partial(OnMesh, program))
 
     def run(self) -> list[Trial]:
         given = self.program.given
         for rank in range(1, tuning.MOST_AXES + 1):
             self._search_rank(rank)
         if given and given not in self.trials:
-            self._solve(Attempt(self.program, given))
+            self._solve_from(given)
         self._restart()
         if self.ops <= tuning.MOST_OPS_TO_POLISH:
-            for trial in self._ranked()[: tuning.POLISHED_MESHES]:
-                self._solve(Attempt(self.program, trial.mesh, is_thorough=True), [trial])
+            self._polish()
         self._mirror(self._ranked()[0])
         return self._ranked()
 
+    def _polish(self) -> None:
+        """Wide moves take many times longer with each axis, so a third must have paid already."""
+        ranked = self._ranked()
+        most = max(len(shape_of_mesh(ranked[0].mesh)), 2)
+        trials = (trial for trial in ranked if len(shape_of_mesh(trial.mesh)) <= most)
+        for trial in islice(trials, tuning.POLISHED_MESHES):
+            self._solve(trial.mesh, trial.solution.assignment, is_thorough=True)
+
     def _restart(self) -> None:
         """The solver changes an axis only where that pays at once, so it is given other roles."""
-        if not (grids := [t for t in self._ranked() if len(shape_of_mesh(t.mesh)) > 1]):
+        grids = [trial for trial in self._ranked() if len(shape_of_mesh(trial.mesh)) > 1]
+        if not grids:
             return
         best = grids[0]
-        for role in range(tuning.ROLES):
+        problem = self._on(best.mesh).problem
+        for start in islice(with_new_roles(best.solution, problem), tuning.ROLES):
             if self._effort(len(shape_of_mesh(best.mesh))) > self.budget:
                 return
-            attempt = Attempt(self.program, best.mesh)
-            if (start := with_new_role(best.solution, attempt.problem, role)) is None:
-                return
-            attempt.start = start
-            self._solve(attempt)
+            self._solve(best.mesh, start)
 
     def _mirror(self, best: Trial) -> None:
         """Swapping two axes may cost the same, and yet overlap better."""
-        if len(set(shape := shape_of_mesh(best.mesh))) < len(shape):
-            (attempt := Attempt(self.program, best.mesh)).start_from([best], skipped=1)
-            if attempt.start_cost <= best.solution.summed_cost * (1 + tuning.WORTH_AN_AXIS):
-                self._solve(attempt)
+        shape = shape_of_mesh(best.mesh)
+        if len(set(shape)) < len(shape):
+            start = self._on(best.mesh).start_from([best], skipped=1)
+            if start.summed_cost <= best.solution.summed_cost * (1 + tuning.WORTH_AN_AXIS):
+                self._solve(best.mesh, start.assignment)
 
     def _ranked(self) -> list[Trial]:
         return sorted(self.trials.values(), key=_preference)
@@ -87,21 +98,29 @@ class _Search:
         meshes = self._meshes(shapes_of_rank(self.program.devices, rank))
         if not self.trials:  # The user's own mesh, if no coarser one can hold the annotations.
             for mesh in sorted(meshes, key=lambda mesh: mesh != self.program.given)[:1]:
-                self._solve(Attempt(self.program, mesh))
+                self._solve_from(mesh)
         if not (meshes := [mesh for mesh in meshes if mesh not in self.trials]):
             return
         best, machine = self._ranked()[0], self.program.options.target
         assert machine is not None
         shape = shape_of_mesh(best.mesh)
         is_small = len(meshes) * self._effort(rank) <= tuning.SMALL_BUDGET
-        # If the last axis did not pay, the next is not likely to.
-        probes = self._meshes(refinements(shape, machine)) if len(shape) == rank - 1 else []
+        probes = self._meshes(refinements(shape, machine)) if self._may_refine(rank) else []
         for mesh in dict.fromkeys(probes + meshes * is_small):
             if is_small or self._can_afford(rank):
-                self._solve(Attempt(self.program, mesh), self._starts(rank))
+                self._solve_from(mesh, self._starts(rank))
             if is_small and self.ops <= tuning.MOST_OPS_TO_START_AFRESH:
-                self._solve(Attempt(self.program, mesh))
+                self._solve_from(mesh)
         self._climb(rank)
+
+    def _may_refine(self, rank: int) -> bool:
+        """If the last axis gained little, the next is not likely to gain more."""
+        best, *others = self._ranked()
+        if len(shape_of_mesh(best.mesh)) != rank - 1:
+            return False
+        coarser = (t.figures for t in others if len(shape_of_mesh(t.mesh)) < rank - 1)
+        goal = best.figures.seconds * tuning.GAIN_TO_GO_ON
+        return all(own.excess_bytes or own.seconds > goal for own in coarser)
 
     def _starts(self, rank: int) -> list[Trial]:
         """The best plan of this rank, and the best of a lower one."""
@@ -115,26 +134,28 @@ class _Search:
             if len(shape := shape_of_mesh(best.mesh)) != rank:
                 return
             meshes = self._meshes(own for own in neighbours(shape) if 1 not in own)
-            attempts = [Attempt(self.program, mesh) for mesh in meshes]
-            for attempt in attempts:
-                attempt.start_from([best])
-            nearby = min(attempts, key=lambda each: each.start_cost, default=None)
+            starts = {mesh: self._on(mesh).start_from([best]) for mesh in meshes}
+            nearby = min(starts, key=lambda mesh: starts[mesh].summed_cost, default=None)
             if nearby is None:
                 return
-            if nearby.start_cost >= best.solution.summed_cost and not best.figures.excess_bytes:
+            is_cheaper = starts[nearby].summed_cost < best.solution.summed_cost
+            if not is_cheaper and not best.figures.excess_bytes:
                 return
-            self._solve(nearby)
+            self._solve(nearby, starts[nearby].assignment)
             if self._ranked()[0] is best:
                 return
 
-    def _solve(self, attempt: Attempt, starts: Iterable[Trial] = ()) -> None:
-        mesh, text = attempt.mesh, f"solving mesh {format_shape(attempt.mesh.shape)}"
+    def _solve_from(self, mesh: Mesh, trials: Iterable[Trial] = ()) -> None:
+        self._solve(mesh, self._on(mesh).start_from(trials).assignment)
+
+    def _solve(self, mesh: Mesh, start: Assignment, is_thorough: bool = False) -> None:
+        text = f"solving mesh {format_shape(mesh.shape)}"
         if self.trials and not (best := self._ranked()[0]).figures.excess_bytes:
             seconds = format_seconds(best.figures.seconds)
             text += f"; the best so far is {format_shape(best.mesh.shape)}, at {seconds}"
         Progress.say(text)
-        attempt.start_from(starts)
-        self.ops, trial = len(attempt.problem.graph.nodes), attempt.solved()
+        trial = self._on(mesh).solved(start, is_thorough)
+        self.ops = len(start)
         self.budget -= self._effort(max(len(shape_of_mesh(mesh)), 1))
         self.trials[mesh] = min(trial, self.trials.get(mesh, trial), key=_preference)
 
@@ -160,11 +181,11 @@ def devices_that_would_do(program: Program, trial: Trial) -> str:
         if trial.mesh.size << times > tuning.MOST_DEVICES_TO_ADVISE:
             break
         Progress.say(f"nothing fits; trying {trial.mesh.size << times} devices")
-        attempts = [Attempt(program.grown(trial.mesh, m), m) for m in _doubled(trial.mesh, times)]
-        for attempt in attempts:
-            attempt.start_from([trial])
-        attempt = min(attempts, key=lambda each: each.start_cost)
-        program, trial = attempt.program, attempt.solved()
+        larger = (OnMesh(program.grown(trial.mesh, m), m) for m in _doubled(trial.mesh, times))
+        starts = {each: each.start_from([trial]) for each in larger}
+        chosen = min(starts, key=lambda each: starts[each].summed_cost)
+        program = chosen.program
+        trial = chosen.solved(starts[chosen].assignment)
         goal = figures.peak_bytes * tuning.STILL_SHRINKING
         if trial.figures.excess_bytes and trial.figures.peak_bytes > goal:  # Another axis may help.
             trial = min(trial, best_meshes(program)[0], key=_preference)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from math import inf
 from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
@@ -14,6 +13,7 @@ from mesh_dialect.passes.autoshard.program import Program
 from mesh_dialect.passes.autoshard.shapes import axis_maps
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.solver.graph import Assignment
 from mesh_dialect.solver.meshes import restate_on_mesh
 from mesh_dialect.solver.search import solve
 from mesh_dialect.solver.solution import Solution
@@ -68,35 +68,38 @@ class Trial:
     figures: Figures
 
 
-class Attempt:
-    """The problem on one mesh, before it is solved."""
+class Start(NamedTuple):
+    summed_cost: int
+    assignment: Assignment
 
-    def __init__(self, program: Program, mesh: Mesh, is_thorough: bool = False) -> None:
+
+class OnMesh:
+    """The problem on one mesh, which can be solved from several starts."""
+
+    def __init__(self, program: Program, mesh: Mesh) -> None:
         self.program = program
         self.mesh = mesh
-        self.is_thorough = is_thorough
-        self.copy = program.base.cloned()
-        self.problem = program.problem(self.copy, self.copy.move_to(mesh))
-        self.start = self.problem.propagated
-        self.start_cost = inf
-        """The summed cost of the start, once there is one from another mesh."""
+        self._copy = program.base.cloned()
+        self.problem = program.problem(self._copy, self._copy.move_to(mesh))
 
-    def start_from(self, trials: Iterable[Trial], skipped: int = 0) -> None:
-        """Takes the best of those solutions, in the best of the ways to carry it over."""
-        for trial in trials:
-            for axes_of in axis_maps(trial.mesh, self.mesh)[skipped : tuning.AXIS_MAPS]:
-                start = carried_over(trial.solution, self.problem, axes_of)
-                cost = self.problem.summed_cost(start)
-                if cost < self.start_cost:
-                    self.start = start
-                    self.start_cost = cost
+    def start_from(self, trials: Iterable[Trial], skipped: int = 0) -> Start:
+        """The best of those solutions, in the best of the ways to carry it over."""
+        assignments = [
+            carried_over(trial.solution, self.problem, axes_of)
+            for trial in trials
+            for axes_of in axis_maps(trial.mesh, self.mesh)[skipped : tuning.AXIS_MAPS]
+        ]
+        starts = (
+            Start(self.problem.summed_cost(own), own)
+            for own in assignments or [self.problem.propagated]
+        )
+        return min(starts, key=lambda start: start.summed_cost)
 
-    def solved(self) -> Trial:
-        problem = replace(self.problem, propagated=self.start, has_wide_moves=self.is_thorough)
-        solution = solve(problem)
-        end = self.copy.function.body.block.last_op
-        uses = problem.graph.root.uses
+    def solved(self, start: Assignment, is_thorough: bool = False) -> Trial:
+        solution = solve(replace(self.problem, propagated=start, has_wide_moves=is_thorough))
+        end = self._copy.function.body.block.last_op
+        uses = self.problem.graph.root.uses
         results = {i: solution.placement(*port) for (op, i), port in uses.items() if op is end}
-        placements = self.copy.placements(solution)
+        placements = self._copy.placements(solution)
         is_given = self.mesh == self.program.given
         return Trial(self.mesh, is_given, solution, placements, results, figures_of(solution))

@@ -3,6 +3,8 @@
 MOST_AXES = 3
 WORTH_AN_AXIS = 0.003
 """The share of the step time that a further mesh axis must save, since it is more to read."""
+GAIN_TO_GO_ON = 1.1
+"""A large program gets a third axis only if the second made it so many times faster."""
 GROWTH_PER_AXIS = 3
 """How many times longer the solver takes with each further axis."""
 SETUP_OPS = 100
@@ -15,10 +17,11 @@ MOST_OPS_TO_START_AFRESH = 100
 """Up to so many ops, each of those is also solved without a plan from another mesh."""
 AXIS_MAPS = 2
 """The ways in which a plan's axes are tried on another mesh."""
-ROLES = 6
+ROLES = 3
 """The dimensions on which the last axis of the best mesh is tried afresh."""
-MOST_OPS_TO_POLISH, POLISHED_MESHES = 400, 2
-"""In a program of up to so many ops, the best few meshes get the solver's whole search."""
+MOST_OPS_TO_POLISH = 400
+"""In a program of up to so many ops, the best meshes get the solver's whole search."""
+POLISHED_MESHES = 2
 SAME_TIME = 1.001
 """Partitioning the annotated program may take this many times the step time that was found."""
 ANNOTATIONS_BY_ROUND = (1, 4, 16, None)

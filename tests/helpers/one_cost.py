@@ -1,11 +1,12 @@
-"""Holds the solver's figures against the report's: python one_cost.py COUNT [FIRST]
+"""Holds the solver's figures against the report's: python one_cost.py (SEEDS | FILE...)
 
-Each seed gives a random program, which is partitioned with and without a machine and a limit.
+Each program, random or from a file, is partitioned with and without a machine and a limit.
 """
 
 import sys
 import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 from random_programs import generate
@@ -69,13 +70,17 @@ def check_one_cost(text):
 
 
 if __name__ == "__main__":
-    count, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
-    failed = 0
-    for seed in range(first, first + count):
+    if sys.argv[1].isdigit():
+        programs = ((f"seed {seed}", generate(seed)[0]) for seed in range(int(sys.argv[1])))
+    else:
+        programs = ((name, Path(name).read_text()) for name in sys.argv[1:])
+    passed = failed = 0
+    for name, text in programs:
         try:
-            check_one_cost(generate(seed)[0])
+            check_one_cost(text)
+            passed += 1
         except AssertionError as error:
             failed += 1
-            print(f"seed {seed}: {error}", flush=True)
-    print(f"{count - failed} passed, {failed} failed")
+            print(f"{name}: {error}", flush=True)
+    print(f"{passed} passed, {failed} failed")
     sys.exit(failed > 0)

@@ -1,0 +1,51 @@
+"""The solver's peak and step time are the report's, and naming a machine never slows a step."""
+
+import re
+import sys
+
+import pytest
+from one_cost import check_one_cost, reported
+from random_programs import generate
+from support import ROOT, SHARED, peer_module, shared
+
+sys.path.append(str(ROOT / "benchmarks"))
+
+EXAMPLES = ["heat", "mlp", "report/tensor_parallel"]
+SHARED_PROGRAMS = [
+    str(path.relative_to(SHARED))
+    for folder in ("cases", "movement")
+    for path in sorted(SHARED.glob(f"{folder}/*.mlir"))
+    if re.search(r"mesh\.shard |shard\.shard |sdy\.sharding", path.read_text())
+]
+# `python tests/helpers/one_cost.py FILE...` takes the other models too.
+SHARED_MODELS = ["models/megatron_block_sp.mlir", "models/moe_ep.mlir", "large/heat.mlir"]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_examples(name):
+    check_one_cost((ROOT / f"examples/{name}.mlir").read_text())
+
+
+@pytest.mark.parametrize(
+    "seed", [1, 10, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(11, 40))]
+)
+def test_random_programs(seed):
+    check_one_cost(generate(seed)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_generated_movements(seed):
+    peer_module("jax")
+    check_one_cost(peer_module("movement_programs").program(seed).text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [*SHARED_PROGRAMS, *SHARED_MODELS])
+def test_shared_programs(path):
+    check_one_cost(shared(path).read_text())
+
+
+def test_a_large_grid_keeps_its_halos_on_a_machine():
+    text = shared("large/heat.mlir").read_text()
+    assert reported(text, machine="tpu-v5e")["main"].bytes_sent == reported(text)["main"].bytes_sent
