@@ -84,8 +84,6 @@ class _Driver:
     def _apply(self, pass_: ModulePass, ctx: Context, module: ModuleOp) -> None:
         if pass_.name in _PARTITIONING and sys.stderr.isatty():
             _say_if_unannotated(pass_, module)
-        if pass_.name == "mesh-autoshard":
-            _protect_plans(pass_, module)
         self._dump("before", pass_, module)
         try:
             with self._counted(pass_, module), self._timed(pass_.name):
@@ -167,14 +165,6 @@ def _say_if_unannotated(pass_: ModulePass, module: ModuleOp) -> None:
     if not is_annotated(module) and not any(INTERFACE in op.attributes for op in module.walk()):
         advice = "add mesh.shard ops, or put --mesh-annotate=plan=FILE.toml first"
         print(f"note: nothing is annotated, so {pass_.name} has no work; {advice}", file=sys.stderr)
-
-
-def _protect_plans(autoshard: ModulePass, module: ModuleOp) -> None:
-    from mesh_dialect.passes.annotate import refuse_to_replace_applied_plan
-
-    for option in ("write_plan", "write_specs"):
-        if path := getattr(autoshard, option):
-            refuse_to_replace_applied_plan(path, module)
 
 
 def _pieces(text: str) -> list[str]:

@@ -186,7 +186,8 @@ def _least_ops(block: Block, may_fold: bool) -> int:
     return total
 
 
-def _check_messages(op: TransferOp) -> None:
+def check_message_count(op: TransferOp) -> None:
+    """Call it before the transfer's messages are listed."""
     if (messages := op.move.messages) > MAX_TRANSFER_MESSAGES:
         limit = f"the limit is {MAX_TRANSFER_MESSAGES} (MAX_TRANSFER_MESSAGES)"
         raise MeshError(f"this transfer takes up to {messages} messages; {limit}", op)
@@ -371,7 +372,7 @@ class _Unroller:
         self._add(Send(op, operand, result))
         if not self._may_fold and op not in self._checked_transfers:
             self._checked_transfers.add(op)
-            _check_messages(op)
+            check_message_count(op)
         return result
 
     def _add(self, step: Call | Send) -> None:

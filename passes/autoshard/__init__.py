@@ -14,6 +14,7 @@ from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.symbols import meshes_of, symbol_names, unused_name
 from mesh_dialect.ir.types import is_dynamic
 from mesh_dialect.limits import MAX_DEVICES
+from mesh_dialect.passes.annotate import refuse_to_replace_applied_plan
 from mesh_dialect.passes.annotate.naming import entry_function
 from mesh_dialect.passes.autoshard import tuning
 from mesh_dialect.passes.autoshard.annotating import Annotated, annotate
@@ -130,6 +131,8 @@ class AutoshardPass(StagePass):
         return True
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
+        for path in filter(None, (self.write_plan, self.write_specs)):
+            refuse_to_replace_applied_plan(path, module)
         convert_annotations(ctx, module)
         function = entry_function(module, self.function, module)
         import_functions(module, [function], {op.name for op in all_ops(module)})

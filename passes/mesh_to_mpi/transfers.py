@@ -13,12 +13,11 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import i32
 from xdsl.ir import SSAValue
 
-from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.analysis.schedule import check_message_count
 from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.ir.queries import ProcessLinearIndexOp
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of, tensor_type
-from mesh_dialect.limits import MAX_TRANSFER_MESSAGES
 from mesh_dialect.passes.mesh_to_mpi import abi, layouts
 from mesh_dialect.passes.mesh_to_mpi.control import counted_loop, when
 from mesh_dialect.passes.mesh_to_mpi.conversions import look_up
@@ -44,10 +43,9 @@ class Transfers:
 
     def __init__(self, build: DeviceBuilder, library: Library, ops: Sequence[TransferOp]) -> None:
         for op in ops:
-            if (count := op.move.messages) > MAX_TRANSFER_MESSAGES:
-                limit = f"the limit is {MAX_TRANSFER_MESSAGES} (MAX_TRANSFER_MESSAGES)"
-                raise MeshError(f"this transfer takes up to {count} messages; {limit}", op)
-        self._build, self._library = build, library
+            check_message_count(op)
+        self._build = build
+        self._library = library
         self._heap = Heap(build, library)
         self._tiles = Tiles(build, library)
         self._messages = Messages(build, library)

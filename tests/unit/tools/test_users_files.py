@@ -5,8 +5,9 @@ import shutil
 import numpy as np
 import pytest
 from support import ROOT
+from xdsl.context import Context
 
-from mesh_dialect import MeshError, read_module, simulate
+from mesh_dialect import AnnotatePass, AutoshardPass, MeshError, read_module, simulate
 from mesh_dialect.tools import mesh_opt, mesh_report
 
 MATMUL = """func.func @f(%x: tensor<8x16xf32>, %w: tensor<16x4xf32>) -> tensor<8x4xf32> {
@@ -37,6 +38,16 @@ def test_a_plan_that_was_applied_is_not_replaced(option, tmp_path, monkeypatch, 
         assert plan.read_text() == PLAN
     for _ in range(2):  # What we wrote may be replaced.
         assert mesh_opt.main([*annotate, autoshard + "more.toml"]) == 0
+
+
+@pytest.mark.parametrize("option", ["write_plan", "write_specs"])
+def test_the_pass_keeps_an_applied_plan_from_python_too(option, tmp_path):
+    (plan := tmp_path / "plan.toml").write_text(PLAN)
+    module = read_module(MATMUL)
+    AnnotatePass(plan).apply(Context(), module)
+    with pytest.raises(MeshError, match="cannot replace"):
+        AutoshardPass(machine="cpu", **{option: str(plan)}).apply(Context(), module)
+    assert plan.read_text() == PLAN
 
 
 def passed_through(array, element):
