@@ -16,6 +16,12 @@ from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.pipeline.anchors import BARRIER, Anchors, inputs_of
+from mesh_dialect.passes.pipeline.barriers import (
+    Pieces,
+    barrier_like,
+    delays_a_layer,
+    split_barrier,
+)
 from mesh_dialect.passes.pipeline.branches import split_branch
 from mesh_dialect.passes.pipeline.guesses import Guess
 from mesh_dialect.passes.pipeline.loops import carries_of, count_from_zero, keeps_types
@@ -60,6 +66,8 @@ class Flattener:
         self.guesses: list[Guess] = []
         self.stuck: dict[Operation, list[int]] = {}
         """What we would have opened but cannot, each with the stages of its weights."""
+        self.barriers: list[Pieces] = []
+        self._whole_barriers: set[Operation] = set()
 
     def flatten(self, function: FuncOp) -> None:
         self._visit_block(function.body.block)
@@ -118,7 +126,7 @@ class Flattener:
         """Returns whether it has replaced `op`."""
         anchors = self.anchors
         if op.name == BARRIER:
-            return self._let_weights_pass(op)
+            return self._open_barrier(op)
         if not (op.regions or callee_of(op)) or self._is_open(op):
             return False
         contents = anchors.contents(op)
@@ -172,13 +180,26 @@ class Flattener:
     def _is_open(self, op: Operation) -> bool:
         return isinstance(op, scf.ForOp) and op.body.block in self.trips
 
+    def _open_barrier(self, barrier: Operation) -> bool:
+        if len(barrier.operands) < 2 or barrier in self._whole_barriers:
+            return False
+        is_needed_whole = MANUAL in barrier.attributes or _key(barrier) in self.needless
+        if is_needed_whole or delays_a_layer(barrier, self.anchors):
+            return self._let_weights_pass(barrier)
+        key = _key(barrier)
+        pieces = split_barrier(barrier)
+        self.barriers.append(pieces)
+        self.guesses.append(Guess(key, pieces))
+        return True
+
     def _let_weights_pass(self, barrier: Operation) -> bool:
-        """A barrier runs on one stage, to which it would draw the weights of the others."""
+        """Those of several stages. The rest of the barrier stays whole."""
         if len(self.anchors.stages_of_weights(barrier.operands)) < 2:
             return False
         held = [value for value in barrier.operands if value not in self.anchors.given]
-        new = type(barrier).create(operands=held, result_types=[value.type for value in held])
-        new.location, results = barrier.location, dict(zip(held, new.results, strict=True))
+        new = barrier_like(barrier, held)
+        self._whole_barriers.add(new)
+        results = dict(zip(held, new.results, strict=True))
         replacements = [results.get(value, value) for value in barrier.operands]
         Rewriter.replace_op(barrier, [new] if held else [], replacements)
         return True

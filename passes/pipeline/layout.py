@@ -79,9 +79,14 @@ class Layout:
         return tuple(dict.fromkeys(leaf for v in inputs_of(op) for leaf in self.leaves(v)))
 
     def make_cheap(self, op: Operation) -> None:
-        """Call it again if the operands have changed."""
         self.cheap.add(op)
         self._leaves[op.results[0]] = self.needs(op)
+
+    def refresh_cheap_ops(self) -> None:
+        """Call it once their operands have changed."""
+        for op in self.function.walk():
+            if op in self.cheap:
+                self.make_cheap(op)
 
     def reads(self, block: Block | None = None) -> Iterator[tuple[Node | None, SSAValue]]:
         """Each node with each value that it needs. None stands for the function's results."""

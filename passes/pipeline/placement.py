@@ -16,6 +16,7 @@ from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.dialects.shortcuts import clone
 from mesh_dialect.ir.types import is_dynamic, is_tensor, tensor_type
 from mesh_dialect.passes.pipeline.anchors import Anchors, inputs_of
+from mesh_dialect.passes.pipeline.barriers import join_barriers, move_pieces_to_readers
 from mesh_dialect.passes.pipeline.cut import Net, cheapest_labels
 from mesh_dialect.passes.pipeline.flattening import Flattener, why_on_one_mesh
 from mesh_dialect.passes.pipeline.guesses import needless
@@ -141,9 +142,8 @@ def _prepare_crossings(layout: Layout) -> None:
             scalars[value] = None
     for scalar in scalars:
         _box(layout, scalar)
-    for op in layout.function.walk() if scalars else ():
-        if op in layout.cheap:
-            layout.make_cheap(op)
+    if scalars:
+        layout.refresh_cheap_ops()
 
 
 def _stages_read(layout: Layout, op: Operation, calls: CallGraph) -> list[int]:
@@ -188,6 +188,7 @@ class _Attempt:
         self.sums = split_sums(layout, needless)
         find_cheap_ops(layout)
         _cut(layout)
+        move_pieces_to_readers(layout, self.flattener.barriers)
         self.guesses = self.flattener.guesses + [own.guess for own in self.sums if own.guess]
 
 
@@ -201,6 +202,7 @@ def place_ops(function: FuncOp, stages: Stages, calls: CallGraph) -> Layout:
         attempt = _Attempt(function, stages, calls, keys)
     layout = attempt.layout
     join_sums(layout, attempt.sums)
+    join_barriers(layout, attempt.flattener.barriers)
     _warn_of_stuck(layout, attempt.flattener)
     _close_loops(layout)
     _prepare_crossings(layout)

@@ -267,6 +267,5 @@ def join_sums(layout: Layout, sums: list[Sum]) -> None:
             end.operands[first.index - 1] = addition.results[0]
             end.operands[argument.index - 1] = argument
             _drop_term(_result_of(argument), layout)
-    for op in layout.function.walk() if sums else ():
-        if op in layout.cheap:
-            layout.make_cheap(op)
+    if sums:
+        layout.refresh_cheap_ops()

@@ -167,3 +167,36 @@ def test_nested_sums_a_tied_weight_and_a_branch_over_gradients_and_state(tmp_pat
     hops = {(hop, shape): n for hop in ("01", "10") for shape, n in (((4, 6), 6), ((6, 6), 1))}
     assert float_crossings(steps) == hops
     assert "".join(slot.mesh[-1] for slot in (*steps.arguments, *steps.results)) == "010100101"
+
+
+@pytest.mark.parametrize("held", ["gradients", "with a weight", "with all weights", "in the loop"])
+def test_a_barrier_leaves_gradients_on_their_stages(held, tmp_path):
+    jnp, each, barrier = jax.numpy, jax.tree.map, jax.lax.optimization_barrier
+
+    def loss(params, x):
+        for weight in params:
+            x = jax.checkpoint(lambda x, w: jnp.tanh(x @ w))(x, weight)
+        return jnp.sum(x * x)
+
+    def step(params, batch):
+        def accumulate(total, x):
+            gradients = jax.grad(loss)(params, x)
+            gradients = barrier(gradients) if held == "in the loop" else gradients
+            return each(jnp.add, total, gradients), None
+
+        gradients = jax.lax.scan(accumulate, each(jnp.zeros_like, params), batch)[0]
+        if held == "gradients":
+            gradients = barrier(gradients)
+        elif held == "with a weight":
+            params[0], gradients = barrier((params[0], gradients))
+        elif held == "with all weights":
+            params, gradients = barrier((params, gradients))
+        return each(jnp.subtract, params, gradients)
+
+    numbers = np.random.default_rng(0).standard_normal((7, 12, 12), np.float32) / 4
+    plan = """
+    mesh = {shape = [2, 1], stage_axis = 0}
+    argument = [{name = "params*#*", mesh = "stage*"}, {name = "batch", mesh = "stage0"}]"""
+    steps = run_like_jax(step, ([*numbers[:4]], numbers[4:, :2]), plan, tmp_path)
+    assert float_crossings(steps) == {("01", (2, 12)): 3, ("10", (2, 12)): 3}
+    assert "".join(slot.mesh[-1] for slot in steps.results) == "0011"
