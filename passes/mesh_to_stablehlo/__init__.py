@@ -21,9 +21,17 @@ class MeshToStableHLOPass(AtomicPass):
 
     name = "convert-mesh-to-stablehlo"
 
+    platform: str | None = None
+    """`cpu`, `gpu` or `tpu`. Code for `cpu` works around faults of XLA's CPU compiler, and is right
+    on all three. It is the default for a partitioned function, whose values must not change."""
+
+    def __post_init__(self) -> None:
+        if self.platform not in (None, "cpu", "gpu", "tpu"):
+            raise ValueError(f"platform must be cpu, gpu or tpu, not {self.platform!r}")
+
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         # Imported here, since the lowerings need NumPy.
         from mesh_dialect.passes.mesh_to_stablehlo.functions import export_module
 
         read_tiles_as_tensors(module)
-        move_contents(export_module(module), module)
+        move_contents(export_module(module, self.platform), module)

@@ -23,7 +23,7 @@ from xdsl.ir import Attribute, Block, Operation, Region
 from mesh_dialect.analysis.calls import entry_functions, find_function, reachable_ops
 from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.ir.interface import DEFAULT_VALUE, GlobalTensor, read_interface
+from mesh_dialect.ir.interface import DEFAULT_VALUE, INTERFACE, GlobalTensor, read_interface
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
 from mesh_dialect.ir.queries import MeshShapeOp
@@ -66,8 +66,9 @@ def _argument_types(
 
 
 class _Exporter:
-    def __init__(self, module: ModuleOp, platform: str | None = None) -> None:
-        self._platform = platform
+    def __init__(self, module: ModuleOp, platform: str | None) -> None:
+        self.platform = platform
+        """Of the functions that are exported next."""
         self.meshes = meshes_of(module)
         self.sources = functions_of(module)
         self.exported: dict[tuple[FuncOp, tuple[Attribute, ...], Mesh, str], FuncOp] = {}
@@ -96,7 +97,7 @@ class _Exporter:
             raise MeshError(f"XLA needs @{own} to have a body of one block", source)
         self._open.append(source)
         call = partial(self._call, mesh=mesh)
-        b = Converter(mesh, self.meshes, call, self._channels, self._by_name, self._platform)
+        b = Converter(mesh, self.meshes, call, self._channels, self._by_name, self.platform)
         b.block, b.location = Block(arg_types=types), source.location
         results = b.lower_block(source.body.block, b.block.args)
         b.add(ReturnOp(*results))
@@ -196,11 +197,15 @@ def _mesh_of(function: FuncOp, meshes: dict[str, Mesh]) -> Mesh:
     return Mesh([1]) if name is None else meshes[name]
 
 
-def export_module(module: ModuleOp) -> ModuleOp:
+def _is_partitioned(function: FuncOp) -> bool:
+    return INTERFACE in function.attributes
+
+
+def export_module(module: ModuleOp, platform: str | None) -> ModuleOp:
     """Every public function, and what it calls."""
     advice = "run it with `mesh-run --backend xla` or partition_jit, which compile each task"
     refuse_drivers(module, f"a StableHLO module has one set of devices; {advice}")
-    exporter = _Exporter(module)
+    exporter = _Exporter(module, platform)
     for op in module.ops:
         if not isinstance(op, FuncOp | MeshOp):
             cause = "run mesh-partition first" if op.name == "sdy.mesh" else "it is no function"
@@ -208,7 +213,9 @@ def export_module(module: ModuleOp) -> ModuleOp:
     public = {function.sym_name.data: function for function in entry_functions(module)}
     for name in public:
         exporter.reserve(name)
-    for name, source in public.items():
+    # Partitioned functions come first, so a callee that they share with others is safe too.
+    for name, source in sorted(public.items(), key=lambda pair: not _is_partitioned(pair[1])):
+        exporter.platform = platform or ("cpu" if _is_partitioned(source) else None)
         mesh = _mesh_of(source, exporter.meshes)
         function = exporter.export(source, _argument_types(source), mesh, name)
         _describe(function, source, mesh, exporter.meshes, keeps_values=True)
