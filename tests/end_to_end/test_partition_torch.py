@@ -96,6 +96,13 @@ def test_changing_an_input_or_a_buffer_in_place_is_refused():
             partitioned(model, torch.randn(8, 6), shardings={"input": ["x"]})
 
 
+@pytest.mark.parametrize("select", [lambda x: x[x > 0], lambda x: x[:, x[0] > 0]])
+def test_reading_through_a_mask_is_refused_at_its_line(select):
+    place = f"test_partition_torch.py:{select.__code__.co_firstlineno}:"
+    with pytest.raises(MeshError, match=f"{place}.*depends on the data"):
+        mesh_dialect.partition_torch(select, torch.ones(4, 6), mesh={"d": 2}, shardings={})
+
+
 def test_a_change_of_one_layers_mode_partitions_again():
     model, x = torch.nn.Sequential(torch.nn.Dropout(1.0), torch.nn.Tanh()).eval(), torch.randn(8, 6)
     ours = partitioned(model, x, shardings={"input": ["x"]})

@@ -27,6 +27,13 @@ def _users_line() -> Position | None:
     return None
 
 
+def _refuse_masks(indices: Sequence[Any]) -> None:
+    """torch-mlir cannot lower these, and on one of several dimensions it never ends."""
+    if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
+        message = "the size of `x[mask]` depends on the data; use `torch.where` or `masked_fill`"
+        raise MeshError(message, _users_line())
+
+
 class Guard(dispatch.TorchDispatchMode):
     """Hands each op fakes in place of the user's tensors, and refuses a write to those."""
 
@@ -64,6 +71,8 @@ class Guard(dispatch.TorchDispatchMode):
         if op is torch.ops.aten.lift_fresh.default:  # The data of a `torch.tensor(...)`.
             return op(*args)
         args, kwargs = self.swapped((args, kwargs or {}))
+        if op is torch.ops.aten.index.Tensor:
+            _refuse_masks(args[1])
         if isinstance(op, torch._ops.OpOverload) and op._schema.is_mutable:
             self._check_writes(op, args, kwargs)
         return op(*args, **kwargs)
