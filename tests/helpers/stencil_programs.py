@@ -204,12 +204,13 @@ class StencilProgram:
         halo = math.prod(reach) - math.prod(tile)
         self.halo_elements += halo * (1 if len(tile) == self.rank else len(offsets))
 
-    def term(self, arguments, reach):
+    def term(self, arguments, reach, reads):
+        """`reads` gathers the offsets of each argument, since they share a halo."""
         rng = self.rng
         total = "%scalar"
         for name, field in arguments:
             is_star = rng.random() < 0.5
-            offsets = []
+            offsets = reads.setdefault(name, [])
             for _ in range(rng.randint(1, 4 if name == "%x0" else 2)):
                 along = rng.choice(field.dimensions)
                 offset = {
@@ -239,7 +240,8 @@ class StencilProgram:
         return total
 
     def result(self, arguments, reach, may_skip):
-        total = self.term(arguments, reach)
+        reads = {}
+        total = self.term(arguments, reach, reads)
         if self.rng.random() < 0.75:
             return total, self.element
         compare = "cmpf olt" if self.element == "f64" else "cmpi slt"
@@ -250,7 +252,7 @@ class StencilProgram:
         if skips:
             first = self.emit(f"stencil.store_result {total} : {type_}")
         else:
-            first = self.term(arguments[:1], reach) if arguments else total
+            first = self.term(arguments[:1], reach, reads) if arguments else total
         self.lines.append(f"scf.yield {first} : {type_} }} else {{")
         second = self.emit(f"stencil.store_result : {type_}") if skips else self.number(5)
         self.lines.append(f"scf.yield {second} : {type_} }}")
