@@ -12,7 +12,7 @@ from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.resharding.exchange import Exchange, Needs, plan_exchange
 from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.registry import rule_of
-from mesh_dialect.rules.rule import Rule, Send, Split
+from mesh_dialect.rules.rule import UNKNOWN_SIZE, Rule, Send, Split
 from mesh_dialect.sharding.tiles import ceil_div
 
 
@@ -51,9 +51,10 @@ def rescale(op: Operation) -> Rule:
 
     last = frozenset([channel])
     whole = last if None in (shape_of(v)[-1] for v in (*op.operands, *op.results)) else frozenset()
-    return Rule(
+    rule = Rule(
         (dimensions,), (dimensions,), whole=whole, in_blocks=last, static=last, localize=localize
     )
+    return rule.whole_because(UNKNOWN_SIZE, whole)
 
 
 class _Reach(NamedTuple):
@@ -111,7 +112,8 @@ def resize(op: Operation) -> Rule:
     sizes = [size or 0 for size in shape_of(op.operands[0])[1:3]]
     counts = [size or 0 for size in shape_of(op.results[0])[1:3]]
     if not all(sizes + counts) or None in map(constant_attr, op.operands[1:]):
-        return Rule(dimensions, dimensions, whole=space)
+        rule = Rule(dimensions, dimensions, whole=space)
+        return rule.whole_because("a size or a scale is no constant", space)
     taps = taps_of(op, op.operands[1:], sizes)
     reaches = (
         _Reach(d, sizes[d - 1], tuple(own[0].rows.tolist()), tuple(own[-1].rows.tolist()))

@@ -180,8 +180,10 @@ class _Search:
 
         def is_better() -> bool:
             nonlocal approved, budget
+            if budget < 0 or not self._may_beat(best, approved, limit):
+                return False
             budget -= len(self.whole.graph.nodes)
-            if budget < 0 or self._better(approved, best, limit) is approved:
+            if self._better(approved, best, limit) is approved:
                 return False
             approved = dict(best)
             return True

@@ -52,7 +52,7 @@ RESTART_BUDGET = 1_000
 """Ops in all the sweeps that start from an offer that was forced on the best solution."""
 HOPELESS_RISE = 1
 """An offer is not forced if it adds so many times the solution's cost."""
-POLISH_BUDGET = 150_000
+POLISH_BUDGET = 20_000
 """Ops in all the solutions that are finished while changes that the prices forced are undone."""
 SOLUTIONS_KEPT = 4
 """Each holds a listing of the whole program."""

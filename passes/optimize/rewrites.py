@@ -7,6 +7,7 @@ from xdsl.ir import Operation, SSAValue
 from mesh_dialect.dialects.elements import is_float, is_tiny_float
 from mesh_dialect.ir import collectives as ops
 from mesh_dialect.ir.canonicalization import moves_nothing
+from mesh_dialect.ir.cause import read_cause
 from mesh_dialect.ir.collective_base import CollectiveOp, FieldValue
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.syntax import axes_attr
@@ -142,6 +143,8 @@ def merge_groups(op: CollectiveOp) -> Revisit:
     user = _only_collective_user(op)
     if user is None or not isinstance(op, _MERGEABLE) or user.name != op.name:
         return None
+    if op.location == user.location and read_cause(op):
+        return None  # The planner chose these steps, perhaps for a machine.
     described = [
         (c.kind, c.cut_dimension, c.joined_dimension, element_of(c.result)) for c in (op, user)
     ]

@@ -7,6 +7,7 @@ every later one.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from mesh_dialect.diagnostics import MeshError, warn
@@ -55,7 +56,7 @@ def _numbered(graph: Any, inputs: Mapping[Any, Hashable], table: dict[Hashable, 
         if node.op == "placeholder":
             expression = inputs.get(node, node)
         elif node.op == "get_attr":
-            expression = fingerprint(torch.fx.graph_module._get_attr(graph, node.target))
+            expression = fingerprint(attrgetter(node.target)(graph))
         else:
             operands = torch.fx.map_arg((node.args, node.kwargs), lambda n: f"%{numbers[n]}")
             expression = node.target, repr(operands)
