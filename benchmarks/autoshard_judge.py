@@ -14,8 +14,8 @@ from judge import generate
 from mesh_dialect import PartitionPass, read_module
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.passes.autoshard import autoshard
-from mesh_dialect.passes.autoshard.program import Program
-from mesh_dialect.passes.autoshard.shapes import shapes_of_rank
+from mesh_dialect.passes.autoshard.copies import Program
+from mesh_dialect.passes.autoshard.mesh_sizes import shapes_of_rank
 from mesh_dialect.passes.autoshard.trials import OnMesh
 
 _ANNOTATION = re.compile(r"(, )?sdy.sharding = #sdy.sharding<[^>]*>| *sdy.mesh .*")

@@ -14,7 +14,7 @@ from scipy.sparse import coo_array
 
 from mesh_dialect.solver.costs import BYTE
 from mesh_dialect.solver.graph import Assignment, Node, Value
-from mesh_dialect.solver.memory import copy_usage
+from mesh_dialect.solver.holdings import copy_usage
 from mesh_dialect.solver.problem import Problem
 from mesh_dialect.solver.solution import Solution
 

@@ -26,7 +26,7 @@ from mesh_dialect.dialects.context import make_context
 from mesh_dialect.passes.support.importing import import_annotations
 from mesh_dialect.solver.costs import BYTE
 from mesh_dialect.solver.problem import Problem
-from mesh_dialect.solver.search import solve
+from mesh_dialect.solver.solving import solve
 
 Weight = Callable[..., jax.Array]
 """Gives a new weight of some shape."""

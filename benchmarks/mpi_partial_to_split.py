@@ -22,7 +22,7 @@ from mesh_dialect.backends.mpi.cluster import has_joined
 from mesh_dialect.backends.mpi.launch import find_mpiexec
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.runtime.kernels.session import session
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 
 COLUMNS = 2048
 WARM_UP_ROUNDS = 3

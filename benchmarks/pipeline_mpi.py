@@ -25,7 +25,7 @@ from mesh_dialect.ir.tasks import task_mesh
 from mesh_dialect.runtime import driver, interpreter
 from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.numbers import Arrays
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.tiling import Tiles
 
 STAGES = 2

@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from mesh_dialect.ir.transfer import TransferOp as TransferOp
     from mesh_dialect.machine.machine import Machine as Machine
     from mesh_dialect.passes.annotate import AnnotatePass as AnnotatePass
-    from mesh_dialect.passes.annotate.values import add_mesh as add_mesh
-    from mesh_dialect.passes.annotate.values import annotate as annotate
+    from mesh_dialect.passes.annotate.from_python import add_mesh as add_mesh
+    from mesh_dialect.passes.annotate.from_python import annotate as annotate
     from mesh_dialect.passes.autoshard import AutoshardPass as AutoshardPass
     from mesh_dialect.passes.insert_reshards import InsertReshardsPass as InsertReshardsPass
     from mesh_dialect.passes.localize import LocalizePass as LocalizePass
@@ -121,8 +121,8 @@ _MODULE_OF = {
     "ToLocalOp": "ir.manual",
     "TransferOp": "ir.transfer",
     "Window": "rules.notation",
-    "add_mesh": "passes.annotate.values",
-    "annotate": "passes.annotate.values",
+    "add_mesh": "passes.annotate.from_python",
+    "annotate": "passes.annotate.from_python",
     "check": "backends.simulator",
     "get_op_sharding": "sharding.op_sharding",
     "load_dialects": "dialects.context",

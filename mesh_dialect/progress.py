@@ -12,7 +12,7 @@ _REFRESH_SECONDS = 0.2
 
 class Progress:
     _painting: "Progress | None" = None
-    """A terminal has one status line, so a stage within another only changes its text."""
+    """A terminal has one status line, so a task within another only changes its text."""
 
     def __init__(self, is_shown: bool = True) -> None:
         self._is_shown = is_shown and sys.stderr.isatty()
@@ -24,8 +24,8 @@ class Progress:
         self._ops += 1
 
     @contextmanager
-    def stage(self, text: str) -> Iterator[None]:
-        """The line is gone when the stage ends, so that output and errors stand alone."""
+    def showing(self, text: str) -> Iterator[None]:
+        """The line is gone at the end, so that output and errors stand alone."""
         if not self._is_shown or Progress._painting:
             self.say(text)
             yield

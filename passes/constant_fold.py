@@ -16,7 +16,7 @@ from xdsl.transforms.canonicalize import CanonicalizationRewritePattern
 
 from mesh_dialect.dialects.dense import scalar_attr
 from mesh_dialect.dialects.properties import constant_attr
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.runtime.constants import Evaluator
 
 

@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 
 from mesh_dialect.ir.collectives import AllSliceOp
 from mesh_dialect.ir.queries import MeshShapeOp, ProcessMultiIndexOp
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.replacing import building_before, replace
 from mesh_dialect.rules.local.scalars import Index

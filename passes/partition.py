@@ -1,4 +1,4 @@
-"""`mesh-spmdization` and `mesh-partition`: the stages in one pass."""
+"""`mesh-spmdization` and `mesh-partition`: the passes of partitioning in one."""
 
 import warnings
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.insert_reshards import Outcome, insert_reshards
 from mesh_dialect.passes.localize import localize, warn_above_limit
 from mesh_dialect.passes.optimize import optimize_collectives
-from mesh_dialect.passes.stage import StagePass
+from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.passes.support.importing import import_annotations
 
 
 @dataclass(frozen=True)
-class SpmdizationPass(StagePass):
+class SpmdizationPass(PartitioningPass):
     """Rewrites each annotated function to local types and collectives.
 
     It is `sharding-propagation`, `mesh-insert-reshards` and `mesh-localize`. A function without

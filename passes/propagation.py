@@ -13,7 +13,7 @@ from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.insert_reshards import solved_parts
-from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
+from mesh_dialect.passes.partitioning_pass import MEMORY_LIMIT, PartitioningPass
 from mesh_dialect.passes.support.callees import edit_functions
 from mesh_dialect.passes.support.importing import import_annotations
 from mesh_dialect.solver.graph import Frame, Node, Role
@@ -115,7 +115,7 @@ class _Annotator:
 
 
 @dataclass(frozen=True)
-class PropagationPass(StagePass):
+class PropagationPass(PartitioningPass):
     """Annotates every tensor of every annotated function with the sharding that the solver chose.
 
     The user's annotations stay. A constant has no annotation of its own, since each user gets it
@@ -136,6 +136,6 @@ class PropagationPass(StagePass):
                     root.attributes[MEMORY_LIMIT] = IntegerAttr(int(each.memory_limit), i64)
             edit_functions(inner, solutions, lambda *both: _Annotator(*both).edit())
         restore_buffers(module)
-        # Later stages cannot tell these from what the user asked for, so they will not warn.
+        # Later passes cannot tell these from what the user asked for, so they will not warn.
         for warning in fallbacks:
             warnings.warn(warning, stacklevel=2)

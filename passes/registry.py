@@ -25,8 +25,8 @@ PASSES = {
 }
 
 MLIR_PASSES = {
-    "inline": loader("passes.functions", "InlinePass"),
-    "symbol-dce": loader("passes.functions", "SymbolDCEPass"),
+    "inline": loader("passes.inline", "InlinePass"),
+    "symbol-dce": loader("passes.inline", "SymbolDCEPass"),
     "test-mesh-all-slice-op-lowering": loader("passes.stand_in.mlir_tests", "AllSliceLoweringPass"),
     "test-mesh-resharding-spmdization": loader("passes.stand_in.mlir_tests", "ReshardingTestPass"),
     "test-mesh-simplifications": loader("passes.stand_in.mlir_tests", "SimplificationsPass"),

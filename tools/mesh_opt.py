@@ -21,7 +21,7 @@ from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.dialects.resources import forget_blobs
 from mesh_dialect.dialects.verifier import describe, verify_module
 from mesh_dialect.ir.interface import INTERFACE
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.registry import PASSES
 from mesh_dialect.tools.cli import guarded_main, report
 from mesh_dialect.tools.expectations import mismatches

@@ -30,7 +30,7 @@ from mesh_dialect.runtime.inputs import prepared_inputs
 from mesh_dialect.runtime.mesh_shapes import match_mesh_shape
 from mesh_dialect.runtime.npz import encode_results, read_arguments
 from mesh_dialect.runtime.numbers import is_complex, is_float, is_inexact, widened
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.simulator import Run, require_global_signature, run_program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 from mesh_dialect.tools.cli import partition_pass, report
@@ -76,14 +76,14 @@ class _Runner:
         self.progress = Progress(self.is_leader)
         name, text = read_source(options.file)
         self.ctx = make_context(options.allow_unregistered_dialect)
-        with self.progress.stage("reading"):
+        with self.progress.showing("reading"):
             self.module = read_module(text, name, self.ctx)
         if options.plan:
             AnnotatePass(options.plan).rewrite(self.ctx, self.module)
         self.entries = _entries(self.module, options)
 
     def _partitioned(self, module: ModuleOp) -> ModuleOp:
-        with self.progress.stage("partitioning"):
+        with self.progress.showing("partitioning"):
             copy = module.clone()
             partition_pass(self.options).partition(self.ctx, copy)
             verify_module(copy)
@@ -114,7 +114,7 @@ class _Runner:
 
     def run(self, job: _Job) -> None:
         program, options, run = job.program, self.options, None
-        with self.progress.stage(f"running @{program.name}"):
+        with self.progress.showing(f"running @{program.name}"):
             if options.backend == "sim":
                 run = run_program(program, job.inputs, options.seed, self.progress.on_op)
                 results = run.results
@@ -129,7 +129,7 @@ class _Runner:
         if run and options.replica_groups:
             lines += _group_lines(run)
         if options.check:
-            with self.progress.stage(f"checking @{program.name}"):
+            with self.progress.showing(f"checking @{program.name}"):
                 verdict, notes = self._check(job, results)
             for note in notes:
                 warn(note, program.function)

@@ -19,8 +19,8 @@ from mesh_dialect.analysis.foreign_collectives import foreign_collective
 from mesh_dialect.analysis.memory import Liveness
 from mesh_dialect.analysis.pipeline import Pipeline, Stage, TransferSeconds
 from mesh_dialect.analysis.pipeline_timing import Bar, Timeline
+from mesh_dialect.analysis.sends import Transfer, transfer_of
 from mesh_dialect.analysis.timing import Timer
-from mesh_dialect.analysis.transfers import Transfer, transfer_of
 from mesh_dialect.analysis.trips import region_runs, trip_count
 from mesh_dialect.cost.listing import UNKNOWN_TRIPS
 from mesh_dialect.cost.scheduler import StepTime

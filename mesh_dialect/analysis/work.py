@@ -8,8 +8,8 @@ from xdsl.traits import is_side_effect_free
 
 from mesh_dialect.analysis.dead_code import has_no_effect
 from mesh_dialect.analysis.flops import is_expensive, matrix_flops, vector_flops
+from mesh_dialect.analysis.sends import send_of
 from mesh_dialect.analysis.sizes import tensor_bytes
-from mesh_dialect.analysis.transfers import send_of
 from mesh_dialect.analysis.trips import region_runs, unchanged_carry
 from mesh_dialect.cost.buffers import collective_scratch
 from mesh_dialect.cost.listing import Extent, Flow, Repeat, Role, Work

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
     from mesh_dialect.runtime.numbers import Arrays
-    from mesh_dialect.runtime.program import Program
+    from mesh_dialect.runtime.runnable import Program
     from mesh_dialect.sharding.mesh import Mesh
 
 

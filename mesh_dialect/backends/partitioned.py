@@ -12,7 +12,7 @@ from mesh_dialect.ir.interface import GlobalTensor
 from mesh_dialect.passes.support.importing import runnable
 from mesh_dialect.runtime.inputs import prepared_inputs
 from mesh_dialect.runtime.mesh_shapes import MeshShape
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 from mesh_dialect.sharding.mesh import Mesh, Shape
 from mesh_dialect.sharding.sharding import Sharding

@@ -10,7 +10,7 @@ from mesh_dialect.passes.support.importing import runnable
 from mesh_dialect.runtime.check import Reference
 from mesh_dialect.runtime.inputs import prepared_inputs
 from mesh_dialect.runtime.mesh_shapes import MeshShape
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.simulator import Run, require_global_signature, run_program
 
 

@@ -12,7 +12,7 @@ from xdsl.traits import IsTerminator
 from mesh_dialect.dialects.definitions import parse_arrow_types, require_types, terminator_of
 from mesh_dialect.dialects.properties import ints
 from mesh_dialect.dialects.stablehlo import syntax
-from mesh_dialect.dialects.stablehlo.base import ANY, SOME, TableOp, define
+from mesh_dialect.dialects.stablehlo.op_table import ANY, SOME, TableOp, define
 from mesh_dialect.ir.syntax import parse_integers, print_parts
 from mesh_dialect.ir.types import is_tensor, tensor_type
 

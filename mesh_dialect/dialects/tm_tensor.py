@@ -16,7 +16,7 @@ from mesh_dialect.dialects.definitions import (
 )
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.dialects.stablehlo import syntax
-from mesh_dialect.dialects.stablehlo.base import ANY, INT, INTS, SOME, Count, TableOp, define
+from mesh_dialect.dialects.stablehlo.op_table import ANY, INT, INTS, SOME, Count, TableOp, define
 from mesh_dialect.ir.syntax import print_parts
 from mesh_dialect.ir.types import element_of, shape_of
 

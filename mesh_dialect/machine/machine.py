@@ -33,7 +33,7 @@ class Machine:
     @staticmethod
     def load(source: str | os.PathLike[str]) -> Machine:
         """A preset by its name, or a `.toml` file. Raises a MeshError."""
-        from mesh_dialect.machine.files import read_machine
+        from mesh_dialect.machine.toml_files import read_machine
 
         return Machine(**read_machine(os.fspath(source)))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from mesh_dialect.resharding.rounds import BoxExchange
+from mesh_dialect.resharding.box_exchange import BoxExchange
 from mesh_dialect.sharding.mesh import Axes, Shape
 from mesh_dialect.sharding.sharding import Sharding
 

@@ -10,8 +10,8 @@ from mesh_dialect.cost.links import is_timed
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.resharding.atoms import coarsest_atoms, cut_points, is_chain, prime_atoms
 from mesh_dialect.resharding.direct import direct_path, path_through_whole
+from mesh_dialect.resharding.layout_search import better_path
 from mesh_dialect.resharding.plan import Plan, Step
-from mesh_dialect.resharding.search import better_path
 from mesh_dialect.resharding.shortcut import with_exchange
 from mesh_dialect.resharding.space import Move, PathCost, Request, Space, path_cost
 from mesh_dialect.resharding.steps import plan_of

@@ -5,8 +5,8 @@ from fractions import Fraction
 from math import prod
 
 from mesh_dialect.cost.links import is_timed
+from mesh_dialect.resharding.box_exchange import exchange_between
 from mesh_dialect.resharding.plan import Plan, Step
-from mesh_dialect.resharding.rounds import exchange_between
 from mesh_dialect.resharding.space import Request
 from mesh_dialect.resharding.steps import seconds_of
 from mesh_dialect.sharding.mesh import Shape

@@ -10,7 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mesh_dialect.dialects.linalg.structured import Structured
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.rules.layers import divisor_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.rows import Frame, Run
 
 

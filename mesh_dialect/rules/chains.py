@@ -20,7 +20,7 @@ from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
 from mesh_dialect.rules.chain_bodies import apply_in_frames
 from mesh_dialect.rules.halo import Along, Halo, overlay
 from mesh_dialect.rules.layers import Layer, Layers
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import Constants, rule_for
 from mesh_dialect.rules.rows import Frame, NoChain, Run

@@ -10,7 +10,7 @@ from mesh_dialect.descriptions.elementwise.stablehlo import IDENTITY_CALLS
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.properties import data_of
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.rule import MOVES_DATA, Rule
 from mesh_dialect.sharding.reduction import Reduction
 

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.descriptions.movement import Reshape
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.registry import rule_of
 from mesh_dialect.rules.rule import NoRule, Rule
 from mesh_dialect.rules.shapes import reshape

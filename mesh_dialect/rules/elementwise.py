@@ -10,7 +10,7 @@ from mesh_dialect.descriptions.base import plain
 from mesh_dialect.descriptions.elementwise.description import Elementwise
 from mesh_dialect.dialects.dense import from_bytes, splat_bytes, splat_value
 from mesh_dialect.ir.types import is_tensor, shape_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.registry import rule_of
 from mesh_dialect.rules.rule import ADDITIVE, ALL_KINDS, Linear, Mask, Rule, linear_in
 from mesh_dialect.sharding.mesh import Shape

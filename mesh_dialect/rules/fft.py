@@ -12,7 +12,7 @@ from mesh_dialect.dialects.elements import byte_size
 from mesh_dialect.dialects.properties import data_of, ints
 from mesh_dialect.ir.collectives import AllToAllOp
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.tensors import index_list, static_shape
 from mesh_dialect.rules.registry import rule_of
 from mesh_dialect.rules.rule import UNKNOWN_SIZE, Rule, Send, Split

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from mesh_dialect.resharding.exchange import Exchange, Needs, hull, plan_exchange
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.rules.rows import Frame, Run
 from mesh_dialect.rules.rule import Send, Split

@@ -14,7 +14,7 @@ from mesh_dialect.dialects.stablehlo.dimensions import BATCHED_ROWS, GatherDimen
 from mesh_dialect.ir.types import element_of, is_dynamic, shape_of, with_shape
 from mesh_dialect.rules.chains import lone_rule
 from mesh_dialect.rules.layers import layers_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.scalars import Index, lookup_kind
 from mesh_dialect.rules.reductions import UNKNOWN_COMBINER, body_kinds
 from mesh_dialect.rules.registry import Constants, rule_of

@@ -11,7 +11,7 @@ from mesh_dialect.dialects.stablehlo.windows import Slide, reduction_windows
 from mesh_dialect.ir.types import element_of, is_dynamic, shape_of
 from mesh_dialect.rules.chains import Chain, Reading
 from mesh_dialect.rules.halo import Along, Halo, overlay
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.reductions import body_kinds
 from mesh_dialect.rules.registry import Constants, rule_of
 from mesh_dialect.rules.rows import Edge, Frame, Run, edges_of
@@ -39,7 +39,7 @@ class _Scatterer(NamedTuple):
         padding: list[tuple[int, int]],
         dimensions: list[int],
     ) -> SSAValue:
-        from mesh_dialect.dialects.stablehlo.base import pairs_attr
+        from mesh_dialect.dialects.stablehlo.op_table import pairs_attr
 
         local, build = self.local, self.local.build
         if not dimensions:

@@ -10,7 +10,7 @@ from mesh_dialect.descriptions.base import plain
 from mesh_dialect.dialects.properties import constant_attr, integer
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.resharding.exchange import Exchange, Needs, plan_exchange
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.registry import rule_of
 from mesh_dialect.rules.rule import UNKNOWN_SIZE, Rule, Send, Split
 from mesh_dialect.sharding.tiles import ceil_div

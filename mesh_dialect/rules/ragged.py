@@ -10,7 +10,7 @@ from xdsl.ir.affine import AffineMap
 from mesh_dialect.descriptions.base import plain
 from mesh_dialect.dialects.stablehlo.ragged import GROUP, einsum_of
 from mesh_dialect.ir.types import element_of, is_dynamic
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import rule_of

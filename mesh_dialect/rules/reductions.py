@@ -11,7 +11,7 @@ from mesh_dialect.descriptions.base import plain
 from mesh_dialect.descriptions.registry import operands_of, scalar_function
 from mesh_dialect.dialects.elements import byte_size, is_boolean, is_float
 from mesh_dialect.ir.types import element_of, is_dynamic, shape_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import rule_of
 from mesh_dialect.rules.rule import UNKNOWN_SIZE, Hook, Mask, Rule, Statistic, linear_in

@@ -13,8 +13,8 @@ from xdsl.dialects.builtin import IndexType
 from xdsl.ir import Block, SSAValue
 
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
-from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.devices import DeviceBuilder
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.scalars import INDEX, Index
 from mesh_dialect.rules.rows import NoChain
 from mesh_dialect.rules.rule import Send, Split

@@ -11,7 +11,7 @@ from mesh_dialect.descriptions.base import FromOperand, plain
 from mesh_dialect.descriptions.movement import Concat, Slice
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.rule import MOVES_DATA, Rule, Send, Split
 

@@ -10,7 +10,7 @@ from mesh_dialect.descriptions.base import plain
 from mesh_dialect.dialects.elements import byte_size
 from mesh_dialect.dialects.stablehlo.windows import Slide
 from mesh_dialect.ir.types import element_of, is_dynamic, shape_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.scalars import neutral_element
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.reductions import body_kinds

@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from mesh_dialect.descriptions.base import Dimensions, plain
 from mesh_dialect.descriptions.movement import Broadcast, Reshape, Tile, Transpose
 from mesh_dialect.ir.types import known_product, shape_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.registry import rule_of
 from mesh_dialect.rules.rule import MOVES_DATA, UNKNOWN_SIZE, NoRule, Rule
 from mesh_dialect.sharding.mesh import Shape

@@ -21,7 +21,7 @@ from mesh_dialect.ir.types import element_of, is_dynamic, shape_of
 from mesh_dialect.rules.chains import MOST_EQUAL_PIECES, lone_rule
 from mesh_dialect.rules.halo import Along, Halo, overlay
 from mesh_dialect.rules.layers import has_plain_fill, layers_of, padded_run
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.scalars import Index, lookup_kind
 from mesh_dialect.rules.registry import Constants, rule_of
 from mesh_dialect.rules.rows import Frame, Run, spaced

@@ -13,7 +13,7 @@ from mesh_dialect.dialects.properties import FRONTEND_ATTRIBUTES, data_of, integ
 from mesh_dialect.ir.manual import free_mesh, manual_axes
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, tensor_type
 from mesh_dialect.rules.custom_calls import declared_rule
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.registry import rule_of
 from mesh_dialect.rules.rule import Rule
 from mesh_dialect.sharding.mesh import Axis

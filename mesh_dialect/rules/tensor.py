@@ -10,7 +10,7 @@ from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.dialects.slices import mixed
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.rules import slicing
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.scalars import lookup_kind
 from mesh_dialect.rules.local.tensors import dynamic_part
 from mesh_dialect.rules.registry import rule_of

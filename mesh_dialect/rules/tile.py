@@ -10,7 +10,7 @@ from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
 from mesh_dialect.rules.halo import Halo, overlay
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.notation import ANY_RANK, Notation, Window
 from mesh_dialect.sharding.tiles import ceil_div
 

@@ -12,7 +12,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from mesh_dialect.descriptions.base import plain
 from mesh_dialect.dialects.elements import bit_width, byte_size, is_float
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.registry import rule_of
 from mesh_dialect.rules.rule import UNKNOWN_SIZE, Rule, Send, Split
 from mesh_dialect.sharding.reduction import Reduction

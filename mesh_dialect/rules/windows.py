@@ -13,7 +13,7 @@ from mesh_dialect.dialects.stablehlo.windows import Slide
 from mesh_dialect.ir.types import element_of, is_dynamic, shape_of
 from mesh_dialect.rules.chains import Chain, Reading
 from mesh_dialect.rules.halo import overlay
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.registry import Constants, described_rule, rule_of
 from mesh_dialect.rules.rows import Edge, Frame, edges_of
 from mesh_dialect.rules.rule import UNKNOWN_SIZE, NoRule, Rule

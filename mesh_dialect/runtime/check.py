@@ -9,7 +9,7 @@ import numpy as np
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.runtime.numbers import Arrays, doubled, float_info, generator, is_inexact
 from mesh_dialect.runtime.poison import other_poison
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.simulator import run_program
 from mesh_dialect.runtime.tiling import devices_holding
 from mesh_dialect.runtime.tolerance import differs, first_index, unequal

@@ -13,8 +13,8 @@ from mesh_dialect.ir.queries import AxesQueryOp, MeshShapeOp
 from mesh_dialect.runtime.guards import check_size
 from mesh_dialect.runtime.numbers import converter_to
 from mesh_dialect.runtime.poison import poison
-from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.reductions import combined
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.sharding.mesh import Axis, Mesh
 
 

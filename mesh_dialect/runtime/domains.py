@@ -14,7 +14,7 @@ from mesh_dialect.descriptions import movement
 from mesh_dialect.descriptions.arithmetic import Reduce
 from mesh_dialect.descriptions.base import FromOperand
 from mesh_dialect.descriptions.elementwise.description import Elementwise
-from mesh_dialect.descriptions.elementwise.functions import (
+from mesh_dialect.descriptions.elementwise.scalar_functions import (
     FUNCTIONS,
     POSITIVE,
     Domain,
@@ -26,7 +26,7 @@ from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS, structured
 from mesh_dialect.dialects.properties import constant_of, name_of
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 
 _MAX_NARROWINGS = 8
 """A counter in a loop would narrow its own domain again and again."""

@@ -14,7 +14,7 @@ from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS, indexing_maps
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 
 Dimension = tuple[SSAValue, int]
 

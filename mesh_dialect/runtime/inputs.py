@@ -25,7 +25,7 @@ from mesh_dialect.runtime.numbers import (
     is_integer,
     widened,
 )
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.sharding.mesh import Shape, format_shape
 
 _SMALL = 8

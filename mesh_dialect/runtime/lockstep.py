@@ -25,7 +25,7 @@ from mesh_dialect.runtime.driver import Execution, Phase, Post, Wait
 from mesh_dialect.runtime.interpreter import Interpreter
 from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.numbers import Arrays
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.sharding.mesh import format_shape
 
 

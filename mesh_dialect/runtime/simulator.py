@@ -9,7 +9,7 @@ import numpy as np
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.runtime.lockstep import LockStep, ReplicaGroups
 from mesh_dialect.runtime.numbers import Arrays
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 
 

@@ -11,8 +11,8 @@ from mesh_dialect.ir.interface import GlobalTensor
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.runtime.numbers import Arrays, generator
 from mesh_dialect.runtime.poison import poison
-from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.reductions import combined, random_pieces
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.tolerance import differs, first_index
 from mesh_dialect.sharding.mesh import format_shape
 from mesh_dialect.sharding.sharding import REPLICATED

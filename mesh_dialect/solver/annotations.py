@@ -18,7 +18,7 @@ from mesh_dialect.resharding.planner import check_plannable
 from mesh_dialect.sharding.mesh import Mesh, Shape
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding, divides
-from mesh_dialect.solver.meshes import restate_on_mesh
+from mesh_dialect.solver.restating import restate_on_mesh
 
 
 def check_placement(value: SSAValue, placement: Placement, op: Operation) -> None:

@@ -1,6 +1,6 @@
 """Finding the chains of movements that are planned as one op, together with their last op.
 
-That op *absorbs* the others: they get no sharding of their own. Every stage finds the same chains
+That op *absorbs* the others: they get no sharding of their own. Every pass finds the same chains
 again, since what lies outside one is set apart by an annotation, or by having shardings.
 """
 

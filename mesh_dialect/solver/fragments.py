@@ -26,8 +26,8 @@ from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.lower_permutes import lower_permutes
 from mesh_dialect.solver.costs import CostModel
 from mesh_dialect.solver.local_code import Restated, tile_type, write_op, write_reshard
-from mesh_dialect.solver.meshes import restate_on_mesh
 from mesh_dialect.solver.outline import Copy, OpLine, ReshardLine
+from mesh_dialect.solver.restating import restate_on_mesh
 
 _Write = Callable[[DeviceBuilder, list[SSAValue]], Sequence[SSAValue]]
 

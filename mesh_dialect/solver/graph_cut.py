@@ -14,7 +14,7 @@ from typing import NamedTuple
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import COLLECTIVE, ShardingId
 from mesh_dialect.solver.graph import Assignment, Node, Reader, Value
-from mesh_dialect.solver.memory import MemoryPrice, usage_for, usage_of, waiting_source
+from mesh_dialect.solver.holdings import MemoryPrice, usage_for, usage_of, waiting_source
 from mesh_dialect.solver.min_cut import BinaryProblem
 from mesh_dialect.solver.problem import Problem
 

@@ -11,8 +11,8 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
 from mesh_dialect.resharding.planner import plan
-from mesh_dialect.rules.local.context import LocalOp
 from mesh_dialect.rules.local.devices import DeviceBuilder
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.reshards import emit_plan
 from mesh_dialect.sharding.mesh import Axis, Mesh
 from mesh_dialect.sharding.sharding import Sharding

@@ -12,16 +12,16 @@ from mesh_dialect.analysis.listings import Lister
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.sharding.mesh import Axis
 from mesh_dialect.solver import tuning
+from mesh_dialect.solver.call_graph import CallGraph
 from mesh_dialect.solver.carries import bypass_unchanged_carries
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import CostModel, ShardingId
 from mesh_dialect.solver.exactness import constrain_partial_floats
 from mesh_dialect.solver.fragments import Fragments
-from mesh_dialect.solver.functions import CallGraph
 from mesh_dialect.solver.graph import Assignment, Graph, Node, Role, Value
-from mesh_dialect.solver.meshes import home_mesh
 from mesh_dialect.solver.options import Options
 from mesh_dialect.solver.reading import GraphReader
+from mesh_dialect.solver.restating import home_mesh
 from mesh_dialect.solver.seeding import propagate
 from mesh_dialect.solver.sketching import account_for_buffers, items_of, time_kernels
 

@@ -36,9 +36,9 @@ from mesh_dialect.solver.annotations import (
     is_within,
     producer_claim,
 )
+from mesh_dialect.solver.call_graph import CallGraph
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import CostModel
-from mesh_dialect.solver.functions import CallGraph
 from mesh_dialect.solver.graph import (
     Assignment,
     Frame,
@@ -51,7 +51,7 @@ from mesh_dialect.solver.graph import (
     Value,
 )
 from mesh_dialect.solver.instances import Instance, Instances
-from mesh_dialect.solver.meshes import restate_on_mesh
+from mesh_dialect.solver.restating import restate_on_mesh
 
 
 @lru_cache(maxsize=256)

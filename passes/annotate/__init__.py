@@ -29,11 +29,11 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import meshes_of, symbol_names
 from mesh_dialect.ir.types import as_tensor_type, is_tensor, shape_of
-from mesh_dialect.passes.annotate.layers import NUMBER, deal, layer_number
+from mesh_dialect.passes.annotate.from_python import reads_annotated
+from mesh_dialect.passes.annotate.layer_dealing import NUMBER, deal, layer_number
 from mesh_dialect.passes.annotate.naming import entry_function, matches, selected, value_names
-from mesh_dialect.passes.annotate.plan import SIDES, Entry, Plan, plan_from, read_plan
-from mesh_dialect.passes.annotate.values import reads_annotated
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.annotate.plan_file import SIDES, Entry, Plan, plan_from, read_plan
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.sharding.sharding import REPLICATED
 
 

@@ -16,17 +16,17 @@ from mesh_dialect.ir.types import is_dynamic
 from mesh_dialect.limits import MAX_DEVICES
 from mesh_dialect.passes.annotate import refuse_to_replace_applied_plan
 from mesh_dialect.passes.annotate.naming import entry_function
+from mesh_dialect.passes.atomic import move_contents
 from mesh_dialect.passes.autoshard import tuning
 from mesh_dialect.passes.autoshard.annotating import Annotated, annotate
+from mesh_dialect.passes.autoshard.copies import MESH_NAME, Program
 from mesh_dialect.passes.autoshard.explaining import explain_choice, explain_failure
 from mesh_dialect.passes.autoshard.exporting import Shardings
-from mesh_dialect.passes.autoshard.program import MESH_NAME, Program
-from mesh_dialect.passes.autoshard.search import best_meshes, devices_that_would_do
+from mesh_dialect.passes.autoshard.mesh_search import best_meshes, devices_that_would_do
 from mesh_dialect.passes.autoshard.trials import Figures
-from mesh_dialect.passes.base import move_contents
 from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.partition import PartitionPass
-from mesh_dialect.passes.stage import StagePass
+from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.passes.support.importing import convert_annotations, import_functions
 from mesh_dialect.progress import Progress
 from mesh_dialect.units import format_bytes, format_seconds
@@ -59,7 +59,7 @@ def autoshard(
         raise MeshError("give a machine, as in machine=h100-80gb", function)
     with errors_at(function):
         _check_devices(devices)
-    with Progress().stage("reading the program"):
+    with Progress().showing("reading the program"):
         program = Program(function, devices, options, is_even, keeps_mesh)
         trials = best_meshes(program)
         annotated, without_inner = annotate(program, trials[0])
@@ -101,7 +101,7 @@ def _write_all(files: dict[str, str], function: FuncOp) -> None:
 
 
 @dataclass(frozen=True)
-class AutoshardPass(StagePass):
+class AutoshardPass(PartitioningPass):
     """Chooses a mesh and every sharding, for the least estimated step time within memory.
 
     It adds the few annotations from which `mesh-partition`, given the same options, finds that
@@ -136,7 +136,7 @@ class AutoshardPass(StagePass):
         convert_annotations(ctx, module)
         function = entry_function(module, self.function, module)
         import_functions(module, [function], {op.name for op in all_ops(module)})
-        options = PartitionPass(**{f.name: getattr(self, f.name) for f in fields(StagePass)})
+        options = PartitionPass(**{f.name: getattr(self, f.name) for f in fields(PartitioningPass)})
         found = autoshard(function, self.devices, options, is_even=bool(self.write_specs))
         files = {}
         if self.write_plan:

@@ -16,13 +16,13 @@ from mesh_dialect.ir.interface import Interface
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.autoshard import tuning
-from mesh_dialect.passes.autoshard.program import Copy, Program
+from mesh_dialect.passes.autoshard.copies import Copy, Program
 from mesh_dialect.passes.autoshard.trials import Figures, Trial, figures_of
 from mesh_dialect.progress import Progress
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
 from mesh_dialect.solver.annotations import producer_claim
-from mesh_dialect.solver.meshes import home_mesh
+from mesh_dialect.solver.restating import home_mesh
 
 
 def _annotate_definition(value: SSAValue, placement: Placement) -> None:

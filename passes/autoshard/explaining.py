@@ -8,11 +8,11 @@ from xdsl.ir import SSAValue
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.passes.annotate.naming import value_names
-from mesh_dialect.passes.autoshard.program import Program
+from mesh_dialect.passes.autoshard.copies import Program
 from mesh_dialect.passes.autoshard.trials import Figures, Trial
 from mesh_dialect.sharding.mesh import Mesh, format_shape
 from mesh_dialect.solver.graph import Value
-from mesh_dialect.solver.memory import usage_of
+from mesh_dialect.solver.holdings import usage_of
 from mesh_dialect.units import format_bytes, format_seconds
 
 _MESHES_SHOWN, _TENSORS_SHOWN = 5, 5

@@ -13,12 +13,12 @@ from mesh_dialect.ir.buffer_marks import written_buffers
 from mesh_dialect.ir.interface import GlobalTensor, Interface
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.annotate.naming import matches, value_names, values_on
-from mesh_dialect.passes.annotate.plan import SIDES
-from mesh_dialect.passes.autoshard.program import suits_callers
+from mesh_dialect.passes.annotate.plan_file import SIDES
+from mesh_dialect.passes.autoshard.copies import suits_callers
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
 from mesh_dialect.solver.annotations import producer_claim
-from mesh_dialect.solver.meshes import restate_on_mesh
+from mesh_dialect.solver.restating import restate_on_mesh
 
 Spec = tuple[str | tuple[str, ...] | None, ...]
 """The entries of a `PartitionSpec`."""

@@ -9,14 +9,14 @@ from xdsl.ir import SSAValue
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.passes.autoshard import tuning
 from mesh_dialect.passes.autoshard.carrying import carried_over
-from mesh_dialect.passes.autoshard.program import Program
-from mesh_dialect.passes.autoshard.shapes import axis_maps
+from mesh_dialect.passes.autoshard.copies import Program
+from mesh_dialect.passes.autoshard.mesh_sizes import axis_maps
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
 from mesh_dialect.solver.graph import Assignment
-from mesh_dialect.solver.meshes import restate_on_mesh
-from mesh_dialect.solver.search import solve
+from mesh_dialect.solver.restating import restate_on_mesh
 from mesh_dialect.solver.solution import Solution
+from mesh_dialect.solver.solving import solve
 
 
 class Figures(NamedTuple):

@@ -4,7 +4,7 @@ from xdsl.dialects import bufferization
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Attribute, SSAValue
 
-from mesh_dialect.dialects.buffers import MaterializeInDestinationOp, ToBufferOp, ToTensorOp
+from mesh_dialect.dialects.memrefs import MaterializeInDestinationOp, ToBufferOp, ToTensorOp
 from mesh_dialect.ir.types import as_tensor_type
 from mesh_dialect.rules.local.tensors import TensorBuilder
 

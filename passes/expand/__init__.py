@@ -21,9 +21,9 @@ _BATCH_NORMS = "batch_norm_grad batch_norm_inference batch_norm_training"
 _MODULES = {
     "index": "index",
     "shape": "shape",
-    "tensor.gather": "tiles",
+    "tensor.gather": "packing",
     **{
-        f"{dialect}.{name}": "tiles"
+        f"{dialect}.{name}": "packing"
         for dialect in ("linalg", "tensor")
         for name in ("pack", "unpack")
     },

@@ -9,7 +9,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
 from mesh_dialect.dialects.properties import integer, ints
-from mesh_dialect.dialects.stablehlo.base import int_array
+from mesh_dialect.dialects.stablehlo.op_table import int_array
 from mesh_dialect.ir.types import element_of, is_dynamic, shape_of, tensor_type, to_sentinels
 from mesh_dialect.passes.expand.builder import Expander, expansion
 from mesh_dialect.rules.local.scalars import INDEX, Index

@@ -19,7 +19,7 @@ from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.types import is_dynamic, shape_of, with_shape
 from mesh_dialect.passes.expand.builder import Expander, expansion
-from mesh_dialect.passes.expand.sizes import ONE, ZERO, Counter, Sizes
+from mesh_dialect.passes.expand.equal_sizes import ONE, ZERO, Counter, Sizes
 from mesh_dialect.passes.expand.stencil_sizes import SliceSizes
 from mesh_dialect.runtime.constants import Evaluator
 

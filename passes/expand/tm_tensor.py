@@ -10,8 +10,8 @@ from mesh_dialect.descriptions.registry import scalar_function
 from mesh_dialect.dialects.dense import splat
 from mesh_dialect.dialects.properties import integer, ints
 from mesh_dialect.dialects.stablehlo.attributes import ScatterAttr
-from mesh_dialect.dialects.stablehlo.base import int_array, number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.dimensions import ScatterDimensionNumbers
+from mesh_dialect.dialects.stablehlo.op_table import int_array, number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
 from mesh_dialect.passes.expand.builder import Expander, expansion

@@ -14,9 +14,9 @@ from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import Entry, write_entry
 from mesh_dialect.ir.symbols import meshes_of, modules_in
+from mesh_dialect.passes.insert_reshards.outline_writer import OutlineWriter, Placements
 from mesh_dialect.passes.insert_reshards.reasons import Reasons
-from mesh_dialect.passes.insert_reshards.writer import OutlineWriter, Placements
-from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
+from mesh_dialect.passes.partitioning_pass import MEMORY_LIMIT, PartitioningPass
 from mesh_dialect.passes.support.callees import edit_functions
 from mesh_dialect.passes.support.importing import import_annotations
 from mesh_dialect.solver.graph import Frame
@@ -30,17 +30,19 @@ class Outcome:
     placements: Placements = field(default_factory=dict)
 
 
-def solved_parts(module: ModuleOp, options: StagePass) -> Iterator[tuple[ModuleOp, list[Solution]]]:
+def solved_parts(
+    module: ModuleOp, options: PartitioningPass
+) -> Iterator[tuple[ModuleOp, list[Solution]]]:
     """A program with one mesh has no stages, and does not pay for loading the pipelines."""
     if all(len(meshes_of(inner)) < 2 for inner in modules_in(module)):
         return ((inner, options.solve(inner)) for inner in modules_in(module))
-    from mesh_dialect.passes.pipeline import assigning, solving
+    from mesh_dialect.passes.pipeline import assigning, stage_solving
 
     assigning.assign_stages(module, options)
-    return solving.solved_parts(module, options)
+    return stage_solving.solved_parts(module, options)
 
 
-def insert_reshards(module: ModuleOp, options: StagePass) -> Outcome:
+def insert_reshards(module: ModuleOp, options: PartitioningPass) -> Outcome:
     """In `module` and those nested in it. The annotations must be ours."""
     outcome = Outcome()
     reasons = cache(Reasons)
@@ -65,7 +67,7 @@ def insert_reshards(module: ModuleOp, options: StagePass) -> Outcome:
 
 
 @dataclass(frozen=True)
-class InsertReshardsPass(StagePass):
+class InsertReshardsPass(PartitioningPass):
     """Replaces annotations by a `mesh.reshard` for each change of sharding. Types stay global.
 
     Each op gets the attribute `mesh.shardings`, with those of its results and then of its regions'

@@ -22,7 +22,7 @@ from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.localize.blocks import adapt_to_blocks
 from mesh_dialect.passes.localize.writer import DeviceWriter
-from mesh_dialect.passes.stage import StagePass
+from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.passes.support.importing import has_annotations
 from mesh_dialect.rules.local.lower_permutes import lower_permutes
 
@@ -30,13 +30,13 @@ if TYPE_CHECKING:
     from mesh_dialect.passes.pipeline.driver import Driver
 
 
-def _driver_for(root: FuncOp, entry: Entry, options: StagePass) -> "Driver | None":
+def _driver_for(root: FuncOp, entry: Entry, options: PartitioningPass) -> "Driver | None":
     from mesh_dialect.passes.pipeline.driver import driver_for  # Few programs need it.
 
     return driver_for(root, entry, options)
 
 
-def localize(module: ModuleOp, options: StagePass) -> list[FuncOp]:
+def localize(module: ModuleOp, options: PartitioningPass) -> list[FuncOp]:
     """In `module` and those nested in it. Returns the new functions."""
     written: dict[FuncOp, FuncOp] = {}
     interfaces: dict[FuncOp, Interface | None] = {}
@@ -64,7 +64,7 @@ def localize(module: ModuleOp, options: StagePass) -> list[FuncOp]:
     return [*written.values(), *(driver.finish() for driver in drivers)]
 
 
-def warn_above_limit(functions: list[FuncOp], options: StagePass) -> None:
+def warn_above_limit(functions: list[FuncOp], options: PartitioningPass) -> None:
     limit = options.limit or 0
     for function in filter(is_partitioned, functions) if limit else ():
         if (peak := peak_bytes(function)) > limit:
@@ -76,7 +76,7 @@ def warn_above_limit(functions: list[FuncOp], options: StagePass) -> None:
 
 
 @dataclass(frozen=True)
-class LocalizePass(StagePass):
+class LocalizePass(PartitioningPass):
     """Rewrites the output of `mesh-insert-reshards` to local types, masks and collectives.
 
     It decides nothing: each op is split as its operands and results say, and each `mesh.reshard`

@@ -22,7 +22,7 @@ from mesh_dialect.ir.shardings import ENTRY, REASON, SHARDINGS, Entry, placement
 from mesh_dialect.ir.symbols import find_mesh, find_mesh_op
 from mesh_dialect.ir.types import is_tensor, shape_of, with_shape
 from mesh_dialect.passes.localize.recording import Recording, record
-from mesh_dialect.passes.stage import StagePass
+from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.sharding.sharding import Sharding
 from mesh_dialect.sharding.tiles import local_shape
@@ -31,13 +31,13 @@ from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import CostModel
 from mesh_dialect.solver.instances import Instance, Instances
 from mesh_dialect.solver.local_code import write_op, write_reshard
-from mesh_dialect.solver.meshes import check_same_devices, restate_on_mesh
+from mesh_dialect.solver.restating import check_same_devices, restate_on_mesh
 
 
 class DeviceWriter:
     """Writes one root's functions, callees first."""
 
-    def __init__(self, root: FuncOp, entry: Entry, options: StagePass) -> None:
+    def __init__(self, root: FuncOp, entry: Entry, options: PartitioningPass) -> None:
         self.root = root
         self.entry = entry
         self.build = DeviceBuilder(Block(), find_mesh_op(root, entry.meshes[0]))

@@ -29,7 +29,7 @@ from mesh_dialect.ir.symbols import modules_in, symbol_names, unused_name
 from mesh_dialect.ir.tasks import TASK, is_driver
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import is_tensor
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.lower_slices import LowerSlicesPass
 from mesh_dialect.passes.mesh_to_mpi import abi
 from mesh_dialect.passes.mesh_to_mpi.collectives import Lowering

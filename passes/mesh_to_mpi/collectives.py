@@ -9,12 +9,12 @@ from mesh_dialect.ir import collectives as ops
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.passes.mesh_to_mpi import abi, layouts
-from mesh_dialect.passes.mesh_to_mpi.control import loop_while
 from mesh_dialect.passes.mesh_to_mpi.conversions import look_up
 from mesh_dialect.passes.mesh_to_mpi.groups import Group, digit
 from mesh_dialect.passes.mesh_to_mpi.heap import Tiles
 from mesh_dialect.passes.mesh_to_mpi.library import Library, c_int, load, variable
 from mesh_dialect.passes.mesh_to_mpi.messages import UNBOUNDED_KEY, Messages
+from mesh_dialect.passes.mesh_to_mpi.scf_builder import loop_while
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.scalars import Index
 

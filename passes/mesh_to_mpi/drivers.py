@@ -19,11 +19,11 @@ from mesh_dialect.ir.symbols import symbol_names, unused_name
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.passes.mesh_to_mpi import layouts
-from mesh_dialect.passes.mesh_to_mpi.control import counted_loop, when
 from mesh_dialect.passes.mesh_to_mpi.groups import is_member
 from mesh_dialect.passes.mesh_to_mpi.heap import Heap, Tiles
 from mesh_dialect.passes.mesh_to_mpi.library import Library
 from mesh_dialect.passes.mesh_to_mpi.messages import Messages
+from mesh_dialect.passes.mesh_to_mpi.scf_builder import counted_loop, when
 from mesh_dialect.passes.mesh_to_mpi.transfers import Transfers
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.scalars import INDEX

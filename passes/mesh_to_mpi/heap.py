@@ -21,8 +21,8 @@ from xdsl.ir import Attribute, SSAValue
 
 from mesh_dialect.ir.types import element_of, shape_of, to_sentinels
 from mesh_dialect.passes.mesh_to_mpi import abi, layouts
-from mesh_dialect.passes.mesh_to_mpi.control import when
 from mesh_dialect.passes.mesh_to_mpi.library import Library
+from mesh_dialect.passes.mesh_to_mpi.scf_builder import when
 from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.sharding.tiles import ceil_div

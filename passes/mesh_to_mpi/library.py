@@ -8,8 +8,8 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from mesh_dialect.ir.symbols import lookup_function, symbol_names, unused_name
 from mesh_dialect.ir.types import is_tensor
-from mesh_dialect.passes.mesh_to_mpi.control import when
 from mesh_dialect.passes.mesh_to_mpi.layouts import address_of, buffer_of
+from mesh_dialect.passes.mesh_to_mpi.scf_builder import when
 from mesh_dialect.rules.local.scalars import INDEX, Index, ScalarBuilder
 from mesh_dialect.rules.local.tensors import TensorBuilder
 

@@ -11,9 +11,9 @@ from xdsl.dialects.builtin import i32
 from xdsl.ir import SSAValue
 
 from mesh_dialect.passes.mesh_to_mpi import abi
-from mesh_dialect.passes.mesh_to_mpi.control import loop_while, when
 from mesh_dialect.passes.mesh_to_mpi.heap import WORD_BYTES, Heap, Tiles
 from mesh_dialect.passes.mesh_to_mpi.library import Library, load, variable
+from mesh_dialect.passes.mesh_to_mpi.scf_builder import loop_while, when
 from mesh_dialect.rules.local.scalars import Index
 from mesh_dialect.rules.local.tensors import TensorBuilder
 

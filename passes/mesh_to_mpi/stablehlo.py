@@ -17,8 +17,8 @@ from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.elements import bit_width, is_boolean, is_float
 from mesh_dialect.dialects.properties import constant_of, integer
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of
-from mesh_dialect.passes.mesh_to_mpi.control import counted_loop, when
 from mesh_dialect.passes.mesh_to_mpi.conversions import convert, signless
+from mesh_dialect.passes.mesh_to_mpi.scf_builder import counted_loop, when
 from mesh_dialect.rules.local.scalars import INDEX, Index, neutral_element
 from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.rules.reductions import body_kinds

@@ -19,12 +19,12 @@ from mesh_dialect.ir.queries import ProcessLinearIndexOp
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of, tensor_type
 from mesh_dialect.passes.mesh_to_mpi import abi, layouts
-from mesh_dialect.passes.mesh_to_mpi.control import counted_loop, when
 from mesh_dialect.passes.mesh_to_mpi.conversions import look_up
 from mesh_dialect.passes.mesh_to_mpi.groups import Group, is_member
 from mesh_dialect.passes.mesh_to_mpi.heap import Heap, TileField, Tiles
 from mesh_dialect.passes.mesh_to_mpi.library import Library, c_int, load, variable
 from mesh_dialect.passes.mesh_to_mpi.messages import Messages
+from mesh_dialect.passes.mesh_to_mpi.scf_builder import counted_loop, when
 from mesh_dialect.resharding.boxes import Box
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.scalars import INDEX

@@ -15,7 +15,7 @@ from mesh_dialect.ir.shard_op import ReshardOp, ShardOp
 from mesh_dialect.ir.shardings import SHARDINGS
 from mesh_dialect.ir.tasks import refuse_drivers
 from mesh_dialect.ir.types import is_buffer
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.mesh_to_shard.annotations import write_annotations
 from mesh_dialect.passes.mesh_to_shard.linalg import upgrade_linalg

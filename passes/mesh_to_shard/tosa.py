@@ -25,7 +25,7 @@ from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.dense import from_array, scalar_attr, splat, splat_value
 from mesh_dialect.dialects.elements import bit_width, integer_range, stored_element
 from mesh_dialect.dialects.properties import constant_of, integer, ints, keyword_of
-from mesh_dialect.dialects.tosa import shapes
+from mesh_dialect.dialects.tosa import result_shapes
 from mesh_dialect.dialects.tosa.dialect import KEYWORDS, ShapeType
 from mesh_dialect.dialects.tosa.parameters import rescaling_of, rounds_twice, zero_points
 from mesh_dialect.dialects.tosa.table import OPS
@@ -35,7 +35,9 @@ from mesh_dialect.ir.types import element_of, shape_of, tensor_type, with_shape
 from mesh_dialect.sharding.sharding import REPLICATED
 
 _RENAMED = {"tosa.int_div": "tosa.intdiv", "tosa.reduce_prod": "tosa.reduce_product"}
-_BROADCASTING = {f"tosa.{name}" for name, op in OPS.items() if op.result_shape is shapes.broadcast}
+_BROADCASTING = {
+    f"tosa.{name}" for name, op in OPS.items() if op.result_shape is result_shapes.broadcast
+}
 
 
 class _Upgrade:

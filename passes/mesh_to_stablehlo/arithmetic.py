@@ -11,8 +11,8 @@ from mesh_dialect.descriptions.base import Dimensions, Factors
 from mesh_dialect.descriptions.elementwise.description import combining, neutral_element
 from mesh_dialect.dialects.elements import integer_range, is_float
 from mesh_dialect.dialects.stablehlo.attributes import ConvAttr
-from mesh_dialect.dialects.stablehlo.base import int_array, number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.dimensions import ConvDimensionNumbers, DotDimensionNumbers
+from mesh_dialect.dialects.stablehlo.op_table import int_array, number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.windows import UNIT_WINDOW, Slide
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.passes.mesh_to_stablehlo.builder import (
@@ -24,7 +24,7 @@ from mesh_dialect.passes.mesh_to_stablehlo.builder import (
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Values
 from mesh_dialect.passes.mesh_to_stablehlo.described import form_of, number
 from mesh_dialect.passes.mesh_to_stablehlo.scalars import call
-from mesh_dialect.runtime.kernels.sizes import convolution_slides, factor_sizes, windowed_shape
+from mesh_dialect.runtime.kernels.open_sizes import convolution_slides, factor_sizes, windowed_shape
 from mesh_dialect.sharding.reduction import Reduction
 
 

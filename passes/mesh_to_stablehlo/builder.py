@@ -20,8 +20,8 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from mesh_dialect.dialects.dense import from_array, splat
 from mesh_dialect.dialects.properties import constant_of
 from mesh_dialect.dialects.stablehlo import attributes as attrs
-from mesh_dialect.dialects.stablehlo.base import int_array, number_attr
 from mesh_dialect.dialects.stablehlo.dimensions import DotDimensionNumbers, GatherDimensionNumbers
+from mesh_dialect.dialects.stablehlo.op_table import int_array, number_attr
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
 

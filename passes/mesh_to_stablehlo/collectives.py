@@ -12,9 +12,9 @@ from mesh_dialect.analysis.permutes import senders
 from mesh_dialect.dialects.dense import from_array
 from mesh_dialect.dialects.elements import bit_width
 from mesh_dialect.dialects.stablehlo.attributes import ChannelHandleAttr
-from mesh_dialect.dialects.stablehlo.base import number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.checks import kind_of
 from mesh_dialect.dialects.stablehlo.dimensions import ChannelHandle
+from mesh_dialect.dialects.stablehlo.op_table import number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.ir.collective_base import REGATHERED, CollectiveOp
 from mesh_dialect.ir.collectives import CollectivePermuteOp, RecvOp, SendOp, ShiftOp

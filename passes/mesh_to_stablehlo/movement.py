@@ -20,13 +20,13 @@ from mesh_dialect.descriptions.movement import (
     Update,
 )
 from mesh_dialect.dialects.stablehlo.attributes import GatherAttr, ScatterAttr
-from mesh_dialect.dialects.stablehlo.base import int_array
 from mesh_dialect.dialects.stablehlo.dimensions import ScatterDimensionNumbers
+from mesh_dialect.dialects.stablehlo.op_table import int_array
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.passes.mesh_to_stablehlo.builder import Sizes, sizes, static
 from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values
 from mesh_dialect.passes.mesh_to_stablehlo.described import form_of, number
-from mesh_dialect.runtime.kernels.sizes import reshaped
+from mesh_dialect.runtime.kernels.open_sizes import reshaped
 
 
 def _static(entries: Iterable[Number], operands: Values) -> Sizes:

@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 
 from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.ir.collective_base import CollectiveOp
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.optimize.indices import Indices
 from mesh_dialect.passes.optimize.rewrites import REWRITES
 

@@ -3,13 +3,13 @@
 from collections.abc import Hashable
 from math import inf
 
-from mesh_dialect.passes.stage import StagePass
+from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.solver.problem import Problem
-from mesh_dialect.solver.search import solve
 from mesh_dialect.solver.solution import Solution
+from mesh_dialect.solver.solving import solve
 
 
-def _likeness(problem: Problem, options: StagePass) -> Hashable:
+def _likeness(problem: Problem, options: PartitioningPass) -> Hashable:
     """Equal for two stages that differ only in their devices."""
     mesh, graph, machine = problem.costs.mesh, problem.graph, options.target
     links = tuple(machine.link(mesh, [axis]) for axis in range(mesh.rank)) if machine else ()
@@ -35,7 +35,7 @@ def _likeness(problem: Problem, options: StagePass) -> Hashable:
 
 
 class AlikeStages:
-    def __init__(self, options: StagePass) -> None:
+    def __init__(self, options: PartitioningPass) -> None:
         self._options = options
         self._known: dict[Hashable, Solution] = {}
 

@@ -10,15 +10,15 @@ from mesh_dialect.analysis.calls import is_private, reachable_ops
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.symbols import meshes_of, modules_in, symbol_names
 from mesh_dialect.ir.tasks import STAGES
+from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.passes.pipeline.anchors import mesh_named_by
 from mesh_dialect.passes.pipeline.placement import place_ops
 from mesh_dialect.passes.pipeline.stages import Stages
 from mesh_dialect.passes.pipeline.tasks import write_tasks
-from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.passes.support.importing import import_annotations
 from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.solver.annotations import check_placement, check_producer_claims
-from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.call_graph import CallGraph
 
 
 def _stages_of(root: FuncOp, calls: CallGraph, module: ModuleOp) -> Stages:
@@ -31,7 +31,7 @@ def _stages_of(root: FuncOp, calls: CallGraph, module: ModuleOp) -> Stages:
     return Stages(root, (name for name in meshes_of(module) if name in named))
 
 
-def _check(root: FuncOp, calls: CallGraph, options: StagePass) -> None:
+def _check(root: FuncOp, calls: CallGraph, options: PartitioningPass) -> None:
     subject = f"@{root.sym_name.data} is on meshes with different devices"
     if options.portable:
         raise MeshError(f"{subject}, which takes mesh.transfer; that is not portable", root)
@@ -42,7 +42,7 @@ def _check(root: FuncOp, calls: CallGraph, options: StagePass) -> None:
         check_producer_claims(op)
 
 
-def _assign_in(module: ModuleOp, options: StagePass) -> None:
+def _assign_in(module: ModuleOp, options: PartitioningPass) -> None:
     calls = CallGraph(module)
     roots: dict[FuncOp, Stages] = {}
     for root in calls.roots():
@@ -63,14 +63,14 @@ def _assign_in(module: ModuleOp, options: StagePass) -> None:
         )
 
 
-def assign_stages(module: ModuleOp, options: StagePass) -> None:
+def assign_stages(module: ModuleOp, options: PartitioningPass) -> None:
     """In `module` and those nested in it. A function that has its stages keeps them."""
     for inner in modules_in(module):
         _assign_in(inner, options)
 
 
 @dataclass(frozen=True)
-class AssignStagesPass(StagePass):
+class AssignStagesPass(PartitioningPass):
     """Gives each op of a function on several meshes a stage, and moves the ops into tasks.
 
     The function is left with annotations, loops, and calls that name their mesh in `mesh.stage`.

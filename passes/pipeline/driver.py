@@ -17,12 +17,12 @@ from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.tasks import STAGE, mark_task, task_mesh
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
+from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.passes.pipeline.checking import checked_tasks
 from mesh_dialect.passes.pipeline.loops import end_of
 from mesh_dialect.passes.pipeline.outlining import absorb, bypass_if_idle, call_new_task, task_of
 from mesh_dialect.passes.pipeline.scheduling import schedule_driver
 from mesh_dialect.passes.pipeline.stages import Stages
-from mesh_dialect.passes.stage import StagePass
 from mesh_dialect.resharding.transfer import TransferPlan, plan_transfer
 from mesh_dialect.sharding.tiles import local_shape
 from mesh_dialect.solver.annotations import check_interface
@@ -31,7 +31,7 @@ from mesh_dialect.solver.annotations import check_interface
 class Driver:
     """`tasks` are to be localized as usual, and then `finish` rewrites the function itself."""
 
-    def __init__(self, root: FuncOp, entry: Entry, options: StagePass) -> None:
+    def __init__(self, root: FuncOp, entry: Entry, options: PartitioningPass) -> None:
         self.root = root
         self.entry = entry
         self.options = options
@@ -183,7 +183,7 @@ class Driver:
         return root
 
 
-def driver_for(root: FuncOp, entry: Entry, options: StagePass) -> Driver | None:
+def driver_for(root: FuncOp, entry: Entry, options: PartitioningPass) -> Driver | None:
     """None for a function on one mesh."""
     has_tasks = any(STAGE in op.attributes for op in root.walk())
     is_staged = has_tasks or Stages(root, entry.meshes).are_several

@@ -27,7 +27,7 @@ from mesh_dialect.passes.pipeline.guesses import Guess
 from mesh_dialect.passes.pipeline.loops import carries_of, count_from_zero, keeps_types
 from mesh_dialect.passes.pipeline.strands import strands_of
 from mesh_dialect.passes.support.inlining import inline_call
-from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.call_graph import CallGraph
 
 
 def _route_through_annotation(value: SSAValue, block: Block) -> None:

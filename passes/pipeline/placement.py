@@ -28,7 +28,7 @@ from mesh_dialect.passes.pipeline.strands import strands_of
 from mesh_dialect.passes.pipeline.sums import join_sums, split_sums
 from mesh_dialect.passes.support.unused_work import remove_unused_work
 from mesh_dialect.solver.annotations import producer_claim
-from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.call_graph import CallGraph
 
 _BYTES_PER_MESSAGE = 64
 _IMPOSSIBLE = 1 << 100

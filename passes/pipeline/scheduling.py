@@ -24,6 +24,7 @@ from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.ir.tasks import is_driver, task_mesh
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import is_dynamic
+from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.passes.pipeline.loops import (
     Carry,
     carries_of,
@@ -35,7 +36,6 @@ from mesh_dialect.passes.pipeline.outlining import call_new_task, copy_task, cou
 from mesh_dialect.passes.pipeline.rounds import write_rounds
 from mesh_dialect.passes.pipeline.stages import Stages
 from mesh_dialect.passes.pipeline.tables import Table, Unit, table_for
-from mesh_dialect.passes.stage import StagePass
 
 
 def _origin(value: SSAValue) -> SSAValue:
@@ -249,7 +249,7 @@ def schedule_driver(driver: FuncOp, schedule: str) -> None:
 
 
 @dataclass(frozen=True)
-class ScheduleStagesPass(StagePass):
+class ScheduleStagesPass(PartitioningPass):
     """Pipelines the innermost loops of each driver by `schedule`, and orders its transfers.
 
     It takes the loops that count from 0 in steps of 1, and hold only calls and transfers. It warns

@@ -15,7 +15,7 @@ from mesh_dialect.descriptions.control import all_links_of
 from mesh_dialect.ir.types import known_product, shape_of
 from mesh_dialect.passes.pipeline.anchors import inputs_of
 from mesh_dialect.passes.pipeline.loops import end_of
-from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.call_graph import CallGraph
 
 _Members = dict[SSAValue, int]
 """The values of one call that are in a strand. Constants are in none."""

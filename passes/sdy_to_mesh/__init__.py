@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.ir.symbols import modules_in
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.sdy_to_mesh.keys import HLO_KEY, SDY_KEY
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 
 _SHARDING = "shard.sharding"
 

@@ -10,7 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.ir.interface import INTERFACE, Interface, is_partitioned, read_interface
 from mesh_dialect.ir.types import with_shape
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.constant_fold import ConstantFoldPass
 from mesh_dialect.passes.lower_slices import LowerSlicesPass
 from mesh_dialect.passes.optimize import optimize_collectives

@@ -14,7 +14,7 @@ from mesh_dialect.analysis.dead_code import erase_unused, is_removable
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.linalg.structured import projection
 from mesh_dialect.ir.types import element_of
-from mesh_dialect.passes.stencil.domains import Domain, Read, contains, reads_of, text_of
+from mesh_dialect.passes.stencil.grid_boxes import Domain, Read, contains, reads_of, text_of
 from mesh_dialect.rules.local.tensors import TensorBuilder
 
 

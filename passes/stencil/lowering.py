@@ -20,7 +20,8 @@ from mesh_dialect.ir.shard_op import ShardingOp, unannotated
 from mesh_dialect.ir.symbols import lookup_function
 from mesh_dialect.ir.types import tensor_type
 from mesh_dialect.passes.buffers.boundary import materialize, to_tensor
-from mesh_dialect.passes.stencil.domains import (
+from mesh_dialect.passes.stencil.fields import is_field, memref_types
+from mesh_dialect.passes.stencil.grid_boxes import (
     Domain,
     contains,
     declared_domain,
@@ -31,7 +32,6 @@ from mesh_dialect.passes.stencil.domains import (
     passes_temp_on,
     union,
 )
-from mesh_dialect.passes.stencil.fields import is_field, memref_types
 from mesh_dialect.passes.stencil.kernel import Grid, may_skip_points, write_result
 from mesh_dialect.rules.local.tensors import TensorBuilder
 

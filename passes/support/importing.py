@@ -24,7 +24,7 @@ from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.support.widening import widen_tiny_sums
 from mesh_dialect.passes.tiled_loops import OTHER_LOOPS, may_tile
 from mesh_dialect.sharding.mesh import same_devices
-from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.call_graph import CallGraph
 
 _IMPORTS = (ShardToMeshPass(), SdyToMeshPass())
 _RUNNABLE = ("mesh", "propagation_barrier", "reshard", "sharding_constraint", "sharding_group")
@@ -36,7 +36,7 @@ def has_annotations(module: ModuleOp) -> bool:
 
 
 def is_annotated(module: ModuleOp) -> bool:
-    """Whether some stage of partitioning has work to do."""
+    """Whether some pass of partitioning has work to do."""
     ops = all_ops(module)
     return (
         any(issubclass(kind, ShardingOp) for kind in set(map(type, ops)))

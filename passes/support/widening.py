@@ -32,7 +32,7 @@ from mesh_dialect.rules.reductions import body_kinds
 from mesh_dialect.rules.registry import has_users_rule, rule_for
 from mesh_dialect.runtime.constants import Evaluator
 from mesh_dialect.sharding.reduction import Reduction
-from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.call_graph import CallGraph
 
 _ROUNDING = {Reduction.SUM, Reduction.PRODUCT}
 

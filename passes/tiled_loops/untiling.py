@@ -17,8 +17,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mesh_dialect.analysis.dead_code import erase_behind, erase_unused, is_removable
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.dialects.shortcuts import all_ops, ops_of
+from mesh_dialect.passes.tiled_loops.following import Tracer
 from mesh_dialect.passes.tiled_loops.nests import merge_of
-from mesh_dialect.passes.tiled_loops.tracing import Tracer
 from mesh_dialect.passes.tiled_loops.trip_tables import (
     NotTiled,
     expect,

@@ -18,7 +18,7 @@ from mesh_dialect.backends.xla import run_on_xla
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.passes.partition import PartitionPass
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 
 jnp, P = jax.numpy, jax.P

@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 from partitioning import tensor
 from support import DATA
+from transfer_writing import emit_transfer
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region
 
@@ -14,9 +15,8 @@ from mesh_dialect.backends.choice import backend_named
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.interface import GlobalTensor, Interface, write_interface
 from mesh_dialect.ir.mesh_op import MeshOp
-from mesh_dialect.passes.support.transfers import emit_transfer
 from mesh_dialect.runtime.inputs import prepared_inputs
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 from mesh_dialect.sharding.tiles import local_shape
 

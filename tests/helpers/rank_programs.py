@@ -18,7 +18,7 @@ from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.numbers import float_info, integer_info, is_inexact
 from mesh_dialect.runtime.poison import other_poison
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 from mesh_dialect.runtime.tolerance import differs, doubled
 from mesh_dialect.tools import mesh_opt

@@ -31,7 +31,7 @@ from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.support.importing import runnable
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.sharding.sharding import Sharding
 
 LOWERING = "shape-inference", "stencil-storage-materialization", "convert-stencil-to-ll-mlir"

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mesh_dialect import Axis, Machine, Mesh, MeshError, Sharding, plan_resharding
 from mesh_dialect.cost.links import seconds_taken
-from mesh_dialect.machine.files import preset_for, preset_names
+from mesh_dialect.machine.toml_files import preset_for, preset_names
 
 NODES = """\
 memory = "16GiB"

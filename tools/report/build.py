@@ -20,7 +20,7 @@ from mesh_dialect.passes.support.importing import is_annotated
 from mesh_dialect.progress import Progress
 from mesh_dialect.tools.files import read_source
 from mesh_dialect.tools.report.describe import Describer
-from mesh_dialect.tools.report.links import set_links
+from mesh_dialect.tools.report.link_flags import set_links
 from mesh_dialect.tools.report.model import Report
 from mesh_dialect.tools.report.source import SourceText
 from mesh_dialect.tools.report.values import (
@@ -89,7 +89,7 @@ def build_report(path: str | None, options: Options, progress: Progress) -> Repo
 
 def report_of(source: SourceText, options: Options, progress: Progress) -> Report:
     ctx = make_context(options.allow_unregistered)
-    with progress.stage("reading"):
+    with progress.showing("reading"):
         module = _program_in(read_module(source.text, source.name, ctx))
     read_tiles_as_tensors(module)
     came_partitioned = any(map(is_partitioned, _functions(module)))
@@ -97,10 +97,10 @@ def report_of(source: SourceText, options: Options, progress: Progress) -> Repor
     describer = Describer(source, module, options.partition.target)
     if options.plan:
         AnnotatePass(options.plan).rewrite(ctx, module)
-    with progress.stage("partitioning"):
+    with progress.showing("partitioning"):
         tensors = _partition(ctx, module, options)
         values, unplaced = placed_values(named, tensors_in_stages(named, tensors, module))
-    with progress.stage("counting"):
+    with progress.showing("counting"):
         set_links(module, options.bandwidths, options.latencies)
         entries = {f: describer.function(f) for f in _entries(module, options.entry)}
         helpers = [] if options.entry else [f for f in _functions(module) if f not in entries]

@@ -11,8 +11,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.analysis.calls import defined_functions
+from mesh_dialect.analysis.sends import Transfer
 from mesh_dialect.analysis.summary import Costs
-from mesh_dialect.analysis.transfers import Transfer
 from mesh_dialect.diagnostics import position_of
 from mesh_dialect.ir.cause import Cause, read_cause
 from mesh_dialect.ir.collective_base import CollectiveOp

@@ -24,7 +24,7 @@ from mesh_dialect.passes.mesh_to_mpi import MeshToMPIPass
 from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER
 from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.runtime.numbers import Arrays, converter_to
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 
 LIBRARY = "program.so"
 # MLIR's `_mlir_NAME` takes the address of each argument, and last that of the results. A failed

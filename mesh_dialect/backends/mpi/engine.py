@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mesh_dialect.runtime.numbers import Arrays
-    from mesh_dialect.runtime.program import Program
+    from mesh_dialect.runtime.runnable import Program
 
 
 def build(*_: object) -> None:

@@ -10,15 +10,15 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.backends import Engine
-from mesh_dialect.backends.mpi.buffers import raw, spans
 from mesh_dialect.backends.mpi.cluster import one_voice, wait_asleep
 from mesh_dialect.backends.mpi.installation import start_mpi
+from mesh_dialect.backends.mpi.raw_bytes import raw, spans
 from mesh_dialect.backends.scratch import scratch_folder
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.runtime.numbers import Arrays
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.sharding.mesh import Mesh
 
 _RESULT, _FAILED = 1, 2

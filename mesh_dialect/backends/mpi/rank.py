@@ -19,8 +19,8 @@ from mesh_dialect.runtime.interpreter import Interpreter
 from mesh_dialect.runtime.kernels.session import session
 from mesh_dialect.runtime.numbers import Arrays, converter_to, widened
 from mesh_dialect.runtime.poison import poison
-from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.reductions import divided
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.sharding.reduction import Reduction
 
 Allocator = Callable[[tuple[int, ...], np.dtype], np.ndarray]

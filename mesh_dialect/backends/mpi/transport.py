@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from mesh_dialect.backends.mpi.buffers import raw, spans
+from mesh_dialect.backends.mpi.raw_bytes import raw, spans
 from mesh_dialect.runtime.driver import Phase, Post
 from mesh_dialect.runtime.numbers import is_inexact, widened
 from mesh_dialect.runtime.reductions import combiner

@@ -29,7 +29,7 @@ def _run_device(job: Job, note: dict[str, Any], device: int) -> bool:
     from mesh_dialect.dialects.elements import dtype_of
     from mesh_dialect.dialects.reader import read_module
     from mesh_dialect.ir.types import element_of
-    from mesh_dialect.runtime.program import Program
+    from mesh_dialect.runtime.runnable import Program
 
     module = None
     try:

@@ -24,8 +24,8 @@ from mesh_dialect.descriptions.movement import (
 )
 from mesh_dialect.descriptions.registry import decodes
 from mesh_dialect.dialects.properties import data_of, integer, ints
-from mesh_dialect.dialects.stablehlo.base import number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.dimensions import DotDimensionNumbers
+from mesh_dialect.dialects.stablehlo.op_table import number_attr, pairs_attr
 from mesh_dialect.dialects.stablehlo.windows import (
     UNIT_WINDOW,
     Slide,

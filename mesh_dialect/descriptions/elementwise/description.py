@@ -7,7 +7,7 @@ from typing import Any, Literal
 from xdsl.ir import Attribute, Operation
 
 from mesh_dialect.descriptions.base import Description
-from mesh_dialect.descriptions.elementwise.functions import FUNCTIONS, ScalarFunction
+from mesh_dialect.descriptions.elementwise.scalar_functions import FUNCTIONS, ScalarFunction
 from mesh_dialect.dialects.elements import (
     bit_width,
     integer_range,

@@ -3,7 +3,7 @@
 from xdsl.ir import Operation
 
 from mesh_dialect.descriptions.elementwise.description import Elementwise, applying, function_on
-from mesh_dialect.descriptions.elementwise.functions import FUNCTIONS
+from mesh_dialect.descriptions.elementwise.scalar_functions import FUNCTIONS
 from mesh_dialect.descriptions.registry import decodes
 from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.dialects.stablehlo.ops import OPS

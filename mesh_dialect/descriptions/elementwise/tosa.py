@@ -8,7 +8,7 @@ from mesh_dialect.descriptions.registry import decodes
 from mesh_dialect.dialects.dense import splat_value
 from mesh_dialect.dialects.elements import integer_range, is_boolean, is_float
 from mesh_dialect.dialects.properties import constant_number, integer
-from mesh_dialect.dialects.tosa import shapes
+from mesh_dialect.dialects.tosa import result_shapes
 from mesh_dialect.dialects.tosa.parameters import clamp_bounds, ignores_nan, zero_points
 from mesh_dialect.dialects.tosa.table import OPS
 from mesh_dialect.ir.types import element_of
@@ -27,7 +27,9 @@ _FUNCTIONS = {
 _DIRECTIONS = {"equal": "EQ", "greater": "GT", "greater_equal": "GE"}
 
 
-@decodes(*(f"tosa.{name}" for name, op in OPS.items() if op.result_shape is shapes.broadcast))
+@decodes(
+    *(f"tosa.{name}" for name, op in OPS.items() if op.result_shape is result_shapes.broadcast)
+)
 def _plain(op: Operation) -> Elementwise:
     name = op.name.removeprefix("tosa.")
     if name in _DIRECTIONS:

@@ -20,7 +20,7 @@ from mesh_dialect.dialects.stablehlo import special_syntax as special
 from mesh_dialect.dialects.stablehlo import verify_expanded as expanded
 from mesh_dialect.dialects.stablehlo import verify_shapes as shapes
 from mesh_dialect.dialects.stablehlo import verify_structure as structure
-from mesh_dialect.dialects.stablehlo.base import ANY, INT, INTS, SOME, Kinds, TableOp, define
+from mesh_dialect.dialects.stablehlo.op_table import ANY, INT, INTS, SOME, Kinds, TableOp, define
 from mesh_dialect.dialects.stablehlo.syntax import NUMBER, NUMBERS, SAME, Keywords, enum_value
 
 # The elements that each elementwise op takes: i1 (b), integers (i), floats (f), complex (c).

@@ -12,7 +12,7 @@ from mesh_dialect.dialects.definitions import parse_block_argument, require, ter
 from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.dialects.stablehlo import sdy_attributes as attrs
 from mesh_dialect.dialects.stablehlo import special_syntax, syntax, verify_shapes
-from mesh_dialect.dialects.stablehlo.base import ANY, INT, Kinds, TableOp, define
+from mesh_dialect.dialects.stablehlo.op_table import ANY, INT, Kinds, TableOp, define
 from mesh_dialect.dialects.stablehlo.syntax import SAME, parse_tail, print_tail, print_values
 from mesh_dialect.ir.syntax import expect
 from mesh_dialect.ir.types import shape_of

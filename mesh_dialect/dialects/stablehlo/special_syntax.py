@@ -19,8 +19,8 @@ from mesh_dialect.dialects.stablehlo.attributes import (
     ConvAttr,
     DotAttr,
 )
-from mesh_dialect.dialects.stablehlo.base import TableOp, bool_array, int_array, pairs_attr
 from mesh_dialect.dialects.stablehlo.dimensions import DotDimensionNumbers
+from mesh_dialect.dialects.stablehlo.op_table import TableOp, bool_array, int_array, pairs_attr
 from mesh_dialect.dialects.stablehlo.syntax import (
     Value,
     create,

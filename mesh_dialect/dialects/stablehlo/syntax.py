@@ -10,7 +10,7 @@ from xdsl.printer import Printer
 
 from mesh_dialect.dialects.definitions import parse_arrow_types, print_arrow_types
 from mesh_dialect.dialects.stablehlo.attributes import DotAlgorithmAttr, EnumAttr, PrecisionAttr
-from mesh_dialect.dialects.stablehlo.base import TableOp, int_array, number_attr
+from mesh_dialect.dialects.stablehlo.op_table import TableOp, int_array, number_attr
 from mesh_dialect.ir.syntax import parse_integer, parse_integers
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from mesh_dialect.dialects.tosa import shapes
+from mesh_dialect.dialects.tosa import result_shapes
 
 
 class Spelling(NamedTuple):
@@ -17,7 +17,7 @@ class Spelling(NamedTuple):
 
 
 class OpSpec(NamedTuple):
-    result_shape: Callable[[Operation], shapes.Sizes]
+    result_shape: Callable[[Operation], result_shapes.Sizes]
     result_element: str
     """One of the letters above."""
     spellings: tuple[Spelling, ...]
@@ -37,11 +37,13 @@ _CONVOLUTION = (
 
 
 def _elementwise(names: str, spelling: Spelling, result: str, elements: str) -> dict[str, OpSpec]:
-    return dict.fromkeys(names.split(), OpSpec(shapes.broadcast, result, (spelling,), elements))
+    return dict.fromkeys(
+        names.split(), OpSpec(result_shapes.broadcast, result, (spelling,), elements)
+    )
 
 
 def _along_axis(names: str, operand: str, optional: tuple[str, ...] = ()) -> dict[str, OpSpec]:
-    spec = OpSpec(shapes.reduce, operand, (Spelling(operand, ("axis",), optional),))
+    spec = OpSpec(result_shapes.reduce, operand, (Spelling(operand, ("axis",), optional),))
     return dict.fromkeys(names.split(), spec)
 
 
@@ -63,10 +65,10 @@ OPS: dict[str, OpSpec] = {
     **_elementwise("logical_not", Spelling("b"), "b", "any"),
     **_elementwise("logical_and logical_or logical_xor", Spelling("bb"), "b", "any"),
     **_elementwise("select", Spelling("bxx"), "x", "any"),
-    "mul": OpSpec(shapes.broadcast, "t", (Spelling("xx", ("shift",)), Spelling("xx1"))),
-    "negate": OpSpec(shapes.same, "x", (Spelling("x", (), _QUANT), Spelling("x11"))),
+    "mul": OpSpec(result_shapes.broadcast, "t", (Spelling("xx", ("shift",)), Spelling("xx1"))),
+    "negate": OpSpec(result_shapes.same, "x", (Spelling("x", (), _QUANT), Spelling("x11"))),
     "clamp": OpSpec(
-        shapes.same,
+        result_shapes.same,
         "x",
         (
             Spelling("x", ("max_fp", "max_int", "min_fp", "min_int")),
@@ -76,25 +78,27 @@ OPS: dict[str, OpSpec] = {
     **_along_axis("reduce_prod reduce_product reduce_sum", "x"),
     **_along_axis("reduce_max reduce_min", "x", _NAN),
     **_along_axis("reduce_all reduce_any", "b"),
-    "argmax": OpSpec(shapes.argmax, "i", (Spelling("x", ("axis",), _NAN),)),
-    "concat": OpSpec(shapes.concat, "x", (Spelling("x+", ("axis",)),)),
-    "reverse": OpSpec(shapes.reverse, "x", (Spelling("x", ("axis",)),)),
-    "reshape": OpSpec(shapes.reshape, "x", (Spelling("x", ("new_shape",)), Spelling("xs"))),
-    "transpose": OpSpec(shapes.transpose, "x", (Spelling("xi"), Spelling("x", ("perms",)))),
-    "slice": OpSpec(shapes.slice_, "x", (Spelling("x", ("size", "start")), Spelling("xss"))),
-    "tile": OpSpec(shapes.tile, "x", (Spelling("x", ("multiples",)), Spelling("xs"))),
+    "argmax": OpSpec(result_shapes.argmax, "i", (Spelling("x", ("axis",), _NAN),)),
+    "concat": OpSpec(result_shapes.concat, "x", (Spelling("x+", ("axis",)),)),
+    "reverse": OpSpec(result_shapes.reverse, "x", (Spelling("x", ("axis",)),)),
+    "reshape": OpSpec(result_shapes.reshape, "x", (Spelling("x", ("new_shape",)), Spelling("xs"))),
+    "transpose": OpSpec(result_shapes.transpose, "x", (Spelling("xi"), Spelling("x", ("perms",)))),
+    "slice": OpSpec(result_shapes.slice_, "x", (Spelling("x", ("size", "start")), Spelling("xss"))),
+    "tile": OpSpec(result_shapes.tile, "x", (Spelling("x", ("multiples",)), Spelling("xs"))),
     "pad": OpSpec(
-        shapes.pad, "x", (Spelling("xi", (), _QUANT), Spelling("xi1", (), _QUANT), Spelling("xs1"))
+        result_shapes.pad,
+        "x",
+        (Spelling("xi", (), _QUANT), Spelling("xi1", (), _QUANT), Spelling("xs1")),
     ),
-    "gather": OpSpec(shapes.gather, "x", (Spelling("xi"),)),
-    "scatter": OpSpec(shapes.scatter, "x", (Spelling("xix"),)),
-    "matmul": OpSpec(shapes.matmul, "t", (Spelling("xt", (), _QUANT), Spelling("xt11"))),
-    "fully_connected": OpSpec(shapes.fully_connected, "t", (Spelling("xtt", (), _QUANT),)),
-    "conv2d": OpSpec(shapes.convolution, "t", _CONVOLUTION),
-    "conv3d": OpSpec(shapes.convolution, "t", _CONVOLUTION),
-    "depthwise_conv2d": OpSpec(shapes.depthwise_convolution, "t", _CONVOLUTION),
+    "gather": OpSpec(result_shapes.gather, "x", (Spelling("xi"),)),
+    "scatter": OpSpec(result_shapes.scatter, "x", (Spelling("xix"),)),
+    "matmul": OpSpec(result_shapes.matmul, "t", (Spelling("xt", (), _QUANT), Spelling("xt11"))),
+    "fully_connected": OpSpec(result_shapes.fully_connected, "t", (Spelling("xtt", (), _QUANT),)),
+    "conv2d": OpSpec(result_shapes.convolution, "t", _CONVOLUTION),
+    "conv3d": OpSpec(result_shapes.convolution, "t", _CONVOLUTION),
+    "depthwise_conv2d": OpSpec(result_shapes.depthwise_convolution, "t", _CONVOLUTION),
     "transpose_conv2d": OpSpec(
-        shapes.transposed_convolution,
+        result_shapes.transposed_convolution,
         "t",
         (
             Spelling("xtt", ("out_pad", "out_shape", "stride"), (*_QUANT, "local_bound")),
@@ -102,7 +106,7 @@ OPS: dict[str, OpSpec] = {
         ),
     ),
     "rescale": OpSpec(
-        shapes.rescale,
+        result_shapes.rescale,
         "i",
         (
             Spelling(
@@ -121,15 +125,15 @@ OPS: dict[str, OpSpec] = {
             Spelling("iii11", (*_UNSIGNED, "per_channel", "rounding_mode", "scale32")),
         ),
     ),
-    "table": OpSpec(shapes.table, "i", (Spelling("ii"),)),
+    "table": OpSpec(result_shapes.table, "i", (Spelling("ii"),)),
     "resize": OpSpec(
-        shapes.resize,
+        result_shapes.resize,
         "t",
         (Spelling("x", ("border", "mode", "offset", "scale")), Spelling("xsss", ("mode",))),
     ),
-    "max_pool2d": OpSpec(shapes.pool, "x", (Spelling("x", _WINDOW, _NAN),)),
+    "max_pool2d": OpSpec(result_shapes.pool, "x", (Spelling("x", _WINDOW, _NAN),)),
     "avg_pool2d": OpSpec(
-        shapes.pool,
+        result_shapes.pool,
         "x",
         (Spelling("x", ("acc_type", *_WINDOW), _QUANT), Spelling("x11", ("acc_type", *_WINDOW))),
     ),

@@ -18,7 +18,7 @@ from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.frontends.jax.program import Program, Replacement, partition_pass_for
 from mesh_dialect.passes.autoshard import autoshard
-from mesh_dialect.passes.autoshard.program import Copy
+from mesh_dialect.passes.autoshard.copies import Copy
 from mesh_dialect.passes.support.importing import convert_annotations
 from mesh_dialect.sharding.mesh import Mesh
 

@@ -17,7 +17,7 @@ from mesh_dialect.ir.symbols import meshes_of
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.sdy_to_mesh.keys import HLO_KEY, SDY_KEY
-from mesh_dialect.solver.meshes import restate_on_mesh
+from mesh_dialect.solver.restating import restate_on_mesh
 
 Annotate = Callable[[ModuleOp], None]
 """Adds annotations to those of JAX."""

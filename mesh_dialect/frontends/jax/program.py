@@ -14,7 +14,7 @@ from mesh_dialect.frontends.jax.custom_partitioning import with_user_partitions
 from mesh_dialect.frontends.jax.partitioning import Annotate, partition_for_jax
 from mesh_dialect.frontends.jax.wrapping import ManualProgram
 from mesh_dialect.ir.interface import is_partitioned
-from mesh_dialect.machine.files import preset_for
+from mesh_dialect.machine.toml_files import preset_for
 from mesh_dialect.passes.partition import PartitionPass
 
 

@@ -23,7 +23,7 @@ from mesh_dialect.passes.mesh_to_stablehlo.functions import export_entry
 from mesh_dialect.resharding.atoms import atoms_in, coarsest_atoms
 from mesh_dialect.sharding.mesh import Axes, Mesh
 from mesh_dialect.sharding.sharding import REPLICATED, Sharding
-from mesh_dialect.solver.meshes import restate_on_mesh
+from mesh_dialect.solver.restating import restate_on_mesh
 
 _SDY = {op.name.removeprefix("sdy."): op for op in Sdy.operations}
 _MESH = "per_device_mesh"

@@ -9,7 +9,7 @@ from mesh_dialect.backends.choice import BACKENDS
 from mesh_dialect.diagnostics import MeshError, Position, errors_at
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.passes.annotate.naming import matches
-from mesh_dialect.passes.annotate.plan import Entry, Plan, read_entry
+from mesh_dialect.passes.annotate.plan_file import Entry, Plan, read_entry
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.sharding.mesh import Mesh
 

@@ -19,13 +19,13 @@ from mesh_dialect.frontends.torch.state import RANDOM, check_state
 from mesh_dialect.frontends.torch.tracing import IN_PLACE, Call, Trace, trace
 from mesh_dialect.frontends.torch.unsigned import as_signed, without_unsigned
 from mesh_dialect.passes.annotate import annotate
-from mesh_dialect.passes.annotate.plan import Plan
+from mesh_dialect.passes.annotate.plan_file import Plan
 from mesh_dialect.passes.autoshard import autoshard
+from mesh_dialect.passes.autoshard.copies import Copy
 from mesh_dialect.passes.autoshard.exporting import Spec
-from mesh_dialect.passes.autoshard.program import Copy
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.runtime.inputs import prepared_inputs
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.simulator import run_program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 

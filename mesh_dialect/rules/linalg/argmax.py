@@ -13,7 +13,7 @@ from mesh_dialect.dialects.linalg.structured import Structured, projection
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules.linalg.body import combiner_kind, yielded
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.rule import Mask, Rule, Statistic
 from mesh_dialect.sharding.reduction import Reduction

@@ -13,7 +13,7 @@ from mesh_dialect.dialects.linalg.structured import Structured
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.rules.linalg.body import Lookup
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.local.scalars import Index, lookup_kind
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.sharding.tiles import is_padded

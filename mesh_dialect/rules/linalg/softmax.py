@@ -10,7 +10,7 @@ from mesh_dialect.descriptions.base import plain
 from mesh_dialect.dialects.elements import byte_size
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.ir.types import element_of, shape_of
-from mesh_dialect.rules.local.context import LocalOp
+from mesh_dialect.rules.local.local_op import LocalOp
 from mesh_dialect.rules.registry import rule_of
 from mesh_dialect.rules.rule import Mask, Rule, Statistic
 from mesh_dialect.sharding.reduction import Reduction

@@ -12,9 +12,9 @@ from mesh_dialect.ir import collectives
 from mesh_dialect.ir.collective_base import FieldValue
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
 from mesh_dialect.resharding.atoms import atoms_in, coarsest_atoms
+from mesh_dialect.resharding.box_exchange import BoxExchange
 from mesh_dialect.resharding.exchange import realignment
 from mesh_dialect.resharding.plan import Plan, Step
-from mesh_dialect.resharding.rounds import BoxExchange
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.scalars import Index, neutral_element
 from mesh_dialect.rules.local.tensors import static_shape

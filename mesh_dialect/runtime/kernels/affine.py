@@ -15,7 +15,7 @@ from xdsl.ir.affine import (
     AffineSymExpr,
 )
 
-from mesh_dialect.descriptions.elementwise.functions import FUNCTIONS
+from mesh_dialect.descriptions.elementwise.scalar_functions import FUNCTIONS
 from mesh_dialect.runtime.kernels.registry import computes
 from mesh_dialect.runtime.kernels.scalars import implementation
 

@@ -9,8 +9,8 @@ from xdsl.ir import Operation
 from mesh_dialect.descriptions.arithmetic import Contraction
 from mesh_dialect.descriptions.base import Dimensions
 from mesh_dialect.runtime.kernels.common import number, result_dtype
+from mesh_dialect.runtime.kernels.open_sizes import factor_sizes
 from mesh_dialect.runtime.kernels.registry import computes
-from mesh_dialect.runtime.kernels.sizes import factor_sizes
 from mesh_dialect.runtime.numbers import is_complex, is_inexact, widened
 
 _LARGEST_COPY = 2**24

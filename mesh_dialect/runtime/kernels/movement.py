@@ -22,8 +22,8 @@ from mesh_dialect.ir.types import shape_of
 from mesh_dialect.runtime.guards import check_size
 from mesh_dialect.runtime.kernels.common import number
 from mesh_dialect.runtime.kernels.evaluation import generated
+from mesh_dialect.runtime.kernels.open_sizes import broadcast_shape, reshaped
 from mesh_dialect.runtime.kernels.registry import computes
-from mesh_dialect.runtime.kernels.sizes import broadcast_shape, reshaped
 from mesh_dialect.runtime.numbers import Arrays
 
 

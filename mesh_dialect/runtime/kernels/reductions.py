@@ -13,7 +13,7 @@ from mesh_dialect.descriptions.elementwise.description import (
     combining,
     neutral_element,
 )
-from mesh_dialect.descriptions.elementwise.functions import ScalarFunction
+from mesh_dialect.descriptions.elementwise.scalar_functions import ScalarFunction
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of

@@ -35,7 +35,14 @@ _MODULES = (
     "tensor",
     "windows",
 )
-_STABLEHLO_MODULES = ("calls", "linear_algebra", "others", "ragged", "random_bits", "sorting")
+_STABLEHLO_MODULES = (
+    "custom_calls",
+    "linear_algebra",
+    "others",
+    "ragged",
+    "random_bits",
+    "sorting",
+)
 
 
 def register_kernel(*names: str) -> Callable[[_K], _K]:

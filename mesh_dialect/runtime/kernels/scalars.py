@@ -9,7 +9,7 @@ from xdsl.ir import Attribute, Operation
 
 from mesh_dialect.descriptions.base import FromOperand
 from mesh_dialect.descriptions.elementwise.description import Elementwise, Signedness
-from mesh_dialect.descriptions.elementwise.functions import ScalarFunction
+from mesh_dialect.descriptions.elementwise.scalar_functions import ScalarFunction
 from mesh_dialect.dialects.elements import I48, bit_width, dtype_of, integer_range
 from mesh_dialect.runtime import numbers
 from mesh_dialect.runtime.guards import check_divisor

@@ -13,9 +13,9 @@ from mesh_dialect.ir.types import element_of
 from mesh_dialect.runtime.kernels.common import number
 from mesh_dialect.runtime.kernels.contractions import contract
 from mesh_dialect.runtime.kernels.movement import padded
+from mesh_dialect.runtime.kernels.open_sizes import convolution_slides, windowed_shape
 from mesh_dialect.runtime.kernels.reductions import reduce
 from mesh_dialect.runtime.kernels.registry import computes
-from mesh_dialect.runtime.kernels.sizes import convolution_slides, windowed_shape
 from mesh_dialect.runtime.numbers import is_float, widened
 
 

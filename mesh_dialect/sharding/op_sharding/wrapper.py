@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 from mesh_dialect.sharding.mesh import Axes, Mesh, check_ids
-from mesh_dialect.sharding.op_sharding import partition_spec, text, tiling, wire
+from mesh_dialect.sharding.op_sharding import partition_spec, text, tile_assignment, wire
 from mesh_dialect.sharding.op_sharding.proto import OpShardingProto, ShardingType
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding
@@ -176,11 +176,11 @@ class OpSharding:
 
     def to_sharding(self, mesh: Mesh) -> Sharding:
         """The sharding on `mesh` under which every device holds the same data as under this."""
-        return tiling.sharding_on(mesh, self.proto, self.device_assignment)
+        return tile_assignment.sharding_on(mesh, self.proto, self.device_assignment)
 
     def to_mesh(self) -> tuple[Mesh, Sharding]:
         """A mesh that this fits, and the sharding on it."""
-        mesh = self.mesh or tiling.fitting_mesh(self.proto, self.device_assignment)
+        mesh = self.mesh or tile_assignment.fitting_mesh(self.proto, self.device_assignment)
         return mesh, self.to_sharding(mesh)
 
     def to_jax(self, mesh: Any = None) -> Any:
@@ -188,7 +188,7 @@ class OpSharding:
         if mesh is None:
             mesh, sharding = self.to_mesh()
             if any(axis.size for axis in sharding.axes):
-                mesh = tiling.fitting_mesh(self.proto, self.device_assignment)
+                mesh = tile_assignment.fitting_mesh(self.proto, self.device_assignment)
         sharding = self.to_sharding(_our_mesh(mesh))
         if isinstance(mesh, Mesh):
             # JAX allows unreduced values on explicit axes only.
@@ -211,7 +211,7 @@ def _tile(mesh: Mesh, spec: Any, rank: int | None, manual: Axes = ()) -> OpShard
         raise ValueError(f"{spec} has no OpSharding: older XLAs would read it as a partial sum")
     if rank is None and spec.axes:
         raise ValueError("a Sharding does not know its tensor's rank, so give rank= as well")
-    return tiling.tile(mesh, spec, rank or 0, manual)
+    return tile_assignment.tile(mesh, spec, rank or 0, manual)
 
 
 def get_op_sharding(mesh: Mesh | Any, spec: Sharding | Any, rank: int | None = None) -> OpSharding:

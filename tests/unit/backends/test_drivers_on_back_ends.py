@@ -20,7 +20,7 @@ from mesh_dialect.dialects.context import make_context
 from mesh_dialect.ir.symbols import meshes_of
 from mesh_dialect.passes.registry import PASSES
 from mesh_dialect.runtime.inputs import random_inputs
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 
 long_run = pytest.mark.skipif(not os.environ.get("ALL_NATIVE"), reason="set ALL_NATIVE=1")
 

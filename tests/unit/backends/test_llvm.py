@@ -26,7 +26,7 @@ from mesh_dialect import read_module
 from mesh_dialect.backends.llvm import engine, run_on_llvm, toolchain
 from mesh_dialect.runtime.check import Reference
 from mesh_dialect.runtime.inputs import random_inputs
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.tools.mesh_run import main
 
 peer_tool("mlir-runner-22")

@@ -273,7 +273,7 @@ def test_sigterm_during_compilation_leaves_no_folder(command, tmp_path):
 
 
 if __name__ == "__main__":
-    from mesh_dialect.backends.mpi import buffers
+    from mesh_dialect.backends.mpi import raw_bytes
 
-    buffers.MOST_BYTES = 48
+    raw_bytes.MOST_BYTES = 48
     assert_agrees(run_on_mpi, *every_collective(["f32", "bf16", "complex<f64>"]))

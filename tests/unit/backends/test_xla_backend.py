@@ -23,7 +23,7 @@ from mesh_dialect.ir.types import element_of
 from mesh_dialect.passes.mesh_to_stablehlo import MeshToStableHLOPass
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.poison import other_poison
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 
 MESHES = """

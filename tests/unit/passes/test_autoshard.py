@@ -24,7 +24,7 @@ from mesh_dialect.analysis.timing import estimate_step
 from mesh_dialect.diagnostics import MeshWarning
 from mesh_dialect.ir.interface import read_interface
 from mesh_dialect.passes.autoshard import autoshard
-from mesh_dialect.passes.autoshard.shapes import neighbours, refinements, shapes_of_rank
+from mesh_dialect.passes.autoshard.mesh_sizes import neighbours, refinements, shapes_of_rank
 
 STEP = (ROOT / "examples/large_step.mlir").read_text()
 # Slow arithmetic and fast links, so that splitting pays at sizes that the simulator can run.

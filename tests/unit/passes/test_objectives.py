@@ -13,13 +13,13 @@ from mesh_dialect.analysis.summary import summarize
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.ir.interface import read_interface
 from mesh_dialect.ir.symbols import functions_of
-from mesh_dialect.passes import stage
+from mesh_dialect.passes import partitioning_pass
 from mesh_dialect.solver import tuning
 from mesh_dialect.solver.costs import BYTE, CostModel
 from mesh_dialect.solver.folding import fold
 from mesh_dialect.solver.options import Options
 from mesh_dialect.solver.problem import work_of
-from mesh_dialect.solver.search import solve
+from mesh_dialect.solver.solving import solve
 
 MLP = (ROOT / "examples/mlp.mlir").read_text()
 
@@ -190,7 +190,9 @@ def test_a_guess_is_never_above_the_planners_cost(mesh):
 
 def test_a_limit_is_met_by_solving_once(monkeypatch):
     solved = []
-    monkeypatch.setattr(stage, "solve", lambda problem: solved.append(problem) or solve(problem))
+    monkeypatch.setattr(
+        partitioning_pass, "solve", lambda problem: solved.append(problem) or solve(problem)
+    )
     text, pass_ = there_and_back(3, 64, 16), PartitionPass(memory_limit=20_000)
     module = read_module(text, ctx=(ctx := make_context()))
     arguments = functions_of(module)["main"].args

@@ -27,7 +27,7 @@ from mesh_dialect.analysis.schedule import Call, Send, access_of, unroll
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.passes.pipeline import alike
 from mesh_dialect.passes.pipeline.cut import Net, cheapest_labels
-from mesh_dialect.solver.search import solve
+from mesh_dialect.solver.solving import solve
 
 SCHEDULES = "1f1b", "gpipe"
 ROW, WEIGHT = "tensor<4x6xf32>", "tensor<6x6xf32>"

@@ -21,7 +21,7 @@ from mesh_dialect import (
     read_module,
     simulate,
 )
-from mesh_dialect.passes.functions import InlinePass
+from mesh_dialect.passes.inline import InlinePass
 from mesh_dialect.passes.insert_reshards import InsertReshardsPass
 from mesh_dialect.passes.pipeline.assigning import AssignStagesPass
 from mesh_dialect.passes.pipeline.scheduling import ScheduleStagesPass

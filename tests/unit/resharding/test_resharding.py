@@ -15,7 +15,7 @@ from random_programs import random_sharding
 from support import shared
 
 from mesh_dialect import Axis, Mesh, Sharding, SpmdizationPass, plan_resharding
-from mesh_dialect.resharding import planner, search
+from mesh_dialect.resharding import layout_search, planner
 from mesh_dialect.sharding.tiles import local_shape
 
 FLOAT_KINDS = ["sum", "max", "min", "product", "average"]
@@ -201,14 +201,14 @@ def test_partial_to_split_is_one_reduce_scatter(source, target, kind):
 
 
 def test_a_search_that_is_cut_short_is_still_right(monkeypatch):
-    run, were_cut_short = search._Search.run, []
+    run, were_cut_short = layout_search._Search.run, []
 
     def watched(self, budget):
         path = run(self, budget)
         were_cut_short.append(bool(self.heap) and self.tried >= budget > planner.ESTIMATE_BUDGET)
         return path
 
-    monkeypatch.setattr(search._Search, "run", watched)
+    monkeypatch.setattr(layout_search._Search, "run", watched)
     planner.plan.cache_clear()
     source = "[[0:(1)2], [0:(2)2], [3:(2)2]], partial = sum[1, 2, 4]"
     target = "[[], [3], [0, 4]], partial = sum[1, 2]"

@@ -12,8 +12,8 @@ from support import shared
 from mesh_dialect import MeshError, Reduction, check, simulate
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.runtime.inputs import random_inputs
-from mesh_dialect.runtime.program import Program
 from mesh_dialect.runtime.reductions import random_pieces
+from mesh_dialect.runtime.runnable import Program
 
 COMPLEX_AND_SUB_BYTE = ["complex<f32>", "complex<f64>", "i4", "ui4", "i2", "ui2"]
 

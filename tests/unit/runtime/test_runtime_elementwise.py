@@ -16,7 +16,7 @@ from mlir_runner import run_on_mlir
 from support import peer_module
 
 from mesh_dialect import simulate
-from mesh_dialect.descriptions.elementwise.functions import FUNCTIONS
+from mesh_dialect.descriptions.elementwise.scalar_functions import FUNCTIONS
 from mesh_dialect.descriptions.registry import all_decoders, describe
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.elements import dtype_of

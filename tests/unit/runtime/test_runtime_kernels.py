@@ -11,7 +11,7 @@ from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.kernels import loop_nest
-from mesh_dialect.runtime.program import Program
+from mesh_dialect.runtime.runnable import Program
 
 PROGRAMS = DATA / "kernels"
 

@@ -22,17 +22,17 @@ from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import SHARDINGS, defined_by
 from mesh_dialect.ir.symbols import find_mesh, meshes_of, symbol_names, symbols_used_by, unused_name
-from mesh_dialect.passes.autoshard.shapes import MeshShape, shape_of_mesh
+from mesh_dialect.passes.autoshard.mesh_sizes import MeshShape, shape_of_mesh
 from mesh_dialect.passes.partition import PartitionPass
-from mesh_dialect.passes.stage import SIMPLIFICATIONS
+from mesh_dialect.passes.partitioning_pass import SIMPLIFICATIONS
 from mesh_dialect.passes.support.importing import import_annotations
 from mesh_dialect.sharding.mesh import Mesh, Shape, same_devices
 from mesh_dialect.sharding.sharding import Sharding, divides
+from mesh_dialect.solver.call_graph import CallGraph
 from mesh_dialect.solver.choices import Choice
-from mesh_dialect.solver.functions import CallGraph
 from mesh_dialect.solver.graph import Frame, Role
-from mesh_dialect.solver.meshes import restate_on_mesh
 from mesh_dialect.solver.problem import Problem, build_problem
+from mesh_dialect.solver.restating import restate_on_mesh
 from mesh_dialect.solver.solution import Solution
 
 MESH_NAME = "mesh"

@@ -15,7 +15,7 @@ from mesh_dialect.solver.costs import BYTE
 from mesh_dialect.solver.folding import Folding, fold
 from mesh_dialect.solver.graph import Assignment
 from mesh_dialect.solver.graph_cut import Mover, Prices
-from mesh_dialect.solver.memory import MemoryPrice
+from mesh_dialect.solver.holdings import MemoryPrice
 from mesh_dialect.solver.problem import Problem, work_of
 from mesh_dialect.solver.solution import Rank, Solution
 from mesh_dialect.solver.sweeps import improve, sweep

@@ -6,8 +6,8 @@ from itertools import islice
 
 from mesh_dialect.passes.autoshard import tuning
 from mesh_dialect.passes.autoshard.carrying import with_new_roles
-from mesh_dialect.passes.autoshard.program import Program
-from mesh_dialect.passes.autoshard.shapes import (
+from mesh_dialect.passes.autoshard.copies import Program
+from mesh_dialect.passes.autoshard.mesh_sizes import (
     MeshShape,
     neighbours,
     refinements,

@@ -9,7 +9,7 @@ from xdsl.ir import Operation
 
 from mesh_dialect.analysis.calls import callee_of, callees_first, defined_functions, reachable_ops
 from mesh_dialect.ir.symbols import modules_in
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.support.inlining import inline_call, may_inline
 from mesh_dialect.passes.support.unreached import erase_unreached
 

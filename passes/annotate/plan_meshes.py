@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mesh_dialect.passes.annotate.naming import matches
-from mesh_dialect.passes.annotate.tables import (
+from mesh_dialect.passes.annotate.toml_tables import (
     known_keys,
     listed,
     text_at,

@@ -9,15 +9,15 @@ from typing import Any
 
 from mesh_dialect.diagnostics import MeshError, Position, errors_at
 from mesh_dialect.ir.attributes import Placement
-from mesh_dialect.passes.annotate.layers import NUMBER
-from mesh_dialect.passes.annotate.meshes import (
+from mesh_dialect.passes.annotate.layer_dealing import NUMBER
+from mesh_dialect.passes.annotate.plan_meshes import (
     MESH_KEYS,
     meshes_named,
     read_mesh,
     read_sub_mesh,
     stages_along,
 )
-from mesh_dialect.passes.annotate.tables import (
+from mesh_dialect.passes.annotate.toml_tables import (
     as_toml,
     known_keys,
     listed,

@@ -22,6 +22,7 @@ from mesh_dialect.ir.shardings import ENTRY
 from mesh_dialect.ir.symbols import modules_in, symbol_names, unused_name
 from mesh_dialect.ir.tasks import STAGES
 from mesh_dialect.ir.types import tensor_type
+from mesh_dialect.passes.partitioning_pass import MEMORY_LIMIT, PartitioningPass
 from mesh_dialect.passes.pipeline.alike import AlikeStages
 from mesh_dialect.passes.pipeline.assignment import Assignment
 from mesh_dialect.passes.pipeline.ends import Ends
@@ -33,7 +34,6 @@ from mesh_dialect.passes.pipeline.projection import (
     Projection,
     step_of,
 )
-from mesh_dialect.passes.stage import MEMORY_LIMIT, StagePass
 from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.sharding.sharding import REPLICATED
 from mesh_dialect.solver.solution import Solution
@@ -42,7 +42,7 @@ Solved = tuple[ModuleOp, list[Solution]]
 
 
 class _StagedFunction:
-    def __init__(self, projection: Projection, module: ModuleOp, options: StagePass) -> None:
+    def __init__(self, projection: Projection, module: ModuleOp, options: PartitioningPass) -> None:
         self.projection, self.module, self.options = projection, module, options
         self.stages = projection.stages
         self.parts = projection.parts
@@ -114,7 +114,7 @@ class _StagedFunction:
             root.attributes.pop(MEMORY_LIMIT, None)
 
 
-def solved_parts(module: ModuleOp, options: StagePass) -> Iterator[Solved]:
+def solved_parts(module: ModuleOp, options: PartitioningPass) -> Iterator[Solved]:
     """Each module in `module` with its solutions, which the caller writes before it asks for more.
 
     Each stage that `assign_stages` has given a function comes as a module of its own, and is put

@@ -1,4 +1,4 @@
-"""The four stages, one by one through text, give what `mesh-partition` gives.
+"""The four passes, one by one through text, give what `mesh-partition` gives.
 
 ALL_MODELS=1 takes every shared model, and not just the small ones.
 """
@@ -35,7 +35,7 @@ def figures(module):
     return {name: without_ops(summarize(module, name)) for name in names}
 
 
-def assert_stages_agree(text):
+def assert_passes_agree(text):
     at_once = figures(after(text, PartitionPass()))
     assert figures(staged(text)) == at_once
     limit = max(summary.peak_bytes for summary in at_once.values()) * 4 // 5
@@ -45,7 +45,7 @@ def assert_stages_agree(text):
 
 @pytest.mark.parametrize("path", OWN, ids=lambda path: path.stem)
 def test_our_programs(path):
-    assert_stages_agree(path.read_text())
+    assert_passes_agree(path.read_text())
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_our_programs(path):
     ],
 )
 def test_shared_programs(name):
-    assert_stages_agree(shared(f"{name}.mlir").read_text())
+    assert_passes_agree(shared(f"{name}.mlir").read_text())
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_shared_programs(name):
 )
 @pytest.mark.parametrize("model", ["bert", "gpt2"] if os.environ.get("ALL_MODELS") else ["bert"])
 def test_pytorch_exports(model, dialect, tmp_path):
-    assert_stages_agree(annotated_export(model, dialect, (2, 4), tmp_path)[0])
+    assert_passes_agree(annotated_export(model, dialect, (2, 4), tmp_path)[0])

@@ -11,8 +11,8 @@ from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import find_mesh, meshes_of, symbol_names
-from mesh_dialect.passes.annotate.plan import sharding_in
-from mesh_dialect.passes.annotate.tables import as_toml
+from mesh_dialect.passes.annotate.plan_file import sharding_in
+from mesh_dialect.passes.annotate.toml_tables import as_toml
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
 

@@ -1,4 +1,4 @@
-"""What the stages of partitioning share: their options, and running the solver."""
+"""What the passes of partitioning share: their options, and running the solver."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,17 +7,17 @@ from xdsl.dialects.builtin import IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.machine.machine import Machine
-from mesh_dialect.passes.base import AtomicPass
+from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.optimize import optimize_collectives
 from mesh_dialect.passes.support.degenerate import remove_degenerate_work
 from mesh_dialect.passes.support.importing import is_annotated
 from mesh_dialect.passes.support.inlining import inline_movements
 from mesh_dialect.passes.support.unused_work import remove_unused_work
-from mesh_dialect.solver.functions import CallGraph
+from mesh_dialect.solver.call_graph import CallGraph
 from mesh_dialect.solver.options import Options
 from mesh_dialect.solver.problem import Problem, build_problem
-from mesh_dialect.solver.search import solve
 from mesh_dialect.solver.solution import Solution
+from mesh_dialect.solver.solving import solve
 from mesh_dialect.units import parse_bytes
 
 SCHEDULES = "1f1b", "gpipe", "none"
@@ -28,8 +28,8 @@ MEMORY_LIMIT = "mesh.memory_limit"
 
 
 @dataclass(frozen=True)
-class StagePass(AtomicPass):
-    """Every stage takes all options, so that one string serves a whole pipeline."""
+class PartitioningPass(AtomicPass):
+    """Each takes all options, so that one string serves a whole pass pipeline."""
 
     portable: bool = False
     """Use only the ops that upstream MLIR has."""
