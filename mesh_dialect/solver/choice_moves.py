@@ -76,6 +76,15 @@ def offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:
                 yield _spread(assignment, node, choice)
 
 
+def small_offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:
+    """Each of the `offers`, and its first op alone."""
+    for offer in offers(problem, assignment):
+        first = next(iter(offer))
+        yield {first: offer[first]}
+        if len(offer) > 1:
+            yield offer
+
+
 def guessed_rise(assignment: Assignment, offer: Assignment) -> int:
     """Of the cost, if all of `offer` is taken."""
     plan, rise = assignment | offer, 0

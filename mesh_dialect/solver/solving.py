@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
 from math import inf
+from operator import itemgetter
 
 from mesh_dialect.solver import tuning
-from mesh_dialect.solver.choice_moves import guessed_rise, is_small, offers
+from mesh_dialect.solver.choice_moves import guessed_rise, is_small, offers, small_offers
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import BYTE
 from mesh_dialect.solver.folding import Folding, fold
@@ -170,7 +171,21 @@ class _Search:
             best = self._free_candidate(limit)
         if best is None:
             best = self._polished(self._best_of(self.candidates, limit), limit)
-        return self._restarted(best, limit)
+        best = self._restarted(best, limit)
+        machine = self.whole.costs.machine
+        return self._overlapped(best, limit) if machine and machine.overlap else best
+
+    def _overlapped(self, start: Assignment, limit: float) -> Assignment:
+        """Tries offers as they are. The summed cost cannot tell which collectives are hidden."""
+        best = start
+        budget = tuning.OVERLAP_BUDGET // len(self.whole.graph.nodes)
+        if budget < 2 or not self.problem.has_wide_moves:
+            return best
+        rises = [(guessed_rise(start, offer), offer) for offer in small_offers(self.problem, start)]
+        rises.sort(key=itemgetter(0))
+        for _, offer in rises[:budget]:
+            best = self._better(best, best | offer, limit)
+        return best
 
     def _polished(self, start: Assignment, limit: float) -> Assignment:
         """Undoes changes that the prices forced but the bounds do not need."""

@@ -50,6 +50,8 @@ LEANEST_TOLERANCE = 1.03
 """They end at a solution within this factor of a lower bound."""
 RESTART_BUDGET = 1_000
 """Ops in all the sweeps that start from an offer that was forced on the best solution."""
+OVERLAP_BUDGET = 1_000
+"""Ops in all the solutions that are scheduled only because they may overlap better."""
 HOPELESS_RISE = 1
 """An offer is not forced if it adds so many times the solution's cost."""
 POLISH_BUDGET = 20_000
