@@ -214,3 +214,6 @@ class Graph:
     """Those that have a producer."""
     steps: int = 0
     """The length of the program's time."""
+    stand_ins: set[Value] | None = None
+    """Given for a stage, whose calls are tasks that run apart: the arguments that take no memory,
+    since they only stand for what it will receive."""

@@ -21,6 +21,9 @@ def _units(calls: list[CallOp], projection: Projection) -> list[Unit]:
 
 class InFlight:
     def __init__(self, projection: Projection, schedule: str) -> None:
+        self._arrivals = {crossing.step + 1 for crossing in projection.crossings}
+        self._senders_run_ahead = schedule == "gpipe"
+        """Then the next microbatch arrives while this one is still held."""
         self.tables: dict[int | None, Table[int]] = {}
         """By the step of each task of a pipelined loop. The tables' tasks are steps too."""
         for loop, trips in projection.assignment.trips.items():
@@ -33,10 +36,13 @@ class InFlight:
             self.tables.update(dict.fromkeys(by_step, Table(trips, by_step)))
 
     def mark(self, graph: Graph) -> None:
-        """Tells the solver how many more of each activation a device keeps."""
+        """Tells the solver what arrives, and how many more of each activation a device keeps."""
         frame = graph.root
         calls = (op for op in frame.function.walk() if isinstance(op, CallOp))
+        graph.stand_ins = set()
         for call in calls:
+            if step_of(call) in self._arrivals:
+                graph.stand_ins.update(frame.values[operand] for operand in call.operands)
             for result in call.results:
                 users = (u.operation for u in result.uses if u.operation.parent is call.parent)
                 steps = [
@@ -45,3 +51,4 @@ class InFlight:
                 value = frame.values.get(result)
                 if steps and value is not None and value.place.loops:
                     value.in_flight = self.tables[steps[0]].others_in_flight(steps)
+                    value.in_flight += self._senders_run_ahead and step_of(call) in self._arrivals
