@@ -15,6 +15,7 @@ from mesh_dialect.ir.blocks import HALO_SIZES, OFFSETS, lists_in
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import declare_view, find_mesh_op
+from mesh_dialect.ir.types import is_tensor
 from mesh_dialect.resharding.atoms import atoms_in, cut_points, is_chain
 from mesh_dialect.sharding.mesh import Axes, Axis, Mesh
 
@@ -36,6 +37,12 @@ def write_annotations(module: ModuleOp) -> None:
 
 
 def _refuse_unwritable(op: ShardOp) -> None:
+    if not is_tensor(op.src):
+        raise MeshError(
+            f"the shard dialect annotates only tensors, not {op.src.type}; "
+            "run mesh-partition first",
+            op,
+        )
     sharding = op.placement.sharding
     if sharding.has_unsplit_factor:
         raise MeshError(
