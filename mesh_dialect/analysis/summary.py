@@ -21,8 +21,7 @@ from mesh_dialect.analysis.pipeline import Pipeline, Stage, TransferSeconds
 from mesh_dialect.analysis.pipeline_timing import Bar, Timeline
 from mesh_dialect.analysis.sends import Transfer, transfer_of
 from mesh_dialect.analysis.timing import Timer
-from mesh_dialect.analysis.trips import region_runs, trip_count
-from mesh_dialect.cost.listing import UNKNOWN_TRIPS
+from mesh_dialect.analysis.trips import guessed_trips, region_runs, trip_count
 from mesh_dialect.cost.scheduler import StepTime
 from mesh_dialect.descriptions.control import is_branch, is_control_flow, is_loop
 from mesh_dialect.diagnostics import MeshError
@@ -257,7 +256,7 @@ class Costs:
             for name, amount in self._region(body, region, runs * count).items():
                 totals[name] = max(totals[name], amount) if is_branch(op) else totals[name] + amount
         if trip_count(op) is None and not is_branch(op):
-            guess = UNKNOWN_TRIPS if is_loop(op) else 1
+            guess = guessed_trips(op) if is_loop(op) else 1
             message = f"the trip count of this {op.name} is not known, so it counts as {guess}"
             body.doubt(op, message, totals)
         return totals

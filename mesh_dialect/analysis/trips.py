@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
-from mesh_dialect.cost.listing import UNKNOWN_TRIPS
+from mesh_dialect.cost.listing import LIKELY_TRIPS, UNKNOWN_TRIPS
 from mesh_dialect.descriptions.control import Loop, is_loop, loop_of
 from mesh_dialect.descriptions.movement import Broadcast, Reshape
 from mesh_dialect.descriptions.registry import applies, describe, operands_of, scalar_function
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.elements import integer_range, is_boolean, is_float
-from mesh_dialect.dialects.properties import constant_of
+from mesh_dialect.dialects.properties import constant_of, integer
 from mesh_dialect.ir.queries import MeshShapeOp
 from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.ir.types import element_of, shape_of
@@ -171,12 +171,17 @@ def trip_count(loop: Operation) -> int | None:
     return _count(start, "LT", bound, step)
 
 
+def guessed_trips(loop: Operation) -> int:
+    """What estimates take for a trip count that is not known."""
+    return integer(loop, LIKELY_TRIPS, UNKNOWN_TRIPS)
+
+
 def region_runs(op: Operation) -> list[int]:
     """How often each region of control flow runs, with a guess for an unknown trip count."""
     if not is_loop(op):
         return [1] * len(op.regions)
     trips = trip_count(op)
     if trips is None:
-        trips = UNKNOWN_TRIPS
+        trips = guessed_trips(op)
     # A while loop tests its condition once more than it runs its body.
     return [trips + 1, trips][-len(op.regions) :]

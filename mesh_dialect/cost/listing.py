@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from mesh_dialect.cost.links import Send
 
+LIKELY_TRIPS = "mesh.likely_trips"
+"""On a loop of ours whose trip count is not known: what it is in the usual case."""
 UNKNOWN_TRIPS = 8
 """What a loop counts for if constants do not decide its trips."""
 

@@ -143,16 +143,6 @@ class Reading:
             return False
         return len(layers.layers) > 1 or layers.fill is not None
 
-    def suits_its_rings(self) -> bool:
-        """Only a stencil may take unrelated sizes to be equal.
-
-        To take just the first rows of another tensor, as of a cache, suggests that they differ.
-        """
-        moved = (ring for ring in self.rings if ring.dimension in self.chain.moved)
-        lags = (lag for _, rows in self._parts for lag in rows.lags)
-        is_stencil = any(lag.shift.constant or lag.count.constant for lag in lags)
-        return is_stencil or not any(ring.assumes_equal_sizes for ring in moved)
-
     def is_small(self, source: SSAValue, d: int) -> bool:
         """Whether every device is to have all of `source` along that dimension."""
         size, whole = shape_of(source)[d] or 0, shape_of(self.value)[d] or 0
@@ -200,8 +190,6 @@ class Reading:
 
     def _fetch(self, local: LocalOp) -> dict[tuple[SSAValue, _Rows], SSAValue]:
         """Every read of every input."""
-        for ring in self.rings:
-            ring.require_equal_sizes(local)
         widened = replace(local, operands=list(local.operands)) if self.rings else local
         for own in self.ring_halos:
             widened.operands[own.operand] = own.around(local, widened.operands[own.operand])

@@ -4,14 +4,15 @@ Its inputs and its result have one size there, which the devices divide. So each
 the device's own tile, moved by a known number of rows around the ring of devices.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from xdsl.dialects import arith, cf, scf, tensor
-from xdsl.dialects.builtin import IndexType
+from xdsl.dialects import arith, scf, tensor
+from xdsl.dialects.builtin import IndexType, IntegerAttr, i64
 from xdsl.ir import Block, SSAValue
 
+from mesh_dialect.cost.listing import LIKELY_TRIPS
 from mesh_dialect.ir.types import element_of, shape_of, with_shape
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.local_op import LocalOp
@@ -96,19 +97,27 @@ def _rows_beyond(build: DeviceBuilder, tile: SSAValue, d: int, axes: Axes, reach
     body = Block(arg_types=[INDEX, first.type])
     with build.inside(body):
         build.add(scf.YieldOp(passed_on(body.args[1])))
-    return build.value(scf.ForOp(step, build.index(width), step, [first], body))
+    further_rounds = scf.ForOp(step, build.index(width), step, [first], body)
+    further_rounds.attributes[LIKELY_TRIPS] = IntegerAttr(0, i64)
+    return build.value(further_rounds)
 
 
 class Ring:
     """One `?` dimension of a chain. Raises `NoChain` for what does not fit the result's size."""
 
     def __init__(
-        self, d: int, result: SSAValue, inputs: Sequence[SSAValue], sums: SizeSums
+        self,
+        d: int,
+        result: SSAValue,
+        inputs: Sequence[SSAValue],
+        sums: SizeSums,
+        are_equal: Callable[[Sum, Sum], bool],
     ) -> None:
         self.dimension = d
         self.size = sums.dimension(result, d)
         self._inputs = inputs
         self._sums = sums
+        self._are_equal = are_equal
         self._sizes: dict[int, Sum] = {}
         """Of the inputs that are read."""
         self._shifts: dict[int, set[int]] = {}
@@ -117,16 +126,9 @@ class Ring:
     def all_rows(self) -> Lag:
         return Lag(Sum(), self.size, Sum())
 
-    @property
-    def assumes_equal_sizes(self) -> bool:
-        return any(size != self.size for size in self._sizes.values())
-
     def add_read(self, port: int, lag: Lag) -> None:
         size = self._sums.dimension(self._inputs[port], self.dimension)
-        # Two sizes of which nothing else is known are taken to be equal, and the code checks it.
-        pair = size, self.size
-        may_be_equal = all(own.is_of_dimensions and own.if_all_are_equal == (1, 0) for own in pair)
-        if not size.terms or not (size == self.size or may_be_equal):
+        if not size.terms or not (size == self.size or self._are_equal(size, self.size)):
             raise NoChain
         self._sizes[port] = size
         self._shifts.setdefault(port, {0}).add(self._shift(port, lag))
@@ -175,18 +177,6 @@ class Ring:
 
     def tile(self, local: LocalOp) -> Index:
         return local.build.size(local.operands[next(iter(self._sizes))], self.dimension)
-
-    def require_equal_sizes(self, local: LocalOp) -> None:
-        build = local.build
-        ports = {size: port for port, size in self._sizes.items()}
-        tiles = [build.size(local.operands[port], self.dimension) for port in ports.values()]
-        pairs = [(tiles[0], other) for other in tiles[1:]]
-        if self.size not in ports:
-            whole = build.times(tiles[0], local.parts(local.axes_of([self.dimension])))
-            pairs.append((whole, self._value(local, self.size)))
-        for pair in pairs:
-            message = "the dynamic dimensions that a stencil reads and writes must be equal"
-            build.add(cf.AssertOp(build.compare("eq", *pair), message))
 
     def window(self, local: LocalOp, port: int, lag: Lag) -> tuple[int, Index]:
         """Of a read, within the tile with its halo."""

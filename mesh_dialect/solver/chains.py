@@ -44,7 +44,8 @@ from mesh_dialect.rules.windows import window_rule
 
 if TYPE_CHECKING:
     from mesh_dialect.rules.rings import Ring
-    from mesh_dialect.rules.size_sums import SizeSums
+    from mesh_dialect.rules.size_proofs import SizeProofs
+    from mesh_dialect.rules.size_sums import SizeSums, Sum
 
 _MOST_OPS = 800
 """Enough for a `linalg.generic` that reads 9 x 9 x 9 slices."""
@@ -150,6 +151,7 @@ class ChainFinder:
     """For one block. A movement or a splat that others use too is copied into the chain."""
 
     def __init__(self, block: Block, constants: Constants) -> None:
+        self._block = block
         self.constants = constants
         self.order: dict[Operation, float] = {op: i for i, op in enumerate(block.ops)}
         """A copy stands between its original and the next op."""
@@ -174,13 +176,23 @@ class ChainFinder:
 
         return SizeSums()
 
+    @cached_property
+    def _proofs(self) -> "SizeProofs":
+        from mesh_dialect.rules.size_proofs import SizeProofs
+
+        return SizeProofs(self._block, self._sums)
+
+    def _are_equal(self, first: "Sum", second: "Sum") -> bool:
+        """Only a chain on tensors of unrelated sizes pays for the proofs."""
+        return self._proofs.are_equal(first, second)
+
     def _rings(self, result: SSAValue, inputs: Sequence[SSAValue]) -> "list[Ring]":
         if not is_dynamic([result]):
             return []
         from mesh_dialect.rules.rings import Ring
 
         unknown = (d for d, size in enumerate(shape_of(result)) if size is None)
-        return [Ring(d, result, inputs, self._sums) for d in unknown]
+        return [Ring(d, result, inputs, self._sums, self._are_equal) for d in unknown]
 
     def layers(self, op: Operation) -> Layers | None:
         if op not in self._layers:
@@ -318,7 +330,7 @@ class ChainFinder:
                 if reading.rings:
                     read = {halo.operand for halo in reading.halos}
                     tensors = {i for i, value in enumerate(inputs) if shape_of(value)}
-                    if not read or read != tensors or not reading.suits_its_rings():
+                    if not read or read != tensors:
                         return False
                     if any(ring.dimension in chain.moved for ring in reading.rings):
                         return True  # Its ops alone would gather.

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from partitioning import after, checked, collectives_in, staged, tensor
 
-from mesh_dialect import MeshError, PartitionPass, check, read_module
+from mesh_dialect import MeshWarning, PartitionPass, check, read_module
+from mesh_dialect.analysis.trips import region_runs
+from mesh_dialect.dialects.context import make_context
 
 
 class Program:
@@ -158,6 +160,10 @@ class Program:
         self.lines.append("%seven = arith.constant 7 : i32")
         u, v = (self.emit(f"mesh.shard {x} to <@m, {self.split}> : {whole}") for x in ("%x", "%y"))
         self.lines += [f"%n{d} = tensor.dim {u}, %c{d} : {whole}" for d in range(self.rank)]
+        for d in range(self.rank):
+            other = self.emit(f"tensor.dim {v}, %c{d} : {whole}")
+            is_equal = self.emit(f"arith.cmpi eq, %n{d}, {other} : index")
+            self.lines.append(f'cf.assert {is_equal}, "the sizes differ"')
         loops = self.rng.random() < 0.4
         if loops:
             self.lines.append(
@@ -195,7 +201,21 @@ def test_generated_programs_send_only_halos(seed):
     check_program(seed)
 
 
-def smoothing(width):
+PROOFS = {
+    "assertion": """%k = tensor.dim %y, %c0 : tensor<?xf32>
+      %same = arith.cmpi eq, %n, %k : index
+      cf.assert %same, "the sizes differ\"""",
+    "none": "",
+    "untaken branch": """%k = tensor.dim %y, %c0 : tensor<?xf32>
+      %same = arith.cmpi eq, %n, %k : index
+      scf.if %same { cf.assert %same, "the sizes differ" }""",
+    "inequality": """%k = tensor.dim %y, %c0 : tensor<?xf32>
+      %fits = arith.cmpi ule, %n, %k : index
+      cf.assert %fits, "it is too short\"""",
+}
+
+
+def smoothing(width, proof="assertion"):
     return f"""
 mesh.mesh @m(shape = 4)
 func.func @main(%a: tensor<?xf32>, %b: tensor<?xf32>) -> tensor<?xf32> {{
@@ -203,6 +223,7 @@ func.func @main(%a: tensor<?xf32>, %b: tensor<?xf32>) -> tensor<?xf32> {{
   %y = mesh.shard %b to <@m, [[0]]> : tensor<?xf32>
   %c0 = arith.constant 0 : index
   %n = tensor.dim %x, %c0 : tensor<?xf32>
+  {PROOFS[proof]}
   %m = affine.apply affine_map<()[n] -> (n - {2 * width})>()[%n]
   %left = tensor.extract_slice %x[0] [%m] [1] : tensor<?xf32> to tensor<?xf32>
   %right = tensor.extract_slice %x[{2 * width}] [%m] [1] : tensor<?xf32> to tensor<?xf32>
@@ -220,9 +241,48 @@ def test_a_halo_takes_a_round_for_each_tile_that_it_spans(width, size, rounds):
     assert checked(smoothing(width), inputs=inputs).bytes_sent == 2 * width * 4 * rounds
 
 
-def test_sizes_that_are_taken_to_be_equal_are_checked():
-    with pytest.raises(MeshError, match="that a stencil reads and writes must be equal"):
-        checked(smoothing(1), inputs=[np.ones(8, np.float32), np.ones(12, np.float32)])
+@pytest.mark.parametrize("proof", ["none", "untaken branch", "inequality"])
+def test_sizes_that_may_differ_are_gathered_with_a_warning(proof):
+    text = smoothing(1, proof)
+    module = read_module(text)
+    with pytest.warns(MeshWarning, match="costs communication"):
+        PartitionPass().apply(make_context(), module)
+    x = np.arange(8, dtype=np.float32)
+    y = -np.arange(12, dtype=np.float32)
+    (result,) = check(read_module(text), module, "main", [x, y]).results
+    np.testing.assert_array_equal(result, [y[0], *(x[:-2] + x[2:]), *y[7:]])
+
+
+@pytest.mark.parametrize("stages", [False, True])
+def test_a_loop_swaps_tensors_that_one_op_needs_to_be_equal(stages):
+    text = """!t = tensor<?xf32>
+    mesh.mesh @m(shape = 2)
+    func.func @main(%a: !t, %b: !t) -> !t {
+      %x = mesh.shard %a to <@m, [[0]]> : !t
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c2 = arith.constant 2 : index
+      %y = arith.addf %b, %x : !t
+      %end:2 = scf.for %i = %c0 to %c2 step %c1 iter_args(%u = %x, %v = %y) -> (!t, !t) {
+        %k = tensor.dim %u, %c0 : !t
+        %l = arith.subi %k, %c2 : index
+        %left = tensor.extract_slice %u[0] [%l] [1] : !t to !t
+        %right = tensor.extract_slice %u[2] [%l] [1] : !t to !t
+        %sum = arith.addf %left, %right : !t
+        %r = tensor.insert_slice %sum into %v[1] [%l] [1] : !t into !t
+        scf.yield %r, %u : !t, !t
+      }
+      return %end#0 : !t
+    }"""
+    partitioned = staged(text) if stages else after(text, PartitionPass())
+    inputs = list(np.random.default_rng(0).random((2, 8), np.float32))
+    assert check(read_module(text), partitioned, "main", inputs).bytes_sent == 2 * 2 * 4
+
+
+def test_estimates_count_one_round_of_a_wide_halo():
+    partitioned = after(smoothing(3), PartitionPass())
+    loops = [op for op in partitioned.walk() if op.name == "scf.for"]
+    assert [region_runs(loop) for loop in loops] == [[0], [0]]
 
 
 def test_a_result_of_another_size_is_not_taken_for_a_tile():
