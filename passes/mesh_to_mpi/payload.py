@@ -1,4 +1,4 @@
-"""The ops that LLVM 22 has no pass to lower, as others."""
+"""The ops that LLVM 22 has no pass to lower, or lowers wrongly, as others."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.dialects.properties import integer
+from mesh_dialect.dialects.properties import constant_attr, integer
+from mesh_dialect.dialects.tosa.parameters import rescaling_of
 from mesh_dialect.ir.types import element_of, is_tensor
 from mesh_dialect.passes.mesh_to_mpi import stablehlo
 from mesh_dialect.passes.mesh_to_mpi.conversions import same_bits, signless
@@ -42,13 +43,30 @@ def _bitcast(build: TensorBuilder, op: Operation) -> list[SSAValue]:
     return [build.map(op.operands, retype, element)]
 
 
-_EXPANSIONS = {"linalg.softmax": _softmax, "tensor.bitcast": _bitcast, **stablehlo.EXPANSIONS}
+def _rescale(build: TensorBuilder, op: Operation) -> list[SSAValue] | None:
+    """LLVM 22 reads an unsigned zero point as signed, unless it is a constant."""
+    scaling = rescaling_of(op)
+    points = zip(op.operands[3:], (scaling.reads_unsigned, scaling.writes_unsigned), strict=True)
+    if not any(is_unsigned and constant_attr(point) is None for point, is_unsigned in points):
+        return None
+    from mesh_dialect.rules.local.quantized import rescale
+
+    return [rescale(build, op, *op.operands)]
+
+
+_EXPANSIONS = {
+    "linalg.softmax": _softmax,
+    "tensor.bitcast": _bitcast,
+    "tosa.rescale": _rescale,
+    **stablehlo.EXPANSIONS,
+}
 
 
 def expand_payload(module: ModuleOp) -> None:
     """The ops of a body come before the op that has it."""
     ops = module.walk(region_first=True)
-    for op in [op for op in ops if op.name in _EXPANSIONS and op.results]:
+    pending = [op for op in ops if op.name in _EXPANSIONS and op.results]
+    for op in pending:
         build = TensorBuilder(Block())
         build.location = op.location
         if (values := _EXPANSIONS[op.name](build, op)) is None:
@@ -57,5 +75,6 @@ def expand_payload(module: ModuleOp) -> None:
         results = [
             build.cast(value, type_) if is_tensor(value) else value for value, type_ in pairs
         ]
+        pending += (new for new in build.block.ops if new.name == "tensor.bitcast")
         Rewriter.inline_block(build.block, InsertPoint.before(op))
         Rewriter.replace_op(op, [], results)

@@ -192,6 +192,42 @@ def test_native_code_gives_mlirs_bits(tmp_path):
         assert_same_bits(results[f"result{i}"], name)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("element", ["i8", "ui8"])
+def test_native_code_reads_a_computed_zero_point_as_unsigned(tmp_path, element):
+    from mesh_dialect.tools.mesh_run import main
+
+    peer_module("mpi4py")
+    peer_tool("cc")
+    scales = "tensor<1xi32>, tensor<1xi8>"
+    flags = "per_channel = false, rounding_mode = SINGLE_ROUND, scale32 = true"
+    (source := tmp_path / "f.mlir").write_text(f"""!u = tensor<8x{element}>
+    !s = tensor<8xi8>
+    !point = tensor<1x{element}>
+    mesh.mesh @m(shape = 2)
+    func.func @main(%a: !u, %point: !point) -> (!s, !u) {{
+      %x = mesh.shard %a to <@m, [[0]]> : !u
+      %one = "tosa.const"() <{{values = dense<{2**30}> : tensor<1xi32>}}> : () -> tensor<1xi32>
+      %shift = "tosa.const"() <{{values = dense<30> : tensor<1xi8>}}> : () -> tensor<1xi8>
+      %zero = "tosa.const"() <{{values = dense<0> : tensor<1xi8>}}> : () -> tensor<1xi8>
+      %y = tosa.rescale %x, %one, %shift, %point, %zero
+        {{input_unsigned = true, output_unsigned = false, {flags}}}
+        : (!u, {scales}, !point, tensor<1xi8>) -> !s
+      %z = tosa.rescale %y, %one, %shift, %zero, %point
+        {{input_unsigned = false, output_unsigned = true, {flags}}}
+        : (!s, {scales}, tensor<1xi8>, !point) -> !u
+      return %y, %z : !s, !u
+    }}""")
+    x = np.array([0, 71, 72, 127, 128, 199, 200, 255], np.uint8)
+    dtype = np.uint8 if element == "ui8" else np.int8
+    np.savez(tmp_path / "in.npz", arg0=x.view(dtype), arg1=np.uint8([200]).view(dtype))
+    files = ["--inputs", tmp_path / "in.npz", "--output", tmp_path / "out.npz"]
+    assert not main([str(source), "--backend", "llvm", "--check", *map(str, files)])
+    results = np.load(tmp_path / "out.npz")
+    np.testing.assert_array_equal(results["result0"], np.maximum(x.astype(int) - 200, -128))
+    np.testing.assert_array_equal(results["result1"].view(np.uint8), np.maximum(x, 72))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
