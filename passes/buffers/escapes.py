@@ -17,6 +17,7 @@ from xdsl.utils.disjoint_set import DisjointSet
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS
 from mesh_dialect.dialects.shortcuts import all_ops
+from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.ir.types import is_buffer
 
 COMPUTING = (*STRUCTURED_OPS, "linalg.softmax")
@@ -55,7 +56,7 @@ def rotation_of(loop: Operation) -> dict[int, int] | None:
     """
     carried = loop.regions[0].block.args[1:]
     rotation = {}
-    for place, value in enumerate(terminator_of(loop.regions[0]).operands):
+    for place, value in enumerate(map(unannotated, terminator_of(loop.regions[0]).operands)):
         if is_buffer(value):
             if not isinstance(value, BlockArgument) or value not in carried:
                 return None

@@ -16,7 +16,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mesh_dialect.analysis.calls import callee_of, calls_in
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.dialects.shortcuts import ops_of
-from mesh_dialect.ir.shard_op import ShardingOp, unannotated
+from mesh_dialect.ir.shard_op import ShardingOp
 from mesh_dialect.ir.symbols import lookup_function
 from mesh_dialect.ir.types import tensor_type
 from mesh_dialect.passes.buffers.boundary import materialize, to_tensor
@@ -135,11 +135,6 @@ class _Lowering:
             for i, value in enumerate(op.operands):
                 if is_temp(value):
                     op.operands[i] = self._grids[value].cut(self.build, declared_domain(value))
-                elif op.name == "scf.yield" and isinstance(
-                    value.type, MemRefType | stencil.FieldType
-                ):
-                    # A loop that swaps fields must yield its own arguments.
-                    op.operands[i] = unannotated(self._buffer(value))
                 elif value in self._buffers:
                     op.operands[i] = self._buffers[value]
         Rewriter.inline_block(self.build.block, InsertPoint.before(op))

@@ -182,6 +182,15 @@ def test_swapped_buffers_end_where_the_trips_leave_them(trips):
     np.testing.assert_array_equal(run.results, swapped(*inputs(), trips))
 
 
+@pytest.mark.parametrize("kind", ["", "annotate_for_users"])
+def test_a_loop_may_yield_the_buffers_that_it_annotates(kind):
+    annotation = f"%z = mesh.shard %x to <@m, [[0]]> {kind} : {M}\n linalg.add ins(%z"
+    body = swapping("%c3").replace("linalg.add ins(%x", annotation).replace("%y, %x :", "%y, %z :")
+    run = checked(program(body), inputs=inputs())
+    assert run.bytes_sent == 0
+    np.testing.assert_array_equal(run.results, swapped(*inputs(), 3))
+
+
 def test_returned_buffers_are_tiles():
     body = f"""%new = memref.alloc() : {M}
       linalg.add ins(%a, %b : {M}, {M}) outs(%new : {M})
