@@ -32,6 +32,7 @@ from mesh_dialect.ir.buffer_marks import BUFFER, CONTENTS_OF
 from mesh_dialect.ir.interface import read_interface, write_interface
 from mesh_dialect.ir.shard_op import ShardOp, unannotated
 from mesh_dialect.ir.types import is_buffer
+from mesh_dialect.passes.buffers.backed_tensors import reach_buffers_directly
 from mesh_dialect.passes.buffers.escapes import COMPUTING, Escapes
 from mesh_dialect.passes.buffers.handles import Handle, annotation_like, buffers_of, whole
 from mesh_dialect.passes.buffers.promotion import Promoter
@@ -109,6 +110,7 @@ def _report_escapes(found: Escapes, quiet: bool) -> None:
 
 
 def _promote(function: FuncOp, may_change_signature: bool, quiet: bool) -> None:
+    reach_buffers_directly(function)
     found = Escapes(function, may_change_signature)
     _report_escapes(found, quiet)
     promoter = Promoter(found)

@@ -115,6 +115,31 @@ CASES = {
         lambda a, b: (-a, b - a),
     ),
     "swaps": (swapping("%c3"), lambda a, b: swapped(a, b, 3)),
+    "materialized in a tensor": (
+        f"""%t = bufferization.to_tensor %a restrict : {M} to {T}
+        %d = bufferization.to_tensor %b restrict writable : {M} to {T}
+        %s = arith.addf %t, %t : {T}
+        %r = bufferization.materialize_in_destination %s in %d : ({T}, {T}) -> {T}
+        bufferization.materialize_in_destination %r in writable %a : ({T}, {M}) -> ()""",
+        lambda a, b: [a + a, a + a],
+    ),
+    "materialized in slices": (
+        f"""%t = bufferization.to_tensor %a restrict : {M} to {T}
+        %d = bufferization.to_tensor %b restrict writable : {M} to {T}
+        %s = tensor.extract_slice %t[0, 0] [7, 1] [1, 1] : {T} to tensor<7xf32>
+        %half = tensor.extract_slice %d[0, 2] [7, 2] [1, 1] : {T} to tensor<7x2xf32>
+        %last = tensor.extract_slice %half[0, 1] [7, 1] [1, 1] : tensor<7x2xf32> to tensor<7xf32>
+        %r = bufferization.materialize_in_destination %s in %last : (tensor<7xf32>, tensor<7xf32>) -> tensor<7xf32>
+        %to = memref.subview %a[0, 1] [7, 1] [1, 1] : {M} to memref<7xf32, strided<[4], offset: 1>>
+        bufferization.materialize_in_destination %r in writable %to : (tensor<7xf32>, memref<7xf32, strided<[4], offset: 1>>) -> ()""",
+        lambda a, b: [a[:, [0, 0, 2, 3]], np.hstack([b[:, :3], a[:, :1]])],
+    ),
+    "the buffer of its own tensor": (
+        f"""%t = bufferization.to_tensor %b restrict writable : {M} to {T}
+        %u = bufferization.to_buffer %t : {T} to {M}
+        linalg.sub ins(%a, %u : {M}, {M}) outs(%u : {M})""",
+        lambda a, b: [a, a - b],
+    ),
 }
 
 
@@ -189,6 +214,15 @@ def test_a_loop_may_yield_the_buffers_that_it_annotates(kind):
     run = checked(program(body), inputs=inputs())
     assert run.bytes_sent == 0
     np.testing.assert_array_equal(run.results, swapped(*inputs(), 3))
+
+
+def test_the_buffer_of_a_slice_of_a_writable_tensor_must_be_read_only():
+    body = f"""%t = bufferization.to_tensor %b restrict writable : {M} to {T}
+    %s = tensor.extract_slice %t[0, 0] [2, 4] [1, 1] : {T} to tensor<2x4xf32>
+    %u = bufferization.to_buffer %s : tensor<2x4xf32> to memref<2x4xf32>"""
+    with pytest.raises(MeshError, match="mark it `read_only`"):
+        after(program(body), PartitionPass())
+    after(program(body.replace("%s :", "%s read_only :")), PartitionPass())
 
 
 def test_returned_buffers_are_tiles():
