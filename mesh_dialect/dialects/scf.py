@@ -7,11 +7,13 @@ from xdsl.dialects.builtin import IndexType, i1
 from xdsl.dialects.utils import parse_assignment
 from xdsl.ir import Block, Region
 from xdsl.parser import Parser
+from xdsl.printer import Printer
 from xdsl.traits import IsTerminator
 
 from mesh_dialect.dialects.definitions import (
     extended,
     parse_arrow_types,
+    print_parts,
     require,
     require_types,
     terminator_of,
@@ -21,8 +23,8 @@ from mesh_dialect.dialects.forall import ForallOp, InParallelOp
 _UNSIGNED = "unsigned loops (`scf.for unsigned`, `unsignedCmp`) are not supported"
 
 
-def _parse_body(parser: Parser, arguments: Any = None) -> Region:
-    """An `scf.yield` of nothing may be left out."""
+def _parse_body(parser: Parser, arguments: Any = None, end: Any = scf.YieldOp) -> Region:
+    """An `end` without operands may be left out."""
     region = parser.parse_region(arguments)
     if not region.blocks:
         region.add_block(Block())
@@ -30,7 +32,7 @@ def _parse_body(parser: Parser, arguments: Any = None) -> Region:
     if block.last_op is None or not block.last_op.has_trait(
         IsTerminator, value_if_unregistered=False
     ):
-        block.add_op(scf.YieldOp())
+        block.add_op(end())
     return region
 
 
@@ -93,6 +95,59 @@ class IfOp(scf.IfOp):
                 require(not region.block.args, "its regions take no arguments")
 
 
+class ParallelOp(scf.ParallelOp):
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        counters = parser.parse_list(
+            parser.Delimiter.PAREN, lambda: parser.parse_argument(expect_type=False)
+        )
+        bounds = []
+        for word in ("=", "to", "step"):
+            parser.parse_characters(word)
+            uses = parser.parse_op_args_list()
+            bounds.append(parser.resolve_operands(uses, [IndexType()] * len(uses), parser.pos))
+        uses = parser.parse_op_args_list() if parser.parse_optional_keyword("init") else []
+        types = parse_arrow_types(parser)
+        initial = parser.resolve_operands(uses, types, parser.pos)
+        body = _parse_body(parser, [own.resolve(IndexType()) for own in counters], scf.ReduceOp)
+        return cls.build(
+            operands=[*bounds, initial],
+            result_types=[types],
+            regions=[body],
+            attributes=parser.parse_optional_attr_dict(),
+        )
+
+    def verify_(self) -> None:
+        require(self.step, "it needs a counter")
+        scf.ParallelOp.verify_(self)
+
+
+class ReduceOp(scf.ReduceOp):
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        """MLIR puts commas between the regions, and xDSL none."""
+        operands: Any = []
+        if parser.parse_optional_punctuation("("):
+            uses = parser.parse_list(parser.Delimiter.NONE, parser.parse_unresolved_operand)
+            parser.parse_punctuation(":")
+            types = parser.parse_list(parser.Delimiter.NONE, parser.parse_type)
+            parser.parse_punctuation(")")
+            operands = parser.resolve_operands(uses, types, parser.pos)
+        regions = []
+        for _ in operands:
+            if regions:
+                parser.parse_optional_punctuation(",")
+            regions.append(parser.parse_region())
+        attributes = parser.parse_optional_attr_dict()
+        return cls.create(operands=operands, regions=regions, attributes=attributes)
+
+    def print(self, printer: Printer) -> None:
+        if self.args:
+            print_parts(printer, "(", self.args, " : ", self.operand_types, ") ")
+        printer.print_list(self.regions, printer.print_region)
+        printer.print_op_attributes(self.attributes)
+
+
 class WhileOp(scf.WhileOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -120,4 +175,4 @@ class WhileOp(scf.WhileOp):
         )
 
 
-Scf = extended(scf.Scf, [ForallOp, ForOp, IfOp, InParallelOp, WhileOp])
+Scf = extended(scf.Scf, [ForallOp, ForOp, IfOp, InParallelOp, ParallelOp, ReduceOp, WhileOp])

@@ -2,7 +2,7 @@
 
 from collections.abc import Set
 
-OTHER_LOOPS = frozenset(("affine.for", "scf.forall"))
+OTHER_LOOPS = frozenset(("affine.for", "scf.forall", "scf.parallel"))
 """`sequential` writes these as `scf.for`."""
 
 

@@ -1,6 +1,7 @@
-"""`scf.forall` and `affine.for` as `scf.for`, the one counted loop that later steps know."""
+"""Other counted loops as `scf.for`, the only one that later steps know."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from xdsl.dialects import affine, scf, tensor
 from xdsl.dialects.builtin import AffineMapAttr
@@ -15,14 +16,26 @@ from mesh_dialect.rules.local.scalars import INDEX, Index, ScalarBuilder
 
 
 def make_loops_sequential(root: Operation) -> None:
+    converters: dict[str, Callable[[ScalarBuilder, Any], Operation]] = {
+        "affine.for": _from_affine,
+        "scf.forall": _from_forall,
+        "scf.parallel": _from_parallel,
+    }
     for op in all_ops(root):
-        if isinstance(op, ForallOp | affine.ForOp):
+        convert = converters.get(op.name)
+        if convert and not _is_parallel_over_elements(op):
             build = ScalarBuilder(Block())
             build.location = op.location
-            loop = _from_forall(build, op) if isinstance(op, ForallOp) else _from_affine(build, op)
+            loop = convert(build, op)
             loop.attributes.update(op.attributes)
             Rewriter.inline_block(build.block, InsertPoint.before(op))
             Rewriter.replace_op(op, [], loop.results)
+
+
+def _is_parallel_over_elements(op: Operation) -> bool:
+    """Such a loop tiles nothing, so it would only lose its parallelism."""
+    accesses = ("memref.load", "memref.store")
+    return op.name == "scf.parallel" and any(inner.name in accesses for inner in all_ops(op))
 
 
 def _bound(
@@ -46,16 +59,20 @@ def _from_affine(build: ScalarBuilder, op: affine.ForOp) -> Operation:
     return build.add(scf.ForOp(lower, upper, step, op.inits, op.detach_region(op.body)))
 
 
-def _from_forall(build: ScalarBuilder, op: ForallOp) -> Operation:
-    """The trips may run in any order, so also one after another, in a loop for each counter."""
-    bounds: list[Sequence[Index]] = [*zip(*op.bounds, strict=True)]
+def _nest(
+    build: ScalarBuilder, bounds: Iterable[Sequence[Index]], initial: Sequence[SSAValue]
+) -> tuple[scf.ForOp, Block, list[SSAValue]]:
+    """Trips that may run in any order may run one after another, in a loop for each counter.
+
+    Returns the outermost loop, the innermost body, which is empty, and the counters.
+    """
     limits = [[*map(build.index, own)] for own in bounds]
     loops: list[scf.ForOp] = []
-    counters = []
-    carried: Sequence[SSAValue] = op.outputs
+    counters: list[SSAValue] = []
+    carried = initial
     block = build.block
     for lower, upper, step in limits:
-        body = Block(arg_types=[INDEX, *op.outputs.types])
+        body = Block(arg_types=[INDEX, *(value.type for value in initial)])
         with build.inside(block):
             loops.append(build.add(scf.ForOp(lower, upper, step, carried, body)))
             if len(loops) > 1:
@@ -63,10 +80,30 @@ def _from_forall(build: ScalarBuilder, op: ForallOp) -> Operation:
         counters.append(body.args[0])
         carried = body.args[1:]
         block = body
+    return loops[0], block, counters
 
+
+def _from_parallel(build: ScalarBuilder, op: scf.ParallelOp) -> Operation:
+    bounds = zip(op.lowerBound, op.upperBound, op.step, strict=True)
+    loop, block, counters = _nest(build, bounds, op.initVals)
+    end = terminator_of(op.body)
+    Rewriter.inline_block(op.body.block, InsertPoint.at_end(block), counters)
+    totals = []
+    for region, total, term in zip(end.regions, block.args[1:], end.operands, strict=True):
+        returned = terminator_of(region)
+        Rewriter.inline_block(region.block, InsertPoint.before(end), [total, term])
+        totals.append(returned.operands[0])
+        Rewriter.erase_op(returned)
+    Rewriter.replace_op(end, scf.YieldOp(*totals))
+    return loop
+
+
+def _from_forall(build: ScalarBuilder, op: ForallOp) -> Operation:
+    loop, block, counters = _nest(build, zip(*op.bounds, strict=True), op.outputs)
+    carried = block.args[1:]
     end = terminator_of(op.body)
     Rewriter.inline_block(op.body.block, InsertPoint.at_end(block), [*counters, *carried])
-    latest = {argument: argument for argument in carried}
+    latest: dict[SSAValue, SSAValue] = {argument: argument for argument in carried}
     with build.inside(block):
         for insertion in ops_of(end.regions[0].block):
             piece, shared, *indices = insertion.operands
@@ -78,4 +115,4 @@ def _from_forall(build: ScalarBuilder, op: ForallOp) -> Operation:
             latest[shared] = build.value(inserted)
         Rewriter.erase_op(end)
         build.add(scf.YieldOp(*latest.values()))
-    return loops[0]
+    return loop

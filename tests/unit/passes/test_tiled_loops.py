@@ -261,6 +261,63 @@ def test_forall_reads_and_prints_in_both_forms():
             assert mlir_opt(print_module(read_module(form))) == mlir_opt(each)
 
 
+PARALLEL_SUMS = """
+func.func @main(%x: tensor<6x4xf32>) -> tensor<2xf32> {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %c2 = arith.constant 2 : index
+  %c4 = arith.constant 4 : index
+  %start = arith.constant 1.0 : f32
+  %r:2 = scf.parallel (%i, %j) = (%c1, %c0) to (%c4, %c4) step (%c2, %c1) init (%start, %start) -> (f32, f32) {
+    %v = tensor.extract %x[%i, %j] : tensor<6x4xf32>
+    scf.reduce(%v, %v : f32, f32) {
+    ^bb0(%a: f32, %b: f32):
+      %sum = arith.addf %a, %b : f32
+      scf.reduce.return %sum : f32
+    }, {
+    ^bb0(%a: f32, %b: f32):
+      %least = arith.minimumf %a, %b : f32
+      scf.reduce.return %least : f32
+    }
+  }
+  scf.parallel (%i) = (%c0) to (%c4) step (%c1) {} {note}
+  %both = tensor.from_elements %r#0, %r#1 : tensor<2xf32>
+  return %both : tensor<2xf32>
+}"""
+
+
+def test_parallel_reads_both_forms_and_prints_what_mlir_reads():
+    for form in (PARALLEL_SUMS, mlir_opt(PARALLEL_SUMS, "--mlir-print-op-generic")):
+        printed = print_module(read_module(form))
+        assert mlir_opt(printed) == mlir_opt(PARALLEL_SUMS)
+        assert print_module(read_module(printed)) == printed
+
+
+def test_parallel_reduces_over_its_trips():
+    (x,) = inputs_for(PARALLEL_SUMS)
+    run = checked(annotated(PARALLEL_SUMS, "[[0]]"), inputs=[x])
+    np.testing.assert_array_equal(run.results[0], [1 + x[1:4:2].sum(), min(1, x[1:4:2].min())])
+
+
+def test_a_parallel_loop_over_tiles_sends_what_the_plain_op_sends():
+    plain, script = CASES["forall"]
+    flags = "--canonicalize", BUFFERIZE, "--cse", "--canonicalize", "--scf-forall-to-parallel"
+    tiled = transformed(plain, HANDLES + script, *flags)
+    assert "scf.parallel" in tiled
+    assert_like_plain(plain, tiled, ["[[0]]"])
+
+
+def test_a_parallel_loop_over_the_elements_of_a_buffer_stays():
+    text = """func.func @main(%x: tensor<6xf32>, %b: memref<4xindex>) -> tensor<6xf32> {
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c4 = arith.constant 4 : index
+      scf.parallel (%i) = (%c0) to (%c4) step (%c1) { memref.store %i, %b[%i] : memref<4xindex> }
+      return %x : tensor<6xf32>
+    }"""
+    assert "scf.parallel" in print_module(after(annotated(text, "[[0]]"), PartitionPass()))
+
+
 def test_forall_inserts_only_into_its_own_outputs():
     text = transformed(LAYER, HANDLES + CASES["forall"][1])
     with pytest.raises(MeshError, match="only insert into its shared_outs"):
