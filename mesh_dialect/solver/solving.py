@@ -4,7 +4,7 @@ Bounds are kept by Lagrangian relaxation: what a solution uses too much of gets 
 """
 
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 from math import inf
 from operator import itemgetter
@@ -78,6 +78,10 @@ class _Search:
     def candidates(self) -> list[Assignment]:
         return [self.cheapest, self.problem.propagated, *self.priced]
 
+    @cached_property
+    def _peak_of_cheapest(self) -> int:
+        return self.solution(self.cheapest, inf).peak_bytes
+
     def solution(self, assignment: Assignment, limit: float) -> Solution:
         return self._solution(tuple(assignment.values()), limit)
 
@@ -137,7 +141,9 @@ class _Search:
     def _free_candidate(self, limit: float) -> Assignment | None:
         """One that keeps to the bounds, as cheaply as the assignment that ignores them."""
         bar = self.problem.summed_cost(self.cheapest) + BYTE
-        for each in (*reversed(self.priced), self.cheapest, self.problem.propagated):
+        # The first wins. Dropping copies takes time, so one that needs that waits for the others.
+        waits = self.priced and limit < inf and self._peak_of_cheapest > limit
+        for each in [*self.priced, *self.candidates[:2]] if waits else self.candidates:
             if self.problem.summed_cost(each) >= bar or not self._fits(each, limit):
                 continue
             if limit == inf or self._judged(each, limit)[1] < bar:  # With its repeated gathers.
@@ -148,7 +154,7 @@ class _Search:
         """The leanest solution is looked for only if a lower bound on it would cost something."""
         least = self.whole.least_bytes()
         limit = _default_limit(least)
-        if self.solution(self.cheapest, inf).peak_bytes <= limit:
+        if self._peak_of_cheapest <= limit:
             return limit
         self._raise_prices(self.cheapest, limit, _ROUNDS[:1])
         if self._free_candidate(limit):
