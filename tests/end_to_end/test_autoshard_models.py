@@ -39,6 +39,7 @@ def toy(tmp_path):
     return str(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TINY if ALL else ["decoding", "stencil"])
 def test_tiny_models_give_the_values_of_jax(name, toy):
     step = TINY[name]().plain()
@@ -74,6 +75,7 @@ def test_one_device_no_arguments_and_bad_devices():
             partition_jit(lambda x: x, x, devices=devices)
 
 
+@pytest.mark.slow
 def test_a_mesh_that_no_op_names_is_kept(toy):
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("own",))
     x, rows = np.arange(64, dtype="f4"), jax.NamedSharding(mesh, jax.P("own"))

@@ -32,6 +32,7 @@ def test_the_lower_bound_is_what_one_collective_sends(source, target, elements):
     assert Pair(Mesh([4]), (8, 12), source, target).lower_bound() == 4 * elements
 
 
+@pytest.mark.slow
 def test_the_lower_bound_agrees_with_one_worked_out_elsewhere():
     cases = json.loads(shared("resharding/cases.json").read_text())
     for case, pair in list(zip(cases, shared_pairs(), strict=True))[::9]:
@@ -72,6 +73,7 @@ def output_of(script, *arguments):
     return subprocess.check_output(command, text=True, env=environment)
 
 
+@pytest.mark.slow
 def test_resharding_measures_each_peer():
     peer_module("jax"), peer_tool("mlir-opt-19")
     output = output_of("resharding.py", "--every", "150")
@@ -80,6 +82,7 @@ def test_resharding_measures_each_peer():
         assert re.search(row, output), output
 
 
+@pytest.mark.slow
 def test_both_partitioners_reduce_a_row_parallel_product_once():
     peer_module("jax")
     sent = 2 * 3 * (8 * 32 * 64 * 4) // 4
@@ -87,6 +90,7 @@ def test_both_partitioners_reduce_a_row_parallel_product_once():
     assert row[:7] == ["megatron_mlp", *[str(sent)] * 3, "1.000", "1", "1"]
 
 
+@pytest.mark.slow
 def test_a_published_run_takes_longer_than_its_matmuls_at_peak(tmp_path):
     peer_module("jax")
     model = {"layers": 8, "hidden": 4096, "ffn": 16384, "heads": 32, "kv_heads": 8, "head_dim": 128}
@@ -104,6 +108,7 @@ def test_a_published_run_takes_longer_than_its_matmuls_at_peak(tmp_path):
     assert 1.2 < 0.8 * estimates["b"] / at_peak < 3
 
 
+@pytest.mark.slow
 def test_the_memory_estimate_is_near_xlas(tmp_path):
     peer_module("jax")
     path = tmp_path / "step.mlir"

@@ -35,6 +35,7 @@ def run(command, folder, code):
     return subprocess.run(command, cwd=folder, env=environment, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples(page, tmp_path):
     code = "\n".join(blocks(page, "python"))
@@ -42,6 +43,7 @@ def test_python_examples(page, tmp_path):
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
 def test_console_examples(page, tmp_path):
     for session in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]:
@@ -56,6 +58,7 @@ def test_console_examples(page, tmp_path):
             assert found, f"{command} does not print {piece!r}:\n{result.stdout}"
 
 
+@pytest.mark.slow
 def test_generated_pages_are_current():
     # In a process of its own, since other tests register rules.
     script = "import json, runpy, sys; print(json.dumps(runpy.run_path(sys.argv[1])['pages']()))"

@@ -12,6 +12,7 @@ from support import ROOT, run_tool
 MLP = ROOT / "examples/mlp.mlir"
 
 
+@pytest.mark.slow
 def test_plain_xdsl_opt_partitions_the_mlp():
     result = run_tool("xdsl-opt", "-p", "mesh-spmdization,canonicalize,cse", MLP)
     assert result.stdout.count("mesh.reduce_scatter") == 1, result.stderr
@@ -30,6 +31,7 @@ def test_the_package_list_is_complete():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("CI"), reason="it downloads the build tools")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(source, tmp_path):

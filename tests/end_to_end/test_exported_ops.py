@@ -19,6 +19,7 @@ def jitted(function, *specs):
     return jax.jit(function, in_shardings=[jax.NamedSharding(MESH, spec) for spec in specs])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "specs",
     [
@@ -41,6 +42,7 @@ def test_ragged_dot_and_its_gradients(specs, sizes):
     assert_same_values(checked(text, inputs=inputs).results, experts(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [4, 12])
 def test_a_symbolic_batch_stays_split(rows):
     def model(ids, table):
@@ -91,6 +93,7 @@ def test_random_bits_do_not_depend_on_the_mesh():
     assert_same_values(run.results, lax.rng_bit_generator(state, (8, 6)))
 
 
+@pytest.mark.slow
 def test_batch_norms_reduce_their_statistics():
     x, v = "tensor<8x3x5xf32>", "tensor<3xf32>"
     fields = "<{epsilon = 0.125 : f32, feature_index = 1 : i64}>"

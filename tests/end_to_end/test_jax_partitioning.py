@@ -50,6 +50,7 @@ def agrees_with_xla(text, inputs, tolerance=None, **options):
     return partitioned, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_shared_model(name):
     peer = json.loads(shared("models/peers.json").read_text())[name]
@@ -61,6 +62,7 @@ def test_shared_model(name):
     assert 8 * summary.convolution_flops == whole.convolution_flops
 
 
+@pytest.mark.slow
 def test_flax_step_with_dropout_in_bf16():
     peer_module("flax")
     step = models.flax_step()
@@ -124,6 +126,7 @@ TRAPS = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [8, 10, 3], ids=["even", "uneven", "empty tiles"])
 @pytest.mark.parametrize("trap", TRAPS)
 def test_faults_of_other_partitioners(trap, rows):
@@ -135,6 +138,7 @@ def test_faults_of_other_partitioners(trap, rows):
     agrees_with_xla(text, seeded_inputs(text), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "most_bytes"),
     [
@@ -155,6 +159,7 @@ def test_rows_stay_where_they_are(program, most_bytes):
     assert agrees_with_xla(text, seeded_inputs(text))[1].bytes_sent <= most_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program", [jnp.linalg.inv, jnp.linalg.cholesky, lambda x: lax.approx_max_k(x, 2)]
 )
@@ -166,6 +171,7 @@ def test_library_calls_split_their_batch(program):
     assert_same_values(jax.tree.leaves(ours(x)), jax.tree.leaves(jitted(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scan", [False, True])
 def test_a_memory_limit_gathers_again(scan):
     step = models.gpt_step("fsdp", 4, 64, 128, scan=scan, length=4, vocabulary=64)
@@ -179,6 +185,7 @@ def test_a_memory_limit_gathers_again(scan):
     assert run.bytes_sent > free.bytes_sent
 
 
+@pytest.mark.slow
 def test_a_missed_memory_limit_says_by_how_much():
     with pytest.raises(
         MeshWarning, match=r"needs \d+ bytes per device, \d+ more than the memory limit of 1000"
@@ -186,6 +193,7 @@ def test_a_missed_memory_limit_says_by_how_much():
         after(models.gpt_step("fsdp", 1).text(), PartitionPass(memory_limit=1000))
 
 
+@pytest.mark.slow
 def test_sequence_parallelism_has_no_all_reduce():
     mesh = models.make_mesh(model=8)
 

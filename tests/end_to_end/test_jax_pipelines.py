@@ -32,6 +32,7 @@ def float_crossings(schedule):
     return Counter((op.source.mesh[-1] + op.target.mesh[-1], op.global_shape) for op in floats)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stages", "stacked", "remat", "schedule"), [(2, (2,), True, "gpipe"), (4, (), False, "1f1b")]
 )
@@ -46,6 +47,7 @@ def test_a_gpt_step(stages, stacked, remat, schedule, tmp_path):
     assert [s.mesh for s in steps.results[:-1]] == [s.mesh for s in steps.arguments[:-1]]
 
 
+@pytest.mark.slow
 def test_a_backward_pass_that_starts_from_a_constant(tmp_path):
     """The last forward matmul is dead, so the first backward one looks like a forward one."""
 
@@ -67,6 +69,7 @@ def test_a_backward_pass_that_starts_from_a_constant(tmp_path):
     assert float_crossings(steps) == {("10", (4, 6)): 1}
 
 
+@pytest.mark.slow
 def test_dropout_clipping_momentum_and_a_skipped_update(tmp_path):
     jnp, each = jax.numpy, jax.tree.map
 
@@ -100,6 +103,7 @@ def test_dropout_clipping_momentum_and_a_skipped_update(tmp_path):
     assert "".join(slot.mesh[-1] for slot in (*steps.arguments, *steps.results)) == "0120120012012"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
 def test_state_does_not_keep_a_loop_in_order(schedule, tmp_path):
     """Sums decay before the forward pass; its biases and a counter change after the backward one."""
@@ -131,6 +135,7 @@ def test_state_does_not_keep_a_loop_in_order(schedule, tmp_path):
     run_like_jax(step, ([*numbers[:3]], numbers[3:, :4]), plan, tmp_path, schedule=schedule)
 
 
+@pytest.mark.slow
 def test_nested_sums_a_tied_weight_and_a_branch_over_gradients_and_state(tmp_path):
     jnp, each = jax.numpy, jax.tree.map
 
@@ -169,6 +174,7 @@ def test_nested_sums_a_tied_weight_and_a_branch_over_gradients_and_state(tmp_pat
     assert "".join(slot.mesh[-1] for slot in (*steps.arguments, *steps.results)) == "010100101"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held", ["gradients", "with a weight", "with all weights", "in the loop"])
 def test_a_barrier_leaves_gradients_on_their_stages(held, tmp_path):
     jnp, each, barrier = jax.numpy, jax.tree.map, jax.lax.optimization_barrier

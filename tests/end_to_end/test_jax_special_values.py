@@ -14,6 +14,7 @@ def quick_compilation():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_generated_programs_agree_with_unsharded_jax(first):
     tally = Counter()
@@ -23,6 +24,7 @@ def test_generated_programs_agree_with_unsharded_jax(first):
     assert tally["judged"] > tally["elements"] / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [844, 871, 1626])
 def test_zeros_through_single_rows_and_subtracted_selections(seed):
     assert not faults(seed)

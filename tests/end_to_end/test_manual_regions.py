@@ -9,6 +9,8 @@ from support import peer_module
 
 from mesh_dialect import PartitionPass, check, read_module, simulate
 
+pytestmark = pytest.mark.slow
+
 jax = peer_module("jax")
 jnp, lax, P = jax.numpy, jax.lax, jax.P
 

@@ -36,6 +36,8 @@ from mesh_dialect.solver.costs import BYTE
 sys.path.append(str(ROOT / "benchmarks"))
 from movement_programs import program
 
+pytestmark = pytest.mark.slow
+
 jnp, lax = jax.numpy, jax.lax
 
 

@@ -19,6 +19,8 @@ from mesh_dialect.analysis.summary import summarize
 from mesh_dialect.dialects.properties import integer
 from mesh_dialect.ir.types import shape_of
 
+pytestmark = pytest.mark.slow
+
 jnp, P = jax.numpy, jax.P
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("x",))
 ROWS, COLUMNS = jax.NamedSharding(MESH, P("x")), jax.NamedSharding(MESH, P(None, "x"))

@@ -10,6 +10,8 @@ from support import peer_module, run_tool
 
 from mesh_dialect import MeshError, MeshWarning, partition_jit
 
+pytestmark = pytest.mark.slow
+
 pipelines = import_module("jax_pipelines")  # It needs JAX, which `jax_support` has checked for.
 gpt_step, gpt_arguments, gpt_plan = pipelines.gpt_step, pipelines.gpt_arguments, pipelines.gpt_plan
 jnp, P = jax.numpy, jax.P

@@ -10,6 +10,8 @@ from jax_support import assert_same_values, jax
 
 from mesh_dialect import MeshError, MeshWarning, PartitionPass, partition_jit
 
+pytestmark = pytest.mark.slow
+
 jnp, P = jax.numpy, jax.P
 RNG = np.random.default_rng(0)
 A, B, LARGE = (RNG.normal(size=s).astype(np.float32) for s in ((8, 12), (12, 4), (32, 16)))

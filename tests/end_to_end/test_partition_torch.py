@@ -9,6 +9,8 @@ from support import peer_module
 import mesh_dialect
 from mesh_dialect import MeshError, MeshWarning
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 
 

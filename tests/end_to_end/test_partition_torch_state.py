@@ -14,6 +14,8 @@ from support import peer_module
 import mesh_dialect
 from mesh_dialect import MeshError, MeshWarning
 
+pytestmark = pytest.mark.slow
+
 TABLES = {}
 SCALE = 1.0
 
@@ -308,7 +310,6 @@ def test_objects_in_the_result_hold_their_tensors():
         partitioned(lambda x: (x + 1, lambda: x))(x)
 
 
-@pytest.mark.slow
 def test_eager_llama_goes_on_from_our_cache():
     transformers = peer_module("transformers")
     config = transformers.LlamaConfig(
@@ -324,7 +325,6 @@ def test_eager_llama_goes_on_from_our_cache():
     assert_close(last, model(ids).logits[:, -1:])
 
 
-@pytest.mark.slow
 def test_every_change_between_calls_is_seen(monkeypatch):
     def forward(self, x):
         offset = self.plain + self.settings["offset"] + torch.from_numpy(self.array)

@@ -6,6 +6,8 @@ from support import peer_module
 import mesh_dialect
 from mesh_dialect import MeshError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def peers():

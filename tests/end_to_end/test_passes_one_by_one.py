@@ -15,6 +15,8 @@ from mesh_dialect import PartitionPass
 from mesh_dialect.analysis.calls import entry_functions
 from mesh_dialect.analysis.summary import summarize
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("convnet_dp", "megatron_block_sp", "moe_ep")
 MODELS = [p.stem for p in sorted(SHARED.glob("models/*.mlir")) if not p.stem.startswith("torch")]
 OWN = [

@@ -3,11 +3,13 @@
 import os
 import tomllib
 
+import pytest
 from support import ROOT, run_tool
 
 PLUGIN = ROOT / "examples/plugin"
 
 
+@pytest.mark.slow
 def test_an_installed_plugin_brings_its_rule_and_kernel_to_every_tool(tmp_path):
     project = tomllib.loads((PLUGIN / "pyproject.toml").read_text())["project"]
     (record := tmp_path / "acoustics_dialect-1.0.dist-info").mkdir()

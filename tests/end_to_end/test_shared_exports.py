@@ -9,6 +9,8 @@ from mesh_dialect.analysis.calls import entry_functions
 from mesh_dialect.analysis.summary import summarize
 from mesh_dialect.passes.annotate import AnnotatePass
 
+pytestmark = pytest.mark.slow
+
 # The file, its plan, and the collectives. Those that cannot run in the simulator are marked.
 CASES = [
     ("constant-weight", "constant-weight", {}),

@@ -21,6 +21,8 @@ from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
 
+pytestmark = pytest.mark.slow
+
 jnp, P = jax.numpy, jax.P
 ALL = bool(os.environ.get("ALL_MODELS"))
 QUICK = [*MODELS[:5], "gpt_scan_fsdp_tp"]

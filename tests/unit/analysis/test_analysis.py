@@ -88,6 +88,7 @@ def test_calls_and_trips_multiply():
     assert list(Costs().transfers(main_of(module)).values()) == [summary.collectives] == [9]
 
 
+@pytest.mark.slow
 def test_a_deep_and_doubling_chain_of_calls_is_walked_once():
     def level(n):
         body = f"func.call @f{n - 1}(%x) : ({T}) -> ()\n" * 2 if n else f"%y = {REDUCE}"
@@ -182,6 +183,7 @@ def scf_loop(start, direction, bound, step, mirrored):
     }}"""
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     st.sampled_from([stablehlo_loop, scf_loop]),

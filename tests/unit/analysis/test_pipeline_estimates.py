@@ -76,6 +76,7 @@ def training(stages, microbatches, order="1f1b", limit=None):
     return module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["1f1b", "gpipe"])
 @pytest.mark.parametrize("p, m", [(2, 1), (2, 8), (4, 3), (4, 8), (3, 1000)])
 def test_equal_stages_are_idle_as_the_textbook_says(p, m, order):
@@ -92,6 +93,7 @@ def activations(*arguments):
     return [s.activation_bytes // SIZE for s in summarize(training(*arguments), "main").stages]
 
 
+@pytest.mark.slow
 def test_1f1b_holds_as_many_activations_for_any_number_of_microbatches():
     def beyond_arguments(m):
         stages = summarize(training(4, m), "main").stages
@@ -114,6 +116,7 @@ def test_the_steps_of_an_estimate_do_not_grow_with_the_microbatches():
     assert max(many.stages[1].tasks.values()) == 10**6
 
 
+@pytest.mark.slow
 def test_the_memory_limit_is_held_against_the_fullest_stage():
     summary = summarize(training(4, 8), "main")
     peak = max(stage.summary.peak_bytes for stage in summary.stages)
@@ -216,6 +219,7 @@ def random_loop(pick, nest):
     return driver(ids, tasks, body, yielded[0], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(14))
 def test_a_folded_loop_has_the_figures_of_all_its_trips(seed, monkeypatch):
     nest = [(80,), (91,), (12, 9), (1, 23), (2, 7, 8), (13, 11), (9, 1, 10)][seed % 7]

@@ -38,6 +38,7 @@ def backend(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [long("mpi"), "llvm", "xla"], indirect=True)
 def test_a_pipeline_gives_numpys_values(backend):
     inputs, expected = two_stages_case()
@@ -70,6 +71,7 @@ def check_partitioned(backend, text, **options):
         np.testing.assert_allclose(result, wanted, 1e-4, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [long("mpi"), long("llvm"), "xla"], indirect=True)
 @pytest.mark.parametrize("schedule", ["1f1b", long("gpipe")])
 def test_a_partitioned_pipeline_gives_the_originals_values(backend, schedule):
@@ -91,6 +93,7 @@ def check_moves(backend, cases):
         np.testing.assert_array_equal(result, given_)
 
 
+@pytest.mark.slow
 def test_awkward_moves(backend):
     check_moves(backend, AWKWARD_MOVES)
 
@@ -110,6 +113,7 @@ def test_xla_keeps_every_bit_of_a_narrow_float():
     np.testing.assert_array_equal(result.view(np.uint16), bits)
 
 
+@pytest.mark.slow
 def test_under_mpiexec_rank_0_collects_the_results_of_every_stage():
     peer_module("mpi4py")
     done = under_mpiexec(4, BIN / "mesh-run", TWO_STAGES, "--backend=mpi", "--check")

@@ -45,6 +45,7 @@ def long(*values):
     return pytest.param(*values, marks=long_run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "elements", [["bf16"], *(long(ELEMENTS[i::4]) for i in range(4))], ids="-".join
 )
@@ -100,6 +101,7 @@ VIEWS_AND_MESSAGES = """
 """
 
 
+@pytest.mark.slow
 def test_odd_shapes_conversions_views_and_messages():
     shapes = {
         "%late": "4x8",
@@ -139,6 +141,7 @@ def assert_runs_as_simulated(text, tmp_path, *flags):
         np.testing.assert_allclose(actual[key], simulated[key], 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mesh",
     ["(shape = 4)", "(shape = 2) {device_ids = array<i64: 2, 1>}", long("(shape = 2)")],
@@ -163,6 +166,7 @@ def test_random_programs(first_seed, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_ops_that_llvm_has_no_pass_for(tmp_path):
     text = """func.func @exp(%x: tensor<?x5xf32>) -> (tensor<?x5xf32>, tensor<?x5xui32>) {
       %y = linalg.softmax dimension(1) ins(%x : tensor<?x5xf32>) outs(%x : tensor<?x5xf32>) -> tensor<?x5xf32>
@@ -175,6 +179,7 @@ def test_ops_that_llvm_has_no_pass_for(tmp_path):
     assert not Reference(program, inputs).compare(program, engine.load(program, tmp_path)(inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "dialect", "mesh"),
     [
@@ -226,6 +231,7 @@ int main(void) {
 """
 
 
+@pytest.mark.slow
 def test_a_long_loop_keeps_no_memory(tmp_path):
     """A buffer or a communicator that is made in each trip and kept would take over 100 bytes."""
     trips = 20_000 if os.environ.get("ALL_NATIVE") else 300
@@ -256,6 +262,7 @@ def test_what_llvm_cannot_compile_is_an_error_at_the_op(element, op, message, tm
     assert f"in.mlir:2:3: error: {message}" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_foreign_op_and_a_lowered_file_are_errors_at_the_op(tmp_path, capsys):
     (file := tmp_path / "in.mlir").write_text(
         'func.func @f() {\n  "my.op"() : () -> ()\n  return }'
@@ -282,6 +289,7 @@ func.func @f(%in: tensor<4xf32>) -> (tensor<8xf32>, tensor<4xf32>, tensor<4xf32>
 """
 
 
+@pytest.mark.slow
 def test_a_pipeline_may_run_cse_before_bufferization(monkeypatch):
     monkeypatch.setattr(toolchain, "PIPELINE", ("cse", *toolchain.PIPELINE))
     assert_agrees(run_on_llvm, read_module(OVERWRITTEN), ["%a", "%b", "%y"])

@@ -27,16 +27,19 @@ def backend(request):
     return f"--backend={request.param}"
 
 
+@pytest.mark.slow
 def test_every_collective_kind_and_type_gives_the_simulators_values():
     """Between them they take more user-defined ops than MPI has room for at once."""
     assert_agrees(run_on_mpi, *every_collective())
 
 
+@pytest.mark.slow
 def test_large_buffers_go_in_several_rounds():
     result = under_mpiexec(4, sys.executable, __file__)
     assert (result.returncode, result.stdout) == (0, "all agree\n"), result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mesh", ["(shape = 2)", "(shape = 4)", "(shape = 2) {device_ids = array<i64: 3, 1>}"]
 )
@@ -59,6 +62,7 @@ def joined(ranks, *arguments, **options):
     return under_mpiexec(ranks, BIN / "mesh-run", *arguments, **options)
 
 
+@pytest.mark.slow
 def test_it_joins_a_running_mpiexec_in_which_rank_0_is_idle(backend, tmp_path):
     file, output = tmp_path / "uneven.mlir", tmp_path / "out.npz"
     sub_mesh = "(shape = 2) {device_ids = array<i64: 2, 1>}"
@@ -90,6 +94,7 @@ def troubled(tmp_path, trouble):
     return [file, "--per-device", "--output", tmp_path / "out.npz"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start", [lambda a: run_tool("mesh-run", *a, timeout=120), lambda a: joined(2, *a)]
 )
@@ -102,6 +107,7 @@ def test_a_failing_rank_ends_all_with_one_message(start, backend, tmp_path):
     assert not (tmp_path / "out.npz").exists()
 
 
+@pytest.mark.slow
 def test_a_receive_that_nobody_answers_does_not_hang(tmp_path):
     receive = (
         "%y = mesh.recv %x on @m mesh_axes = [0] source = [0] : (tensor<4xf32>) -> tensor<4xf32>"
@@ -122,6 +128,7 @@ def is_running(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "backend"),
     [
@@ -226,6 +233,7 @@ def test_the_ranks_of_a_job_share_no_temporary_folder(tmp_path):
     assert [list(folder.glob("mesh-*")) for folder in tmp_path.glob("tmp.*")] == [[]] * 4
 
 
+@pytest.mark.slow
 def test_inside_a_slurm_allocation_the_ranks_start_here(tmp_path, monkeypatch):
     script(tmp_path / "srun", f"touch {tmp_path}/called; kill -9 $PPID")
     nodes = f"localhost,{socket.gethostname()}"
@@ -248,6 +256,7 @@ def test_a_failed_launch_says_all_that_mpiexec_said(tmp_path, monkeypatch, capsy
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

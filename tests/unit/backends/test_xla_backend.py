@@ -74,6 +74,7 @@ MOVES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "element",
     ["f32", "bf16", "f8E4M3FN", "i1", "i8", "i16", "ui32", "index"],
@@ -121,6 +122,7 @@ def on_xla(element, tiles, collectives):
 FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f8E5M2": "float8_e5m2"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("element", FLOATS)
 def test_reductions_keep_signed_zeros_and_nan(element):
     columns = [  # What three devices hold, then its sum, max and min.
@@ -150,6 +152,7 @@ def test_extremes_keep_subnormals(element):
     assert least.view(tiny.dtype).tolist() == [[1, 1]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("element", [*FLOATS, "complex<f32>"])
 def test_moves_keep_every_bit(element):
     dtype = np.dtype(FLOATS.get(element, "complex64"))
@@ -169,6 +172,7 @@ def test_moves_keep_every_bit(element):
         assert result.tobytes() == moved.tobytes(), text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("element", "dtype"), [("i2", "int2"), ("i4", "int4"), ("ui4", "uint4")])
 def test_integers_narrower_than_a_byte(element, dtype):
     tiles = np.random.default_rng(0).integers(-8, 8, (3, 9)).astype(dtype)
@@ -198,6 +202,7 @@ def test_complex_sums_and_products(part):
         on_xla(element, tiles, [("all_reduce reduction = <max>", [3])])
 
 
+@pytest.mark.slow
 def test_only_a_sum_that_may_be_negative_zero_becomes_an_exchange():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("x",))
     rows, whole = jax.NamedSharding(mesh, jax.P("x")), jax.NamedSharding(mesh, jax.P())
@@ -216,6 +221,7 @@ def test_only_a_sum_that_may_be_negative_zero_becomes_an_exchange():
         assert np.asarray(ours(x)).tobytes() == np.asarray(jax.jit(function)(x)).tobytes()
 
 
+@pytest.mark.slow
 def test_a_tile_is_not_confused_with_a_slice_out_of_range():
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:3]), ("x",))
     whole, x = jax.NamedSharding(mesh, jax.P()), np.arange(27, dtype=np.float32).reshape(9, 3)
@@ -253,6 +259,7 @@ def test_positions_messages_and_a_second_mesh():
     assert_xla_agrees(function_of(f"%x: {t}", ops, before, MESHES), per_device=True, labels=ops)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*XLA has no assertions")
 @pytest.mark.parametrize(
     "path",
@@ -264,6 +271,7 @@ def test_payload_ops(path):
         assert_xla_agrees(module, name)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*XLA has no assertions")
 @pytest.mark.parametrize("model", ["gpt2_linalg", "bert_tosa"])
 def test_torch_export(model):
@@ -288,6 +296,7 @@ def test_a_device_that_xla_lacks_is_refused():
         assert_xla_agrees(module, per_device=True)
 
 
+@pytest.mark.slow
 def test_mesh_run_sets_up_its_own_devices(tmp_path):
     path = tmp_path / "twelve.mlir"
     path.write_text("""
@@ -302,6 +311,7 @@ def test_mesh_run_sets_up_its_own_devices(tmp_path):
     assert "devices 0..11 with XLA" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_library_call_runs_in_a_process_that_did_not_lower_it(tmp_path):
     matrix = np.array([[4, 2], [2, 10]], np.float32)
     (tmp_path / "f.mlir").write_text(lowered_text(jax.numpy.linalg.cholesky, matrix))
@@ -366,6 +376,7 @@ def test_integer_powers_with_large_exponents():
         assert result.view(np.uint32).tolist() == [pow(x, n, 2**32) for x, n in cases]
 
 
+@pytest.mark.slow
 def test_tosa_broadcasts_operands_of_lower_rank():
     names = ["add", "sub", "mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor"]
     names += ["logical_left_shift", "logical_right_shift", "equal", "greater", "greater_equal"]

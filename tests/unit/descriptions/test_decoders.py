@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from jax_programs import program
 from support import DATA, ROOT
 
@@ -17,6 +18,7 @@ def ops_in(texts):
     return [op for text in texts for op in read_module(text).walk()]
 
 
+@pytest.mark.slow
 def test_an_outside_judge_runs_every_decoded_op():
     """test_runtime_elementwise.py does this for elementwise ops, and test_named_ops.py holds
     linalg's named ops, which share one decoder, against the generic ops that MLIR makes of them."""

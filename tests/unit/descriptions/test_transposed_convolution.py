@@ -18,6 +18,7 @@ def text_of(version):
     return (DATA / f"kernels/transposed{version}.mlir").read_text().replace("@transposed", "@main")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [19, 22])
 def test_the_kernel_and_the_stablehlo_form_agree_with_mlir(version):
     module = read_module(text := text_of(version))

@@ -29,6 +29,7 @@ LOOPS = "--one-shot-bufferize=allow-return-allocs-from-loops"
 WHOLE = f"{LOOPS} bufferize-function-boundaries"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [19, 22])
 @pytest.mark.parametrize(
     "flags",

@@ -52,6 +52,7 @@ def text_of(attributes):
     return print_module(ModuleOp([], attributes))
 
 
+@pytest.mark.slow
 @given(st.sampled_from(TYPES), st.lists(st.integers(0, 7), max_size=3), st.integers(0, 999))
 def test_any_bits_survive_printing_and_reading(name, shape, seed):
     element = parse(name)
@@ -63,6 +64,7 @@ def test_any_bits_survive_printing_and_reading(name, shape, seed):
     assert byte_size(element) == array.itemsize
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [19, 22])
 def test_mlir_reads_the_same_bits_and_we_read_what_it_prints(version):
     arrays, attributes = {}, {}

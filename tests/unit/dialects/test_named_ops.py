@@ -85,6 +85,7 @@ def formula(value):
     return value.op.name, value.type, [formula(operand) for operand in value.op.operands]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "absent"), [(19, ONLY_22), (22, ONLY_19)])
 def test_maps_iterators_and_bodies_are_mlirs(version, absent):
     text = "\n".join(programs(absent))
@@ -100,6 +101,7 @@ def test_maps_iterators_and_bodies_are_mlirs(version, absent):
         assert yielded[0] == yielded[1], op.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "absent"), [(19, ONLY_22), (22, ONLY_19)])
 def test_named_ops_round_trip_in_both_forms(version, absent):
     custom = mlir_opt(version, "\n".join(programs(absent)))

@@ -51,6 +51,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("target", ["shard", "mpi", "stablehlo"])
 def test_what_our_passes_print_is_read_back(name, target):

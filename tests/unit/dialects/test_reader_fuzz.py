@@ -82,11 +82,13 @@ def check(text):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.stem)
 def test_reader(sample):
     assert {check(text) for text in mutants(sample, 40)} == {True, False}
 
 
+@pytest.mark.slow
 def test_mesh_opt_with_passes():
     pieces = [text for sample in SAMPLES for text in mutants(sample, 12, seed=1)]
     text = "\n// -----\n".join(pieces).replace("\0", "")

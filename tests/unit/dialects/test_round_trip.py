@@ -22,6 +22,7 @@ def assert_round_trips(version, text):
             assert mlir_opt(version, print_module(module, generic=True), GENERIC) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "version"),
     [
@@ -35,11 +36,13 @@ def test_our_samples(name, version):
     assert_round_trips(version, (INPUTS / f"{name}.mlir").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bert_linalg", "bert_tosa", "gpt2_linalg", "gpt2_tosa"])
 def test_pytorch_exports(name):
     assert_round_trips(22, shared(f"models/torch_{name}.mlir").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["", ".out"])
 @pytest.mark.parametrize(
     ("name", "version"),

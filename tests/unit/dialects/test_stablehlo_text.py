@@ -20,6 +20,7 @@ def assert_round_trips(text):
         assert jaxlib_form(print_module(module, generic=True)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_jax_program(name):
     assert_round_trips(program(name)[0])
@@ -32,6 +33,7 @@ def test_ops_that_jax_does_not_emit(name):
     assert_round_trips(jaxlib_form(text, generic=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*MODELS[:5], "gpt_scan_fsdp_tp"])
 def test_shared_model(name):
     assert_round_trips(model_text(name))
@@ -73,6 +75,7 @@ def _accepts(read, error, text):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["movement", "windows", "gathers", "dots", "convolutions"])
 def test_we_accept_what_jaxlib_accepts(name):
     mutants = list(_mutants(program(name)[0]))

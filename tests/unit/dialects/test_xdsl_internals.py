@@ -67,6 +67,7 @@ def private_members(tree):
     return ({n for n in names if n[:1] == "_" and n[1:2] != "_"} for names in (defined, read))
 
 
+@pytest.mark.slow
 def test_no_other_private_name_is_used_and_no_other_file_uses_one():
     files = (
         file for name in ("mesh_dialect", "passes", "tools") for file in (ROOT / name).rglob("*.py")

@@ -119,6 +119,7 @@ def assert_we_keep(text):
     assert mlir_opt(22, print_module(read_module(text)), GENERIC) == mlir_opt(22, text, GENERIC)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CHANGED)
 def test_xdsl_changes_it_silently(case):
     text = CHANGED[case]

@@ -58,6 +58,7 @@ def toy(tmp_path_factory):
     return str(path)
 
 
+@pytest.mark.slow
 @settings(max_examples=4, deadline=None, derandomize=True, database=None)
 @given(st.tuples(*[st.integers(3, 24)] * 3), st.sampled_from((2, 3, 4, 6)))
 def test_values_stay_and_donated_weights_leave_as_they_came(toy, sizes, devices):
@@ -68,6 +69,7 @@ def test_values_stay_and_donated_weights_leave_as_they_came(toy, sizes, devices)
     assert any(tensor.placement.sharding.split for tensor in interface.arguments)
 
 
+@pytest.mark.slow
 def test_partitioning_gives_the_plan_that_was_found_and_so_does_the_plan_file(tmp_path):
     options = {"machine": "tpu-v5e", "memory_limit": "3GB"}
     plan = tmp_path / "plan.toml"
@@ -83,6 +85,7 @@ def test_partitioning_gives_the_plan_that_was_found_and_so_does_the_plan_file(tm
     assert partitioned(text, **options)[1] <= 3e9
 
 
+@pytest.mark.slow
 def test_a_small_batch_splits_the_weights_and_a_large_one_the_batch():
     for batch, split in ((64, 0), (1 << 20, 2)):
         text = found(step(batch, 4096, 8192), machine="a100-80gb", devices=2)
@@ -90,6 +93,7 @@ def test_a_small_batch_splits_the_weights_and_a_large_one_the_batch():
         assert arguments[split].placement.sharding.split
 
 
+@pytest.mark.slow
 def test_annotations_stay_as_they_are_written():
     own = "mesh.shard %x to <@m, [[0]]>"
     text = "mesh.mesh @m(shape = 2x2)\n" + STEP.replace(
@@ -118,6 +122,7 @@ def test_specs_are_even_and_names_stay_text(tmp_path, toy):
     assert print_module(after(text, AnnotatePass(paths["write_plan"]))).count("mesh.shard") == 6
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_is_explained():
     with pytest.raises(MeshError) as raised:
         found(STEP, machine="tpu-v5e", devices=2, memory_limit="8GB")

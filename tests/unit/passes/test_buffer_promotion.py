@@ -152,6 +152,7 @@ def contents_after(run, arrays):
     return [*arrays[: 2 - len(run.results)], *run.results]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_buffers_become_tiles_and_send_nothing(case):
     body, expected = CASES[case]
@@ -185,6 +186,7 @@ func.func @judge{number}(%x: {T}, %y: {T}) -> ({T}, {T}) {{
     return run_on_mlir(text, [(functions[f"judge{n}"], inputs()) for n in range(len(texts))])
 
 
+@pytest.mark.slow
 def test_mlir_agrees_on_the_original_and_on_what_we_write():
     originals, written = [], []
     for body, _ in CASES.values():
@@ -282,6 +284,7 @@ func.func @main(%a: memref<512x512xf32>, %b: memref<512x512xf32>, %c: memref<512
 }"""
 
 
+@pytest.mark.slow
 def test_autoshard_and_its_plan_shard_buffers(tmp_path):
     plan = str(tmp_path / "plan.toml")
     chosen = AutoshardPass(machine="cpu", devices=4, write_plan=plan, quiet=True)
@@ -313,6 +316,7 @@ func.func @main(%a: memref<4xf32>) -> memref<4xf32> {
     assert total.tolist() == [[2, 6, 8, 12]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backend", ["sim", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mpi", "llvm"))]
 )
@@ -330,6 +334,7 @@ def test_a_written_buffer_is_an_output_of_its_own_name(tmp_path, backend):
     np.testing.assert_array_equal(outputs["arg1"], a * b)
 
 
+@pytest.mark.slow
 def test_exporters_and_the_report_take_buffers():
     text = program(CASES["linalg"][0])
     upstream = print_module(after(text, MeshToShardPass()))
@@ -357,6 +362,7 @@ WINDOWS = st.tuples(NAMES, st.integers(0, 4))
 STEPS = st.tuples(WINDOWS, WINDOWS, st.sampled_from(["", "loop", "branch"]))
 
 
+@pytest.mark.slow
 @settings(max_examples=25, derandomize=True)
 @given(st.lists(STEPS, min_size=1, max_size=4), st.booleans())
 def test_random_updates_of_views_are_right_or_refused(steps, is_first):

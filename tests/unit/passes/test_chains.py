@@ -167,6 +167,7 @@ func.func @main(%x: {type_}, %y: {type_}) -> ({types}) {{
 }}"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CHAIN_SEEDS", "40"))))
 def test_a_graph_keeps_its_values_at_once_and_in_stages(seed):
     text, portable = program(seed), seed % 5 == 0

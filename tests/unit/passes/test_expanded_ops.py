@@ -30,6 +30,7 @@ module attributes {transform.with_named_sequence} {
 }"""
 
 
+@pytest.mark.slow
 def test_they_split_by_rows_and_agree_with_mlir():
     functions = functions_of(read_module(TEXT))
     calls = [

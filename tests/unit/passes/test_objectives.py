@@ -51,6 +51,7 @@ def figures(text, **options):
     return summarize(after(text, PartitionPass(**options)), "main")
 
 
+@pytest.mark.slow
 def test_by_default_a_plan_stays_near_the_leanest():
     text = there_and_back(24, 32768, 8192)
     default, kept = figures(text), figures(text, memory_limit="1TB")
@@ -60,6 +61,7 @@ def test_by_default_a_plan_stays_near_the_leanest():
     assert summarize(staged(text), "main") == default
 
 
+@pytest.mark.slow
 def test_a_limit_is_met_for_few_more_bytes_and_the_same_values():
     text, weight = there_and_back(6, 4096, 64), 4 * 64 * 64
     kept = figures(text)
@@ -138,6 +140,7 @@ def test_every_listed_choice_is_allowed_and_none_alone_beats_the_solution(seed):
             assert problem.summed_cost(other) > best - BYTE or work_of(other) > problem.work_limit
 
 
+@pytest.mark.slow
 def test_the_estimate_is_what_is_emitted():
     text = there_and_back(5, 4096, 64)
     for limit in (10**9, figures(text).peak_bytes - 20_000):
@@ -147,6 +150,7 @@ def test_the_estimate_is_what_is_emitted():
         assert solution.peak_bytes == emitted.peak_bytes <= limit
 
 
+@pytest.mark.slow
 def test_like_layers_are_solved_once(monkeypatch):
     text = there_and_back(40, 256, 64, mesh="2x2")
     apart = figures(text)
@@ -156,6 +160,7 @@ def test_like_layers_are_solved_once(monkeypatch):
     assert figures(text).bytes_sent <= apart.bytes_sent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_folding_keeps_the_values_of_random_programs(seed, monkeypatch):
     monkeypatch.setattr(tuning, "FEWEST_OPS_TO_FOLD", 1)
@@ -201,6 +206,7 @@ def test_a_limit_is_met_by_solving_once(monkeypatch):
     assert summarize(module, "main") == summarize(staged(text, memory_limit=20_000), "main")
 
 
+@pytest.mark.slow
 def test_a_limit_holds_for_the_temporaries_of_a_halo_too():
     text, options = (
         (ROOT / "examples/heat.mlir").read_text(),

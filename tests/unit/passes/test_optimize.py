@@ -64,6 +64,7 @@ def chain_of_collectives(rng, mesh):
     }}"""
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.integers(0, 2**32), st.sampled_from(PIPELINES))
 def test_random_chains_send_no_more(seed, passes):

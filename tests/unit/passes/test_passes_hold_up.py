@@ -76,11 +76,13 @@ def through_every_pass(seed):
     return succeeded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 120, 30))
 def test_mutated_lit_inputs(first):
     assert sum(map(through_every_pass, range(first, first + 30))) > 0
 
 
+@pytest.mark.slow
 def test_the_hash_seed_does_not_change_the_output():
     text = "\n// -----\n".join(generate(seed)[0] for seed in range(5))
     flags = "--split-input-file", "--mesh-partition=memory-limit=500"
@@ -91,6 +93,7 @@ def test_the_hash_seed_does_not_change_the_output():
     assert runs[0].returncode == 0 and len({(run.stdout, run.stderr) for run in runs}) == 1
 
 
+@pytest.mark.slow
 def test_a_long_chain_needs_no_recursion():
     count = 100_000
     chain = "".join(f"%v{i + 1} = arith.negf %v{i} : tensor<4xf32>\n" for i in range(count))

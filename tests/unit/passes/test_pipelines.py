@@ -73,6 +73,7 @@ def crossings(schedule):
     return Counter((op.source.mesh, op.target.mesh, op.global_shape) for op in sends)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize(("stages", "trips"), [(2, 1), (2, 8), (4, 2), (4, 3), (4, 4), (4, 9)])
 def test_values_and_idle_share(stages, trips, schedule):
@@ -81,6 +82,7 @@ def test_values_and_idle_share(stages, trips, schedule):
     assert idle_share(steps_of(module)) == Fraction(stages - 1, trips + stages - 1)
 
 
+@pytest.mark.slow
 def test_1f1b_holds_no_more_for_more_microbatches():
     def held(trips, schedule):
         steps = steps_of(pipelined(4, trips, schedule=schedule))
@@ -112,6 +114,7 @@ def test_a_shared_weight_and_its_gradient_cross_once():
     assert found == {(*hop, (4, 6)): 5 for hop in hops}
 
 
+@pytest.mark.slow
 def test_like_stages_are_solved_once(monkeypatch):
     solved, solve = [], alike.solve
     monkeypatch.setattr(alike, "solve", lambda problem: solved.append(problem) or solve(problem))
@@ -119,6 +122,7 @@ def test_like_stages_are_solved_once(monkeypatch):
     assert len(solved) == 3
 
 
+@pytest.mark.slow
 def test_the_passes_one_by_one():
     text = training(3, 4, 2, tied=True)
     module = staged(text)
@@ -127,6 +131,7 @@ def test_the_passes_one_by_one():
     assert print_module(after(print_module(module), PartitionPass())) == print_module(module)
 
 
+@pytest.mark.slow
 def test_a_memory_limit_counts_the_microbatches_in_flight():
     text = training(2, 40, 2, split="[[]]")
 
@@ -290,6 +295,7 @@ def repeated(bound):
     return f"scf.for %i = %c0 to {bound} step %c2 {carried} {{ {waves('%s', '%t')} }}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "op",
     [
@@ -354,6 +360,7 @@ def sum_of_two(element, second="%v", outer_trips=1):
     return on_two(loops).replace("f32", element)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("element", "large", "small"), [("f16", 500, 1), ("bf16", 64, 1), ("f8E5M2", 1024, 0)]
 )
@@ -469,6 +476,7 @@ def test_random_programs(seed):
     check_staged_program(random.Random(seed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(25))
 def test_small_random_programs(seed):
     check_small_staged_program(seed)

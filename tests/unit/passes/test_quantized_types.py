@@ -20,6 +20,7 @@ def test_types_print_as_mlir_reads_them():
     assert mlir_opt(22, print_module(read_module(expected))) == expected
 
 
+@pytest.mark.slow
 def test_casts_split_with_no_collective_and_give_mlirs_bits():
     functions = functions_of(read_module(CASTS)).values()
     calls = [(function, full_range_inputs(function)) for function in functions]
@@ -138,6 +139,7 @@ CASES = {
 X = np.random.default_rng(0).normal(0, 6, (5, 6)).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_stablehlo_computes_what_its_specification_says(name):
     body, result, expected = CASES[name]

@@ -32,6 +32,7 @@ func.func @main(%x: {whole}, %y: {whole}) -> {whole} {{
 }}"""
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_any_join_of_two_slices_keeps_its_values(data):
     mesh = data.draw(st.sampled_from(["2x2", "3x2", "4x1", "2x3"]))

@@ -40,6 +40,7 @@ def functions_in(text):
     return re.findall(r"^\s*func\.func @(\w+)", text, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_llvm_19s_payload_verifies_in_22_and_keeps_its_values():
     text = (ROOT / "tests/lit/shard/Inputs/llvm-19.mlir").read_text()
     old, new = after(text), after(through_upstream(after(text, TO_SHARD)))
@@ -59,6 +60,7 @@ def test_upstream_verifies_what_we_write_for_its_files(name):
         assert not re.search(r"= mesh\.", written)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["partial-traps", "uneven-and-position", "control-flow"])
 def test_a_partitioned_program_still_runs_after_upstream_has_printed_it(name):
     text = shared(f"cases/{name}.mlir").read_text()
@@ -117,6 +119,7 @@ def test_upstreams_pass_partitions_our_annotations():
 UNDEFINED = {"test_reduce_0d": (), "test_reduce_1d": (6,)}
 
 
+@pytest.mark.slow
 def test_upstreams_llvm_22_file_partitions():
     text = shared("upstream/partition.mlir").read_text()
     grids = "\n".join(re.findall(r"^shard\.grid.*", text, re.MULTILINE))
@@ -131,6 +134,7 @@ def test_upstreams_llvm_22_file_partitions():
             check(after(alone, TO_MESH), after(alone, PARTITION), name)
 
 
+@pytest.mark.slow
 def test_the_tools_take_a_shard_file_as_it_is(tmp_path):
     path = tmp_path / "program.mlir"
     path.write_text(through_upstream(after(resharding("4", "[[0]]", "[[], [0]]"), TO_SHARD)))

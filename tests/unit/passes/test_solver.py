@@ -14,12 +14,14 @@ from mesh_dialect.rules.registry import rule_for
 from mesh_dialect.solver.min_cut import BinaryProblem
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 200, 25))
 def test_random_programs(first):
     for seed in range(first, first + 25):
         check_program(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_partitioning_again_changes_nothing(seed):
     once = print_module(after(generate(seed)[0], PartitionPass()))
@@ -104,6 +106,7 @@ def test_two_functions_on_the_halves_of_a_mesh():
 SHAPES = [(12,), (2, 6), (6, 2), (3, 4), (4, 3), (2, 3, 2)]
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(SHAPES),
     st.sampled_from(SHAPES),

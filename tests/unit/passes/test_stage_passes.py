@@ -40,6 +40,7 @@ def check_values(text, *passes):
     check(read_module(PROGRAM), after(text, *passes, tolerated="runs in order"), "main")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
 def test_the_passes_one_by_one_write_the_same_driver(schedule):
     whole = after(PROGRAM, SpmdizationPass(schedule=schedule))
@@ -174,6 +175,7 @@ def check_edit(state, seed):
         check(read_module(PROGRAM), module, "main")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", PASSES)
 @pytest.mark.parametrize("seed", range(12))
 def test_an_edit_is_refused_or_keeps_the_values(state, seed):

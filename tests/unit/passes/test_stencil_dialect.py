@@ -57,6 +57,7 @@ def assert_equal(ours, theirs):
         np.testing.assert_array_equal(*pair)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seeds", [range(1, 5), pytest.param(range(25, 50), marks=pytest.mark.slow)], ids=str
 )
@@ -79,6 +80,7 @@ def test_the_shared_example_sends_one_point_to_each_neighbour():
     assert sent == 16
 
 
+@pytest.mark.slow
 def test_the_wave_equation_matches_xdsl():
     text = (ROOT / "examples/wave.mlir").read_text()
     inputs = [array / 99 for array in arrays(4, (65, 51))]

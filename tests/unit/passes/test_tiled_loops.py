@@ -128,6 +128,7 @@ def assert_like_plain(plain, tiled, splits=("[[0]]", "[[], [0]]")):
         np.testing.assert_array_equal(run.results[0], wanted.results[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("flags", [(), ("--canonicalize", "--cse")])
 def test_a_tiled_program_sends_what_the_plain_one_sends(case, flags):
@@ -135,6 +136,7 @@ def test_a_tiled_program_sends_what_the_plain_one_sends(case, flags):
     assert_like_plain(plain, transformed(plain, HANDLES + script, *flags))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["for", "forall", "two levels", "fused, then the reduction"])
 def test_tiled_loops_on_buffers(case):
     plain, script = CASES[case]
@@ -239,6 +241,7 @@ func.func @main(%x: tensor<32768x2xf32>, %y: tensor<2x32768xf32>, %o: tensor<327
     assert product.parent_op().name == "scf.for"
 
 
+@pytest.mark.slow
 def test_the_simulator_runs_loops_as_mlir_does():
     tiled = [transformed(plain, HANDLES + script) for plain, script in CASES.values()]
     texts = [*tiled, *BY_HAND.values(), *NEAR_MISSES.values()]
@@ -252,6 +255,7 @@ def test_the_simulator_runs_loops_as_mlir_does():
         )
 
 
+@pytest.mark.slow
 def test_forall_reads_and_prints_in_both_forms():
     text = transformed(LAYER, HANDLES + CASES["idle threads"][1])
     stepped = text.replace("in (5, 6)", "= (0, 0) to (5, 6) step (1, 2)")

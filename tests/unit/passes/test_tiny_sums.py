@@ -71,6 +71,7 @@ def assert_sums_cancelling_rows(module, columns):
     assert result.astype(float).tolist() == rows.sum(1).tolist() == [1, -2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SUMS)
 @settings(max_examples=6, derandomize=True, deadline=None)
 @given(
@@ -84,6 +85,7 @@ def test_no_part_overflows(name, element, columns, devices, claim):
     assert_sums_cancelling_rows(after(text, PartitionPass()), columns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(SUMS.keys() - {"tosa.matmul"}))
 def test_the_sum_is_still_split_and_the_stages_agree(name):
     text = summing(SUMS[name], "f8E4M3FN", 64, 2)

@@ -170,6 +170,7 @@ MOVEMENTS = [
 ]
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from([8, 12, "?"]),
     st.sampled_from([1, 6]),

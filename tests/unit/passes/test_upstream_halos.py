@@ -52,6 +52,7 @@ CUTS = st.one_of(
 SPLITS = st.sampled_from(["[[0, 1]]", "[[1, 0]]", "[[], [0, 1]]"])
 
 
+@pytest.mark.slow
 @given(SPLITS, CUTS, SPLITS, CUTS)
 @settings(max_examples=30)
 def test_any_cut_keeps_the_values_and_is_written_back(source, cut, target, other):

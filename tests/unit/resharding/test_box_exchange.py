@@ -44,6 +44,7 @@ def assert_runs_as_planned(sizes, source, target, shape):
         assert run.bytes_sent == plan.bytes_sent
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(meshes, shapes, seeds)
 def test_any_pair_keeps_the_values_and_costs_what_was_planned(sizes, shape, seed):
@@ -53,6 +54,7 @@ def test_any_pair_keeps_the_values_and_costs_what_was_planned(sizes, shape, seed
     assert_runs_as_planned(sizes, *ends, shape)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(seeds)
 def test_unsplit_factors_beside_an_uneven_dimension(seed):
@@ -89,6 +91,7 @@ def test_latencies_weigh_against_rounds():
         assert any(step.name == "exchange" for step in plan.steps) == is_used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["xla", "mpi", "llvm"])
 def test_it_runs_on_every_back_end(backend):
     peer_module("jax" if backend == "xla" else "mpi4py")

@@ -42,6 +42,7 @@ def tile_bytes(mesh, sharding, shape):
     return 4 * math.prod(local_shape(mesh, sharding, tuple(shape)))
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(meshes, shapes, st.sampled_from(list(ELEMENTS)), st.booleans(), st.integers(0, 2**32))
 def test_any_pair_keeps_the_values_and_costs_what_was_planned(mesh, shape, element, portable, seed):
@@ -57,6 +58,7 @@ def test_any_pair_keeps_the_values_and_costs_what_was_planned(mesh, shape, eleme
         )
 
 
+@pytest.mark.slow
 @given(st.sampled_from([(2,), (3,), (2, 2), (2, 3)]), st.integers(1, 3), st.integers(0, 2**32))
 def test_dynamic_sizes_and_meshes(mesh, rank, seed):
     rng = random.Random(seed)
@@ -68,6 +70,7 @@ def test_dynamic_sizes_and_meshes(mesh, rank, seed):
     checked(resharding(written, source, target, shape), mesh_shape=mesh if "?" in written else None)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**32))
 def test_unsplit_factors(seed):
     rng = random.Random(seed)
@@ -157,6 +160,7 @@ def test_brute_force_finds_nothing_cheaper(mesh, rank, seed):
     assert plan.bytes_sent <= best if rearranges else plan.bytes_sent == best
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from([(4,), (2, 4), (6, 2), (4, 4), (2, 3, 2), (8, 8, 6), (4, 4, 4, 8, 8)]),
     st.integers(1, 4),
@@ -176,6 +180,7 @@ def test_bounded_plans_stay_within_the_larger_tile(mesh, rank, seed):
     assert plan.peak_bytes == max(tile_bytes(mesh, end, shape) for end in (source, target))
 
 
+@pytest.mark.slow
 def test_shared_cases_cost_no_more_than_the_best_known():
     for case in json.loads(shared("resharding/cases.json").read_text()):
         ends = Sharding(**case["source"]), Sharding(**case["target"])

@@ -40,12 +40,14 @@ def check_move(case, machine=None):
     return plan
 
 
+@pytest.mark.slow
 @given(moves())
 @settings(max_examples=100)
 def test_a_move_keeps_the_values_and_costs_its_price(case):
     check_move(case)
 
 
+@pytest.mark.slow
 @given(moves())
 def test_so_it_does_on_a_machine(case):
     assert check_move(case, "h100-80gb").seconds >= 0
@@ -56,6 +58,7 @@ def test_awkward_moves(case):
     check_move(case)
 
 
+@pytest.mark.slow
 @given(moves())
 @settings(max_examples=150)
 def test_no_element_crosses_twice_and_none_goes_where_it_is(case):
@@ -144,6 +147,7 @@ def test_a_stand_in_sends_the_bytes_of_its_route(case, is_direct):
     assert sum(counted) == len(list(boxes_between(*ends)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 80, 160])
 def test_the_price_of_many_messages_is_theirs(first):
     here, there = Mesh([160]), Mesh([160], range(first, first + 160))

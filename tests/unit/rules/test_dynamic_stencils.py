@@ -196,6 +196,7 @@ def check_program(seed):
     assert set(collectives_in(partitioned)) <= {"shift", "collective_permute"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_generated_programs_send_only_halos(seed):
     check_program(seed)

@@ -112,6 +112,7 @@ def slides(draw):
     return draw(st.integers(size, 14)), size, stride, padding
 
 
+@pytest.mark.slow
 @settings(max_examples=int(os.environ.get("WINDOW_EXAMPLES", 25)))
 @given(slides(), slides(), st.sampled_from(["[[0], [1]]", "[[1, 0]]", "[[], [1]]"]), st.booleans())
 def test_any_window_with_a_fill_an_aligned_operand_and_offsets(rows, columns, sharding, is_hooked):

@@ -122,6 +122,7 @@ def bytes_sent(write, rows, slide, devices):
     return run.bytes_sent
 
 
+@pytest.mark.slow
 @given(
     st.integers(16, 30),
     st.builds(Slide, *map(st.integers, (1, 1, 0, 0, 1, 1), (4, 3, 1, 2, 1, 2))),

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax_support import assert_same_values, run_reference
@@ -30,6 +31,7 @@ def on_split_image(x, y, split, body, arguments=""):
         }}"""
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES)
 @given(images, slides, slides, splits, st.sampled_from([("f32", "f32"), ("i8", "i32")]))
 def test_a_mean_counts_only_real_rows(sizes, down, across, split, elements):
@@ -48,6 +50,7 @@ def test_a_mean_counts_only_real_rows(sizes, down, across, split, elements):
     assert set(collectives_in(after(text, PartitionPass()))) <= {"shift", "collective_permute"}
 
 
+@pytest.mark.slow
 @settings(max_examples=EXAMPLES)
 @given(images, slides, slides, splits, st.sampled_from(["GE", "GT", "LE"]), st.integers(0, 2**32))
 def test_a_pools_gradient_never_selects_padding(sizes, down, across, split, order, seed):

@@ -76,6 +76,7 @@ def partitioned(module, *passes):
     return module, {warning.message.message for warning in caught}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("file", "name"), CASES)
 @settings(max_examples=5)
 @given(data=st.data())

@@ -66,6 +66,7 @@ def check_program(seed):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [*range(20), 36, 105, 141, 156, 517, 612, 705])
 def test_hidden_sizes_keep_the_values(seed):
     """The later seeds hide a size at a while loop, a dynamic_slice or a broadcast."""

@@ -116,6 +116,7 @@ def selection(element, width, kind, mask):
     return read_module(original), read_module(partitioned)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "types",
     [("f8E4M3FN", 8), ("f8E5M2FNUZ", 8), ("f4E2M1FN", 4), ("bf16", 16), ("f64", 64)],

@@ -221,6 +221,7 @@ def test_pieces_of_an_average_recombine_nearly():
     np.testing.assert_allclose(pieces.mean(0), value, 2e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt_scan_dp", "convnet_dp", "decode_kv", "moe_ep"])
 def test_random_inputs_give_the_models_finite_results(model):
     results = simulate(read_module(shared(f"models/{model}.mlir").read_text()), "main").results

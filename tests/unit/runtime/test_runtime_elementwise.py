@@ -423,12 +423,14 @@ def assert_agree(cases, all_actual, all_expected, last_places):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*ON_MLIR, newest_stablehlo_cases])
 def test_kernels_agree_with_mlir(family):
     cases, expected = judged_by_mlir(family)
     assert_agree(cases, simulated(cases), expected, 64 if family is complex_cases else 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ON_MLIR)
 def test_stablehlo_forms_agree_with_mlir(family):
     pairs = zip(*judged_by_mlir(family), strict=True)
@@ -436,12 +438,14 @@ def test_stablehlo_forms_agree_with_mlir(family):
     assert_agree(cases, run_on_xla(cases, lowered=True), expected, 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("element", ON_XLA)
 def test_kernels_agree_with_xla(element):
     cases = list(stablehlo_cases(element, ON_XLA[element]))
     assert_agree(cases, simulated(cases), run_on_xla(cases, lowered=False), 64)
 
 
+@pytest.mark.slow
 def test_a_judge_reaches_every_elementwise_decoder_and_every_function():
     cases = [c for family in (*ON_MLIR, newest_stablehlo_cases) for c in family()]
     cases += [c for entry in ON_XLA.items() for c in stablehlo_cases(*entry)]

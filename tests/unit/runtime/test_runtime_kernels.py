@@ -36,20 +36,24 @@ def assert_agrees_with_mlir(text, judged_text=None, seeds=(0, 1)):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["linalg", "tensor", "tosa22"])
 def test_kernels_agree_with_mlir(dialect):
     assert_agrees_with_mlir((PROGRAMS / f"{dialect}.mlir").read_text())
 
 
+@pytest.mark.slow
 def test_the_older_tosa_means_what_the_newer_does_in_mlir():
     assert_agrees_with_mlir(*((PROGRAMS / f"tosa{n}.mlir").read_text() for n in (19, 22)))
 
 
+@pytest.mark.slow
 def test_reductions_in_chunks_agree_with_mlir(monkeypatch):
     monkeypatch.setattr(loop_nest, "_CHUNK", 7)
     assert_agrees_with_mlir((PROGRAMS / "linalg.mlir").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gpt2_linalg", "gpt2_tosa", "bert_linalg", "bert_tosa"])
 def test_torch_exports_agree_with_mlir(model):
     assert_agrees_with_mlir(shared(f"models/torch_{model}.mlir").read_text(), seeds=[0])

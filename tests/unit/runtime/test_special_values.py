@@ -41,6 +41,7 @@ WIDTHS = {"i1": 1, "ui2": 2, "i4": 4, "f4E2M1FN": 4, "f8E5M2": 8, "bf16": 16, "f
 WIDTHS |= {"complex<f32>": 64, "complex<f64>": 128}
 
 
+@pytest.mark.slow
 def test_bitcasts_between_any_two_types_keep_every_bit():
     def type_of(element, other):
         ratio = max(WIDTHS[other] // WIDTHS[element], 1)
@@ -84,6 +85,7 @@ def moves(x, at):
     return padded, updated, joined, x[at], x.at[at].set(x[:2]), jnp.where(at[0] > 0, x, x[::-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, np.float32]
 )
@@ -107,6 +109,7 @@ def arithmetic(x, at):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.complex64, ml_dtypes.int4, ml_dtypes.uint2])
 def test_sums_and_moves_of_complex_numbers_and_small_integers(dtype):
     values = np.arange(12).reshape(3, 4) * 5 % 7 - 3

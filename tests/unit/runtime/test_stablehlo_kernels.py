@@ -24,17 +24,20 @@ def assert_runs_like_xla(text, inputs):
     assert_same_values(ours, run_reference(text, inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_jax_program(name):
     assert_runs_like_xla(*program(name))
 
 
+@pytest.mark.slow
 def test_ops_that_jax_does_not_emit():
     text = (DATA / "rare_stablehlo.mlir").read_text()
     assert_runs_like_xla(text, seeded_inputs(text))
 
 
 # The other GPT steps differ from these two in their shardings alone.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*MODELS[:5], "gpt_dp", "gpt_scan_dp"])
 def test_shared_model_on_one_device(name):
     assert_runs_like_xla(model_text(name), model_inputs(name))

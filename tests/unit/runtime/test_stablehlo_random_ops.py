@@ -3,6 +3,7 @@
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax_support import assert_same_values, jax, lowered_text, run_reference
@@ -28,6 +29,7 @@ def numbered(shape):
     return np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape).astype(np.float32)
 
 
+@pytest.mark.slow
 @few
 @given(st.data())
 def test_gather_and_scatter(data):
@@ -59,6 +61,7 @@ def test_gather_and_scatter(data):
     assert_runs_like_xla(both, numbered(shape), indices)
 
 
+@pytest.mark.slow
 @few
 @given(
     st.lists(
@@ -73,6 +76,7 @@ _pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
 _edges = st.tuples(*[st.tuples(st.integers(0, 3), st.integers(0, 3))] * 2)
 
 
+@pytest.mark.slow
 @few
 @given(_pairs, _pairs, _edges, _pairs, _pairs)
 def test_windows(window, strides, edges, base_dilation, dilation):
@@ -91,6 +95,7 @@ def test_windows(window, strides, edges, base_dilation, dilation):
     assert_runs_like_xla(slide, numbered([7, 8]) // 3, numbered(window))
 
 
+@pytest.mark.slow
 @few
 @given(st.data(), _pairs, _pairs, _pairs, st.sampled_from([(1, 1), (2, 1), (1, 2)]))
 def test_any_convolution_from_its_description(data, strides, base_dilation, dilation, groups):

@@ -248,6 +248,7 @@ def read_or_refuse(read, source):
     return True
 
 
+@pytest.mark.slow
 def test_fuzzed_text_gives_a_sharding_or_a_value_error():
     generator = random.Random(0)
     alphabet = [*'{}[](),=<-T0123489 "\\\0é٣', "/*", "metadata={", "manual", " shard_like 2"]
@@ -258,6 +259,7 @@ def test_fuzzed_text_gives_a_sharding_or_a_value_error():
     assert 200 < sum(read_or_refuse(OpSharding.from_hlo, text) for text in texts) < 19_000
 
 
+@pytest.mark.slow
 def test_fuzzed_bytes_give_a_sharding_or_a_value_error():
     generator = random.Random(0)
     seeds = [bytes.fromhex(data) for data in TEXT_AND_BYTES.values()]

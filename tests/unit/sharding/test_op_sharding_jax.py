@@ -65,6 +65,7 @@ def our_slices(mesh, sharding, rank):
     }
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(named_shardings())
 def test_text_and_proto_are_jaxlibs(case):
@@ -83,6 +84,7 @@ def test_text_and_proto_are_jaxlibs(case):
     assert OpSharding.from_jax(named, rank) == ours
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(named_shardings(unreduced=False))
 def test_each_global_device_holds_the_slice_that_jax_gives_it(case):
@@ -100,6 +102,7 @@ def test_each_global_device_holds_the_slice_that_jax_gives_it(case):
     assert jax_slices(bare.to_jax(), rank) == expected
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(named_shardings(other_kinds=True))
 def test_named_shardings_come_back_the_same(case):
@@ -132,6 +135,7 @@ def test_a_partial_extreme_never_becomes_a_sum(kind):
         OpSharding.from_hlo(text.replace(kind.upper(), "MEAN"))
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(named_shardings())
 def test_parts_of_one_axis_are_the_axes_of_a_finer_mesh(case):
@@ -149,6 +153,7 @@ def test_parts_of_one_axis_are_the_axes_of_a_finer_mesh(case):
     assert ours.to_jax()._to_xla_hlo_sharding(rank) == named._to_xla_hlo_sharding(rank)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.sampled_from([(2, 2, 1), (2, 1, 2), (1, 3, 2), (2, 2, 2), (3, 2, 1)]), st.data())
 def test_any_list_of_devices_has_a_mesh_that_fits(sizes, data):

@@ -134,6 +134,7 @@ HALOS = st.lists(st.integers(0, 4), min_size=4, max_size=4)
 WORK = ["arith.addi %0, %0", "arith.divsi %0, %0", "arith.muli %0, %three"]
 
 
+@pytest.mark.slow
 @given(HALOS, HALOS | st.none(), st.sampled_from(WORK))
 @settings(max_examples=15, deadline=None)
 def test_halos_hold_the_neighbours_values(opt, given_halos, wanted, work):

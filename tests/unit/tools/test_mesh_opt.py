@@ -35,6 +35,7 @@ def mesh_opt(*arguments, stdin=None):
     return result
 
 
+@pytest.mark.slow
 def test_a_diagnostic_has_place_line_and_caret(tmp_path):
     path = tmp_path / "in.mlir"
     path.write_text("func.func @f() {\n\treturn %x : f32 // \x1b[2J\n}")
@@ -47,6 +48,7 @@ def test_a_diagnostic_has_place_line_and_caret(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_passes_run_in_the_order_given_in_any_spelling():
     flags = [
         "--cse",
@@ -71,6 +73,7 @@ def test_options():
     assert make_pass("mlir-opt", "executable=plans/12.toml").executable == "plans/12.toml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
@@ -86,12 +89,14 @@ def test_bad_flags_exit_2(flag, message):
     assert result.returncode == 2 and message in result.stderr
 
 
+@pytest.mark.slow
 def test_version_and_list():
     assert mesh_opt("--version").stdout.startswith("mesh-opt 0.")
     names = set(mesh_opt("--list-passes").stdout.split())
     assert {"mesh-partition", "shard-partition", "canonicalize"} <= names
 
 
+@pytest.mark.slow
 def test_verify_diagnostics_fails_both_ways():
     text = "// expected-error @+1 {{nothing}}\nmodule {}\n// -----\nbad.op\n"
     result = mesh_opt("--split-input-file", "--verify-diagnostics", stdin=text)
@@ -100,6 +105,7 @@ def test_verify_diagnostics_fails_both_ways():
     assert "<stdin>:4:1: error: unexpected error: operation bad.op is not" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line_end", ["\r\n", "\r"])
 def test_line_ends_bom_tabs_and_accents_change_nothing(tmp_path, line_end):
     path = tmp_path / "größe 1.txt"
@@ -121,10 +127,12 @@ def test_expected_warnings():
     ]
 
 
+@pytest.mark.slow
 def test_empty_input_is_an_empty_module():
     assert mesh_opt(stdin="").stdout == "builtin.module {\n}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -141,6 +149,7 @@ def test_unreadable_files(tmp_path, content, message):
     assert result.returncode == 1 and result.stderr.startswith(f"{tmp_path}/in:{message}")
 
 
+@pytest.mark.slow
 def test_output_is_written_whole_or_not_at_all(tmp_path):
     target, link = tmp_path / "out.mlir", tmp_path / "link.mlir"
     target.write_text("old")
@@ -183,6 +192,7 @@ def test_ctrl_c_ends_quietly():
     assert process.returncode == 130
 
 
+@pytest.mark.slow
 def test_start_up_imports_no_more_than_it_needs():
     script = (
         "import sys; from mesh_dialect.tools.mesh_opt import main; main([]);"
@@ -219,6 +229,7 @@ PAST_A_LIMIT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PAST_A_LIMIT)
 def test_past_a_limit_the_refusal_names_it(case):
     text, message = PAST_A_LIMIT[case]
@@ -227,12 +238,14 @@ def test_past_a_limit_the_refusal_names_it(case):
     assert len(result.stderr) < 1000
 
 
+@pytest.mark.slow
 def test_a_file_that_is_too_large_is_not_read(tmp_path):
     with open(tmp_path / "sparse", "wb") as file:
         file.truncate(limits.MAX_FILE_BYTES + 1)
     assert f"over {limits.MAX_FILE_BYTES} bytes, the limit" in mesh_opt(tmp_path / "sparse").stderr
 
 
+@pytest.mark.slow
 def test_nesting_just_within_the_limit():
     depth = limits.MAX_NESTING_DEPTH - 5
     body = "scf.if %c {\n" * depth + 'cf.assert %c, "m"' + "}" * depth
@@ -240,6 +253,7 @@ def test_nesting_just_within_the_limit():
     assert result.stdout.count("scf.if") == depth
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000_ops():
     body = "".join(f"%{n + 1} = arith.negf %{n} : tensor<4xf32>\n" for n in range(100_000))
     text = f"func.func @f(%0: tensor<4xf32>) {{\n{body}return\n}}"
@@ -252,11 +266,13 @@ def test_a_limit_takes_units_but_no_other_text():
     assert make_pass("mesh-partition", "memory-limit=64KiB").limit == 65536
 
 
+@pytest.mark.slow
 def test_a_truncated_file_is_called_that():
     result = run_tool("mesh-opt", stdin="func.func @f() {\n  return\n")
     assert result.returncode == 1 and "error: the input ends too early" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_help_states_a_shared_option_once():
     text = run_tool("mesh-opt", "--help").stdout
     assert text.count("memory-limit (none)") == 1

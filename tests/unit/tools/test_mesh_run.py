@@ -106,6 +106,7 @@ def test_the_seed_decides_the_inputs(run):
     assert run(MLP, "--seed=1") == run(MLP, "--seed=1") != run(MLP)
 
 
+@pytest.mark.slow
 def test_a_partitioned_file_runs_alike_and_says_what_it_checked(run):
     partitioned = run_tool("mesh-opt", "--mesh-partition", PROGRAMS / "uneven.mlir").stdout
     assert run(partitioned) == run((PROGRAMS / "uneven.mlir").read_text())
@@ -188,6 +189,7 @@ def test_large_inputs_are_mapped_unless_compressed(tmp_path):
             assert isinstance(array.base, np.memmap) == (save is np.savez)
 
 
+@pytest.mark.slow
 def test_a_long_run_shows_progress_on_a_terminal(tmp_path):
     file = tmp_path / "endless.mlir"
     file.write_text("""func.func @f() {

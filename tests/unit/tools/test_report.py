@@ -81,6 +81,7 @@ def test_a_collective_has_its_line_its_shardings_and_its_reason(report):
     assert re.search(r"why: matmul .* annotation at line \d+", entry)
 
 
+@pytest.mark.slow
 def test_a_partitioned_file_gives_the_same_figures_and_its_own_lines(functions, report, write):
     text = run_tool("mesh-opt", TENSOR_PARALLEL, "--mesh-partition").stdout
     annotated, partitioned = functions(TENSOR_PARALLEL)["block"], functions(write(text))["block"]
@@ -94,6 +95,7 @@ def test_a_partitioned_file_gives_the_same_figures_and_its_own_lines(functions, 
     assert "only its arguments and results" in report(write(text), "--value", "h", status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cases/control-flow", "models/moe_ep"])
 def test_the_figures_are_those_of_a_run(functions, name):
     path = shared(f"{name}.mlir")
@@ -138,6 +140,7 @@ def test_those_that_are_alike_share_an_entry_when_not_all_fit(report, write):
     )
 
 
+@pytest.mark.slow
 def test_fallbacks_are_listed_first(report, functions, write):
     text = reshardings(("[[0]]", "[[0]]")).replace(
         "  %b0 = mesh.shard %a0",
@@ -154,6 +157,7 @@ def test_fallbacks_are_listed_first(report, functions, write):
     assert fallback["line"] == line_with(text, "user.op")
 
 
+@pytest.mark.slow
 def test_per_device_code_is_reported_as_it_stands(functions, write):
     text = """mesh.mesh @m(shape = 2)
     func.func @main(%x: tensor<8xf32>) -> tensor<4xf32> {
@@ -195,6 +199,7 @@ def test_two_files_stand_side_by_side(report, write):
     assert [file["functions"]["main"]["bytes_sent"] for file in files] == [384, 96]
 
 
+@pytest.mark.slow
 def test_a_budget_fails_from_one_byte_over(report, functions):
     block = functions(TENSOR_PARALLEL)["block"]
     for flag, amount in ("--max-bytes", block["bytes_sent"]), ("--max-memory", block["peak_bytes"]):
@@ -225,6 +230,7 @@ def test_any_value_can_be_drawn(report, write):
     assert (value["line"], value["sharding"]) == (2, "<@m, [[], [1]]>")
 
 
+@pytest.mark.slow
 def test_loop_values_and_numbered_results_have_their_names(report):
     path = shared("models/gpt_scan_dp.mlir")
     values = json.loads(report(path, "--json", "--value=42#17", "--value=iterArg_155"))["values"]
@@ -233,6 +239,7 @@ def test_loop_values_and_numbered_results_have_their_names(report):
     assert all("stablehlo.while" in lines[value["line"] - 1] for value in values)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.data())
 def test_a_picture_shows_every_device_on_the_elements_that_it_holds(data):
@@ -286,6 +293,7 @@ TRACED = (
 )
 
 
+@pytest.mark.slow
 def test_causes_and_warnings_skip_the_frames_of_libraries(functions, write):
     text = f"""mesh.mesh @m(shape = 2)
     func.func @f(%x: tensor<16x8xf32>) -> tensor<16x8xf32> {{
@@ -302,6 +310,7 @@ def test_causes_and_warnings_skip_the_frames_of_libraries(functions, write):
     assert re.fullmatch(r".*program.mlir:4:7: warning: .* \(from /src/net.py:33\)", warning)
 
 
+@pytest.mark.slow
 def test_a_machine_gives_the_step_time_and_its_parts(report, functions, write):
     assert functions(TENSOR_PARALLEL)["block"]["step_seconds"] is None
     partitioned = write(run_tool("mesh-opt", TENSOR_PARALLEL, "--mesh-partition").stdout)
@@ -333,6 +342,7 @@ def test_sizes_are_read_and_written_with_units():
     assert written == ["0 B", "1023 B", "1.5 KiB", "100 MiB", "1024 MiB"]
 
 
+@pytest.mark.slow
 def test_progress_shows_on_a_terminal_and_not_in_a_pipe():
     piped = run_tool("mesh-report", "-", stdin=TENSOR_PARALLEL.read_text())
     assert piped.stderr == "" and "Bytes sent" in piped.stdout and "\x1b" not in piped.stdout
@@ -356,6 +366,7 @@ mesh_report.main(sys.argv[1:])"""
     assert b"partitioning" in shown
 
 
+@pytest.mark.slow
 def test_the_output_does_not_depend_on_the_hash_seed():
     arguments = TENSOR_PARALLEL, SHARDED_WEIGHTS, "--html", "-"
     environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "12")
@@ -389,6 +400,7 @@ def test_a_roll_is_drawn_as_it_is_partitioned(report, write):
     assert "no tensor %tail" in report(path, "--value", "%tail", status=1)
 
 
+@pytest.mark.slow
 def test_values_follow_the_memory_limit(report):
     path, weights = shared("models/gpt_scan_fsdp.mlir"), "%42#21"
     assert sharding_of(report, path, weights) == "<@mesh, [[]]>"
@@ -448,6 +460,7 @@ func.func @f(%x: tensor<8x4xf32>, %k: i1) -> tensor<8x4xf32> {
     assert "2 all_to_all in all branches; the totals count the most expensive" in report(path)
 
 
+@pytest.mark.slow
 def test_options_that_cannot_apply_get_a_warning():
     partitioned = run_tool("mesh-opt", "--mesh-partition", TENSOR_PARALLEL).stdout
     result = run_tool("mesh-report", "-", "--memory-limit=10", stdin=partitioned)
@@ -482,12 +495,14 @@ def test_the_schedule_is_a_flag_and_decides_the_activations_held(functions):
     assert 0 < 3 * first < second
 
 
+@pytest.mark.slow
 def test_a_partitioned_pipeline_has_the_same_stages(functions, tmp_path):
     path = tmp_path / "driver.mlir"
     path.write_text(run_tool("mesh-opt", PIPELINE, "--mesh-partition").stdout)
     assert functions(path)["gradients"]["stages"] == functions(PIPELINE)["gradients"]["stages"]
 
 
+@pytest.mark.slow
 def test_the_terminal_lists_stages_and_transfers_and_draws_their_values(report):
     text = report(PIPELINE)
     assert "on 4 devices in 2 stages" in text and re.search(r"@second +2,3 .* \d+%\n", text)

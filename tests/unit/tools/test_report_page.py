@@ -134,6 +134,7 @@ def test_48_layers_can_be_filtered_and_reached(open_report, tmp_path):
     expect(page.locator("#collectives")).to_have_text("None matches.")
 
 
+@pytest.mark.slow
 def test_the_timeline_needs_a_machine_and_leads_to_the_lines(open_report):
     expect(open_report(TENSOR_PARALLEL).locator("#time")).to_be_hidden()
     page = open_report(TENSOR_PARALLEL, "--machine=cpu")
@@ -143,6 +144,7 @@ def test_the_timeline_needs_a_machine_and_leads_to_the_lines(open_report):
     expect(page.locator(".line.chosen")).to_contain_text("%h = linalg.matmul")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--machine", "tpu-v5e"]])
 def test_the_schedule_shows_each_stage_at_work_and_idle(open_report, flags):
     page = open_report(ROOT / "examples/pipeline.mlir", *flags)
