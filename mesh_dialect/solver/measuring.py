@@ -145,7 +145,7 @@ class Measurement:
     ) -> list[Buffer]:
         """`first` is the reshard that made its operand, if one did."""
         operand = line.inputs[0]
-        if first is None or first.regathered is not None:
+        if first is None:
             return listing.paste(self._fragments.of_reshard(line), [self.buffers[operand]], line)
         if outline not in self._reads:
             self._reads[outline] = Counter(own for each in outline.walk() for own in each.inputs)

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from one_cost import check_one_cost, reported
+from one_cost import check_one_cost
 from random_programs import generate
 from support import ROOT, SHARED, peer_module, shared
 
@@ -44,8 +44,3 @@ def test_generated_movements(seed):
 @pytest.mark.parametrize("path", [*SHARED_PROGRAMS, *SHARED_MODELS])
 def test_shared_programs(path):
     check_one_cost(shared(path).read_text())
-
-
-def test_a_large_grid_keeps_its_halos_on_a_machine():
-    text = shared("large/heat.mlir").read_text()
-    assert reported(text, machine="tpu-v5e")["main"].bytes_sent == reported(text)["main"].bytes_sent

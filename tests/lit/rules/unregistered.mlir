@@ -1,5 +1,5 @@
 // Plain xDSL knows no StableHLO. An op that it cannot check has a rule if we can read its attributes.
-// RUN: xdsl-opt %s --allow-unregistered-dialect -p test-print-sharding-rules -o /dev/null | filecheck %s --match-full-lines
+// RUN: python %S/Inputs/without_stablehlo.py %s | filecheck %s --match-full-lines
 
 // CHECK: // @readable
 // CHECK-NEXT: // stablehlo.tanh: ab -> ab
