@@ -6,6 +6,8 @@ from functools import cache
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Hundreds of tests start a tool, and each would compile our source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=8")
 # Open MPI asks for these in a container, whose user is root.
