@@ -63,4 +63,7 @@ def apply_in_frames(
     identity = AffineMap.identity(len(local.result_shape))
     maps = [identity if map_.results else map_ for map_ in nest.maps]
     *inputs, output = local.operands
-    return build.generic(inputs, [output], maps, nest.iterators, body).results[0]
+    generic = build.generic(inputs, [output], maps, nest.iterators, body)
+    if local.op.name == generic.name:
+        generic.attributes.update(local.op.attributes)
+    return generic.results[0]

@@ -6,10 +6,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.calls import defined_functions
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.buffer_marks import BUFFER
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.ir.types import STENCIL_TYPES
+from mesh_dialect.passes.stencil import FROM_APPLY, has_stencils
 
 
 def _functions_in(module: ModuleOp) -> list[FuncOp]:
@@ -29,25 +31,44 @@ def has_buffers(module: ModuleOp, op_names: Iterable[str]) -> bool:
     return any(map(_has_buffer_in_signature, _functions_in(module)))
 
 
+def _partitioned_on_buffers(module: ModuleOp) -> list[FuncOp]:
+    functions = defined_functions(module).values()
+    return [f for f in functions if is_partitioned(f) and _has_buffer_in_signature(f)]
+
+
 def read_tiles_as_tensors(module: ModuleOp) -> None:
-    """In the partitioned functions that take or return buffers."""
+    """Undoes `restore_buffers` in partitioned functions."""
     for inner in modules_in(module):
-        functions = [
-            function
-            for function in defined_functions(inner).values()
-            if is_partitioned(function) and _has_buffer_in_signature(function)
-        ]
-        if functions:
+        if functions := _partitioned_on_buffers(inner):
             from mesh_dialect.passes.buffers.signature import promote_buffers
 
             promote_buffers(inner, functions, quiet=True)
 
 
+def read_applies_as_linalg(module: ModuleOp) -> None:
+    """In partitioned functions, which keep their buffers. LLVM has no stencil dialect."""
+    for inner in modules_in(module):
+        if functions := [f for f in _partitioned_on_buffers(inner) if has_stencils([f])]:
+            from mesh_dialect.passes.buffers.restoring import restore_signature
+            from mesh_dialect.passes.buffers.signature import promote_buffers
+
+            promote_buffers(inner, functions, quiet=True)
+            for function in functions:
+                restore_signature(function)
+                for op in all_ops(function):
+                    op.attributes.pop(FROM_APPLY, None)
+
+
 def restore_buffers(module: ModuleOp) -> None:
-    """Gives the functions that had buffers their signatures back."""
+    """Gives functions their buffers back, and per-device code its stencils."""
     for function in _functions_in(module):
         entries = (*(function.arg_attrs or ()), *(function.res_attrs or ()))
         if any(BUFFER in entry.data for entry in entries):
             from mesh_dialect.passes.buffers.restoring import restore_signature
 
             restore_signature(function)
+    for function in (f for inner in modules_in(module) for f in _partitioned_on_buffers(inner)):
+        if any(FROM_APPLY in op.attributes for op in all_ops(function)):
+            from mesh_dialect.passes.stencil.local_applies import write_local_applies
+
+            write_local_applies(function)

@@ -24,8 +24,12 @@ def materialize(build: TensorBuilder, value: SSAValue, buffer: SSAValue) -> None
     build.add(MaterializeInDestinationOp.create(operands=[value, buffer], properties=properties))
 
 
-def to_buffer(build: TensorBuilder, value: SSAValue, type_: Attribute) -> SSAValue:
-    return build.value(ToBufferOp.create(operands=[value], result_types=[type_]))
+def to_buffer(
+    build: TensorBuilder, value: SSAValue, type_: Attribute, read_only: bool = False
+) -> SSAValue:
+    properties = {"read_only": UnitAttr()} if read_only else {}
+    op = ToBufferOp.create(operands=[value], result_types=[type_], properties=properties)
+    return build.value(op)
 
 
 def copied(build: TensorBuilder, value: SSAValue) -> SSAValue:

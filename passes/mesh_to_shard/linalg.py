@@ -1,6 +1,6 @@
 """The named linalg ops that LLVM 22 no longer has become the `linalg.generic` they stand for.
 
-`tensor.pack` and `unpack` move to linalg.
+So does a device's `stencil.apply`. `tensor.pack` and `unpack` move to linalg.
 """
 
 from xdsl.dialects.builtin import AffineMapAttr, ModuleOp
@@ -11,6 +11,7 @@ from xdsl.rewriter import Rewriter
 
 from mesh_dialect.dialects.linalg.dialect import Linalg
 from mesh_dialect.dialects.linalg.structured import copy_body, scalar_of, structured
+from mesh_dialect.passes.buffers import read_applies_as_linalg
 
 _REMOVED = (
     "linalg.batch_matmul_transpose_a",
@@ -27,6 +28,7 @@ def _is_converting_fill(op: Operation) -> bool:
 
 
 def upgrade_linalg(module: ModuleOp) -> None:
+    read_applies_as_linalg(module)
     for op in list(module.walk()):
         if op.name == "linalg.map":
             # Its body has gained an argument for the output.

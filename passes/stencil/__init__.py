@@ -2,6 +2,7 @@
 
 A field becomes a memref, which `buffers` then reads as a tensor. A `stencil.apply` becomes slices,
 a `linalg.generic` and an `insert_slice`, which the solver plans as one chain with one halo.
+In per-device code, `local_applies` writes that generic as an apply again.
 """
 
 from collections.abc import Iterable
@@ -10,6 +11,9 @@ from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.types import STENCIL_TYPES
+
+FROM_APPLY = "mesh.stencil"
+"""Marks a `linalg.generic` that was a `stencil.apply`."""
 
 
 def has_stencils(functions: Iterable[FuncOp]) -> bool:

@@ -48,6 +48,8 @@ class Read(NamedTuple):
     offset: tuple[int, ...]
 
     def domain(self, points: Domain) -> Domain:
+        if not all(0 <= d < len(points) for d in self.dimensions):
+            raise ValueError(f"its accesses have more dimensions than its range {text_of(points)}")
         pairs = zip(self.dimensions, self.offset, strict=True)
         return tuple(range(points[d].start + by, points[d].stop + by) for d, by in pairs)
 

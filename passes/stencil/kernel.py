@@ -5,6 +5,7 @@ from itertools import product
 from typing import NamedTuple
 
 from xdsl.dialects import stencil
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.dialects.linalg.ops import YieldOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineMap
@@ -14,6 +15,7 @@ from mesh_dialect.analysis.dead_code import erase_unused, is_removable
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.linalg.structured import projection
 from mesh_dialect.ir.types import element_of
+from mesh_dialect.passes.stencil import FROM_APPLY
 from mesh_dialect.passes.stencil.grid_boxes import Domain, Read, contains, reads_of, text_of
 from mesh_dialect.rules.local.tensors import TensorBuilder
 
@@ -184,4 +186,5 @@ def write_result(
         output = Grid.empty(build, points, into.tensor).tensor
     maps = [AffineMap.identity(len(points))] * (len(inputs) + 1)
     op = build.generic(inputs, [output], maps, ["parallel"] * len(points), body.block)
+    op.attributes[FROM_APPLY] = UnitAttr()
     return into.written(build, op.results[0], points)

@@ -103,7 +103,7 @@ def _write_on_tensors(
         from mesh_dialect.passes.tiled_loops.sequential import make_loops_sequential
 
         for function in functions:
-            make_loops_sequential(function)
+            make_loops_sequential(function, tiles_only=not quiet)
     if functions and has_buffers(module, op_names):
         from mesh_dialect.passes.buffers.signature import promote_buffers
 

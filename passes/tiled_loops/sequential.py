@@ -15,7 +15,8 @@ from mesh_dialect.dialects.shortcuts import all_ops, ops_of
 from mesh_dialect.rules.local.scalars import INDEX, Index, ScalarBuilder
 
 
-def make_loops_sequential(root: Operation) -> None:
+def make_loops_sequential(root: Operation, tiles_only: bool = False) -> None:
+    """`tiles_only` spares an `scf.parallel` over elements, which would only lose by it."""
     converters: dict[str, Callable[[ScalarBuilder, Any], Operation]] = {
         "affine.for": _from_affine,
         "scf.forall": _from_forall,
@@ -23,7 +24,7 @@ def make_loops_sequential(root: Operation) -> None:
     }
     for op in all_ops(root):
         convert = converters.get(op.name)
-        if convert and not _is_parallel_over_elements(op):
+        if convert and not (tiles_only and _is_parallel_over_elements(op)):
             build = ScalarBuilder(Block())
             build.location = op.location
             loop = convert(build, op)
@@ -33,7 +34,6 @@ def make_loops_sequential(root: Operation) -> None:
 
 
 def _is_parallel_over_elements(op: Operation) -> bool:
-    """Such a loop tiles nothing, so it would only lose its parallelism."""
     accesses = ("memref.load", "memref.store")
     return op.name == "scf.parallel" and any(inner.name in accesses for inner in all_ops(op))
 

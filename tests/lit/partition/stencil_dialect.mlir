@@ -10,7 +10,9 @@ mesh.mesh @m(shape = 2x3)
 // CHECK:       mesh.shift {{.*}} shift_axis = 0 offset = 1 rotate : tensor<1x4xf32>
 // CHECK:       mesh.shift {{.*}} shift_axis = 1 offset = -1 rotate : tensor<8x1xf32>
 // CHECK-NOT:   mesh.shift
-// CHECK:       linalg.generic {{.*}} outs({{.*}} : tensor<7x4xf32>)
+// CHECK:       stencil.apply({{.*}} : !stencil.field<[0,8]x[0,5]xf32>) outs ({{.*}} : !stencil.field<[0,7]x[0,4]xf32>)
+// CHECK-NEXT:  stencil.access {{.*}}[0, 1]
+// CHECK-NEXT:  stencil.access {{.*}}[1, 0]
 // CHECK:       math.fpowi
 // CHECK:       scf.yield
 // CHECK:       call @timer_end
@@ -48,7 +50,7 @@ func.func private @timer_end(f64) -> f64
 // CHECK-LABEL: @an_index_counts_in_the_whole_grid
 // CHECK-NOT:   mesh.shift
 // CHECK:       mesh.process_multi_index
-// CHECK:       linalg.index 0
+// CHECK:       stencil.index 0
 // CHECK-NOT:   mesh.shift
 // CHECK:       return
 func.func @an_index_counts_in_the_whole_grid(%x: !field) {

@@ -114,3 +114,20 @@ func.func @f(%x: f32) {
   %u = mesh.shard %x to <@m, []> : f32
   return
 }
+
+// -----
+
+!f = !stencil.field<[0,8]x[0,6]xf32>
+!t = !stencil.temp<?x?xf32>
+mesh.mesh @m(shape = 2)
+func.func @f(%x: !f, %v: !f) {
+  %u = mesh.shard %x to <@m, [[0]]> : !f
+  %t = stencil.load %u : !f -> !t
+  // expected-error @below {{its accesses have more dimensions than its range [0,8]}}
+  %r = stencil.apply(%a = %t : !t) -> (!t) {
+    %p = stencil.access %a[0, 0] : !t
+    stencil.return %p : f32
+  }
+  stencil.store %r to %v(<[0], [8]>) : !t to !f
+  return
+}

@@ -17,6 +17,7 @@ from mesh_dialect import (
     simulate,
 )
 from mesh_dialect.dialects.context import make_context
+from mesh_dialect.passes.registry import PASSES
 
 HEAD = """
 mesh.mesh @m(shape = 3)
@@ -70,6 +71,27 @@ def test_generated_programs_match_xdsl_and_send_only_halos(seeds):
 def test_generated_programs_on_thin_tiles_match_xdsl():
     for _, program, expected in judged(range(15), is_thin=True):
         check_program(program, expected)
+
+
+@pytest.mark.slow
+def test_xdsl_lowers_the_local_applies_to_the_same_values():
+    for _, program, expected in judged(range(4), is_thin=True):
+        local = print_module(after(print_module(program.annotated()), PartitionPass()))
+        assert "stencil.apply" in local
+        lowered = xdsl_passes(local, ["canonicalize", "convert-stencil-to-ll-mlir"])
+        assert "stencil." not in print_module(lowered)
+        assert_equal(our_results(lowered, program.inputs())[0], expected)
+
+
+@pytest.mark.parametrize("export", ["convert-mesh-to-mpi", "convert-mesh-to-shard"])
+def test_llvm_gets_the_local_apply_as_linalg_without_a_copy(export):
+    text = STEP.replace(
+        "%t = stencil.load %u", f"%x = {SHARD.format('%u', '!f')} %t = stencil.load %x"
+    )
+    printed = print_module(after(print_module(after(text, PartitionPass())), PASSES[export]()()))
+    assert "linalg.generic" in printed and "%u: memref<8xf64>" in printed
+    assert "stencil" not in printed and "alloc_tensor" not in printed
+    run_tool(peer_tool("mlir-opt-22"), "-", stdin=printed).check_returncode()
 
 
 def test_the_shared_example_sends_one_point_to_each_neighbour():
