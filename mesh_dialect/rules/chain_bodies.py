@@ -64,6 +64,5 @@ def apply_in_frames(
     maps = [identity if map_.results else map_ for map_ in nest.maps]
     *inputs, output = local.operands
     generic = build.generic(inputs, [output], maps, nest.iterators, body)
-    if local.op.name == generic.name:
-        generic.attributes.update(local.op.attributes)
+    local.hand_attributes_to(generic)
     return generic.results[0]

@@ -12,6 +12,7 @@ from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.ir.types import STENCIL_TYPES
 from mesh_dialect.passes.stencil import FROM_APPLY, has_stencils
+from mesh_dialect.passes.tiled_loops.tiling_marks import HAS_TILING, OWN_TRIPS
 
 
 def _functions_in(module: ModuleOp) -> list[FuncOp]:
@@ -43,6 +44,10 @@ def read_tiles_as_tensors(module: ModuleOp) -> None:
             from mesh_dialect.passes.buffers.signature import promote_buffers
 
             promote_buffers(inner, functions, quiet=True)
+    if loops := [op for op in all_ops(module) if OWN_TRIPS in op.attributes]:
+        from mesh_dialect.passes.tiled_loops.untiling import untile_own_trips
+
+        untile_own_trips(loops)
 
 
 def read_applies_as_linalg(module: ModuleOp) -> None:
@@ -60,13 +65,17 @@ def read_applies_as_linalg(module: ModuleOp) -> None:
 
 
 def restore_buffers(module: ModuleOp) -> None:
-    """Gives functions their buffers back, and per-device code its stencils."""
+    """Gives functions their buffers back, and per-device code its stencils and tiled loops."""
     for function in _functions_in(module):
         entries = (*(function.arg_attrs or ()), *(function.res_attrs or ()))
         if any(BUFFER in entry.data for entry in entries):
             from mesh_dialect.passes.buffers.restoring import restore_signature
 
             restore_signature(function)
+        if HAS_TILING in function.attributes and is_partitioned(function):
+            from mesh_dialect.passes.tiled_loops.retiling import retile
+
+            retile(function)
     for function in (f for inner in modules_in(module) for f in _partitioned_on_buffers(inner)):
         if any(FROM_APPLY in op.attributes for op in all_ops(function)):
             from mesh_dialect.passes.stencil.local_applies import write_local_applies

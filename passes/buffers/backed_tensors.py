@@ -8,13 +8,11 @@ materialize_in_destination %x in %t         also writes %x to %b
 from typing import NamedTuple
 
 from xdsl.dialects import memref, tensor
-from xdsl.dialects.builtin import DenseArrayBase, i32
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.diagnostics import MeshError
-from mesh_dialect.dialects.properties import ints
 from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.passes.buffers.boundary import materialize, to_tensor
@@ -50,16 +48,8 @@ def _with_piece(
     if not slices:
         return build.cast(piece, whole.type)
     window, *inner = slices
-    source, *indices = window.operands
-    old = window.clone({source: whole})
-    new = _with_piece(build, build.value(old), inner, piece)
-    counts = DenseArrayBase.from_list(i32, [1, *ints(window, "operandSegmentSizes")])
-    inserted = tensor.InsertSliceOp.create(
-        operands=[new, whole, *indices],
-        result_types=[whole.type],
-        properties={**window.properties, "operandSegmentSizes": counts},
-    )
-    return build.value(inserted)
+    old = build.value(window.clone({window.operands[0]: whole}))
+    return build.put_back(_with_piece(build, old, inner, piece), whole, window)
 
 
 def reach_buffers_directly(function: FuncOp) -> None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.dialects import tensor
-from xdsl.dialects.builtin import DenseArrayBase, i32
 from xdsl.ir import Operation, SSAValue
 
 from mesh_dialect.dialects.slices import slice_lists
@@ -159,13 +158,10 @@ class Memory:
         if op.name not in _TENSOR_VIEWS:
             return value
         old = self.read(view.source)
-        properties = dict(op.properties)
         if op.name == "memref.subview":
-            counts = [1, *properties["operandSegmentSizes"].get_values()]  # pyright: ignore
-            properties["operandSegmentSizes"] = DenseArrayBase.from_list(i32, counts)
-            inverse = tensor.InsertSliceOp
-            operands = [value, old, *op.operands[1:]]
-        elif op.name == "memref.collapse_shape":
+            return self.build.put_back(value, old, op)
+        properties = dict(op.properties)
+        if op.name == "memref.collapse_shape":
             sizes = self.build.sizes(old)
             properties["static_output_shape"] = index_list(sizes)
             inverse = tensor.ExpandShapeOp

@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 from itertools import pairwise
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
@@ -23,6 +23,7 @@ from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.support.widening import widen_tiny_sums
 from mesh_dialect.passes.tiled_loops import OTHER_LOOPS, may_tile
+from mesh_dialect.passes.tiled_loops.tiling_marks import HAS_TILING
 from mesh_dialect.sharding.mesh import same_devices
 from mesh_dialect.solver.call_graph import CallGraph
 
@@ -84,8 +85,11 @@ def import_functions(module: ModuleOp, entries: Sequence[FuncOp], op_names: Set[
 
         meshes = [*meshes_of(module).values()]
         has_stages = not all(same_devices(*pair) for pair in pairwise(meshes))
-        for function in functions:
-            untile(function, single_ops_only=has_stages or STAGES in function.attributes)
+        untiled = [
+            untile(f, single_ops_only=has_stages or STAGES in f.attributes) for f in functions
+        ]
+        for entry in entries if any(untiled) else ():
+            entry.attributes[HAS_TILING] = UnitAttr()
 
 
 def import_annotated_functions(module: ModuleOp, op_names: Set[str]) -> None:

@@ -21,6 +21,7 @@ from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.passes.tiled_loops import whole_ops
 from mesh_dialect.passes.tiled_loops.body_indices import rebase_indices
 from mesh_dialect.passes.tiled_loops.nests import inner_loop, merge_of
+from mesh_dialect.passes.tiled_loops.tiling_marks import WAS_PARALLEL, Level, write_levels
 from mesh_dialect.passes.tiled_loops.traced_tiles import (
     Carry,
     Filler,
@@ -44,6 +45,7 @@ from mesh_dialect.passes.tiled_loops.trip_tables import (
     in_each_run,
     only_value,
     same_boxes,
+    step_at,
 )
 from mesh_dialect.rules.local.scalars import INDEX
 from mesh_dialect.rules.local.tensors import TensorBuilder, static_shape
@@ -58,6 +60,8 @@ class Tracer:
         self._indices = Indices(self._size_of)
         self._known: dict[SSAValue, Tile | Written] = {}
         self._hoisted: dict[SSAValue, SSAValue] = {}
+        self._is_parallel: dict[int, bool] = {}
+        """Of the loop at each depth."""
         self.computed: list[Operation] = []
         """The ops on whole tensors, fills aside."""
 
@@ -246,6 +250,8 @@ class Tracer:
         filler = self.filler_of(new.results[0])
         if filler is None:
             self.computed.append(new)
+            if is_structured and (levels := self._levels(points)):
+                write_levels(new, levels)
         is_finished = not has_lanes and all(points[loop].is_fixed for loop in nest.reductions)
         if not is_finished:
             # The results may depend on each other, so one nest must accumulate them all.
@@ -257,6 +263,15 @@ class Tracer:
                 None if is_finished else Unfinished(points, nest.reductions, outputs[number].part)
             )
             self._known[result] = Tile(new.results[number], box, filler, unfinished=share)
+
+    def _levels(self, points: Box) -> list[Level]:
+        """The loops around an op that walk its `points`, the outermost first."""
+        return [
+            Level(loop, step, is_parallel)
+            for depth, is_parallel in self._is_parallel.items()
+            for loop, window in enumerate(points)
+            if (step := step_at(window.start, depth)) > 0
+        ]
 
     def visit_nest(self, loop: scf.ForOp, depth: int) -> None:
         expect(loop.results)
@@ -277,6 +292,7 @@ class Tracer:
         while True:
             block = innermost.body.block
             bounds = innermost.operands[:3]
+            self._is_parallel[depth + len(trips)] = WAS_PARALLEL in innermost.attributes
             trips.append(self._indices.enter(block.args[0], bounds, depth + len(trips)))
             for argument, first, part in zip(block.args[1:], firsts, parts, strict=True):
                 self._known[argument] = replace(first, part=part)

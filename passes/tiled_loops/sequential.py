@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from xdsl.dialects import affine, scf, tensor
-from xdsl.dialects.builtin import AffineMapAttr
+from xdsl.dialects.builtin import AffineMapAttr, UnitAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -12,6 +12,7 @@ from mesh_dialect.dialects.affine_bounds import MaxOp, MinOp
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.forall import ForallOp
 from mesh_dialect.dialects.shortcuts import all_ops, ops_of
+from mesh_dialect.passes.tiled_loops.tiling_marks import WAS_PARALLEL
 from mesh_dialect.rules.local.scalars import INDEX, Index, ScalarBuilder
 
 
@@ -75,6 +76,7 @@ def _nest(
         body = Block(arg_types=[INDEX, *(value.type for value in initial)])
         with build.inside(block):
             loops.append(build.add(scf.ForOp(lower, upper, step, carried, body)))
+            loops[-1].attributes[WAS_PARALLEL] = UnitAttr()
             if len(loops) > 1:
                 build.add(scf.YieldOp(*loops[-1].results))
         counters.append(body.args[0])

@@ -45,6 +45,11 @@ def only_value(table: Table) -> int | None:
     return first if (table == first).all() else None
 
 
+def step_at(table: Table, depth: int) -> int:
+    """How much the table grows in a trip of the loop within `depth` others."""
+    return int(np.diff(table, axis=-1 - depth).max(initial=0)) if depth < table.ndim else 0
+
+
 def _check_size(tables: Sequence[Table]) -> None:
     expect(prod(np.broadcast_shapes(*(table.shape for table in tables))) <= _MOST_ENTRIES)
 

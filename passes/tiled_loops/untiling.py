@@ -19,10 +19,9 @@ from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.dialects.shortcuts import all_ops, ops_of
 from mesh_dialect.passes.tiled_loops.following import Tracer
 from mesh_dialect.passes.tiled_loops.nests import merge_of
-from mesh_dialect.passes.tiled_loops.trip_tables import (
-    NotTiled,
-    expect,
-)
+from mesh_dialect.passes.tiled_loops.sequential import make_loops_sequential
+from mesh_dialect.passes.tiled_loops.tiling_marks import WAS_PARALLEL
+from mesh_dialect.passes.tiled_loops.trip_tables import NotTiled, expect
 
 # A loop that avoids a tensor this large, and this much larger than its own, saves memory.
 _NOTABLE_BYTES = 1 << 28
@@ -62,13 +61,33 @@ def _replace_nest(loop: scf.ForOp, uses_lanes: bool, single_ops_only: bool) -> b
     return True
 
 
-def untile(root: Operation, single_ops_only: bool = False) -> None:
-    """`single_ops_only` spares loops over several ops, which may be over microbatches."""
+def _untile_loop(loop: scf.ForOp, single_ops_only: bool) -> bool:
+    names = {op.name for op in all_ops(loop)}
+    if "tensor.extract_slice" not in names:
+        return False
+    if _replace_nest(loop, uses_lanes=False, single_ops_only=single_ops_only):
+        return True
+    may_have_lanes = "linalg.reduce" in names or merge_of(loop) is not None
+    return may_have_lanes and _replace_nest(loop, uses_lanes=True, single_ops_only=single_ops_only)
+
+
+def untile(root: Operation, single_ops_only: bool = False) -> bool:
+    """Returns whether it replaced a loop.
+
+    `single_ops_only` spares loops over several ops, which may be over microbatches.
+    """
+    has_replaced = False
     for loop in all_ops(root):
-        if not isinstance(loop, scf.ForOp) or not root.is_ancestor(loop):
-            continue
-        names = {op.name for op in all_ops(loop)}
-        if "tensor.extract_slice" not in names or _replace_nest(loop, False, single_ops_only):
-            continue
-        if "linalg.reduce" in names or merge_of(loop):
-            _replace_nest(loop, True, single_ops_only)
+        if isinstance(loop, scf.ForOp) and root.is_ancestor(loop):
+            has_replaced |= _untile_loop(loop, single_ops_only)
+            loop.attributes.pop(WAS_PARALLEL, None)
+    return has_replaced
+
+
+def untile_own_trips(loops: Sequence[Operation]) -> None:
+    """Undoes `retile`, which wrote `loops`."""
+    for loop in loops:
+        follower = loop.next_op
+        make_loops_sequential(loop)
+        if follower and isinstance(follower.prev_op, scf.ForOp):
+            _untile_loop(follower.prev_op, single_ops_only=True)

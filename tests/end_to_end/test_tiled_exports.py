@@ -10,6 +10,7 @@ from support import shared
 from torch_exports import annotated_export
 
 from mesh_dialect import AnnotatePass, PartitionPass, read_module, simulate
+from mesh_dialect.passes.buffers import read_tiles_as_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -67,6 +68,10 @@ def test_gpt2_sends_what_the_plain_export_sends(form, plain, tmp_path):
         plan = tmp_path / "plan.toml"
         plan.write_text("\n".join([f"argument_names = {json.dumps([*names, 'out'])}", *lines]))
         inputs = [*inputs, np.zeros_like(wanted.results[0])]
-    run = simulate(after(text, AnnotatePass(str(plan)), PartitionPass()), "main", inputs)
+    local = after(text, AnnotatePass(str(plan)), PartitionPass())
+    if form in ("for", "forall"):
+        assert any(op.name == f"scf.{form}" for op in local.walk())
+        read_tiles_as_tensors(local)  # Trip by trip, the simulator would take a minute.
+    run = simulate(local, "main", inputs)
     assert (run.collectives, run.bytes_sent) == (wanted.collectives, wanted.bytes_sent)
     np.testing.assert_allclose(run.results[0], wanted.results[0], atol=1e-5)

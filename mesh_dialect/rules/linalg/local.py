@@ -127,8 +127,7 @@ class _BodyWriter:
             build.add(type(terminator).create(operands=yields))
         operands, count = self.local.operands, len(nest.inputs)
         op = build.generic(operands[:count], operands[count:], nest.maps, nest.iterators, body)
-        if self.local.op.name == op.name:
-            op.attributes.update(self.local.op.attributes)
+        self.local.hand_attributes_to(op)
         return op.results
 
     def _copy(self, op: Operation) -> None:

@@ -132,6 +132,12 @@ class LocalOp:
         )
         return self.build.add(local).results
 
+    def hand_attributes_to(self, generic: Operation) -> None:
+        """Those of a named op, such as strides, mean nothing on the generic that stands for it."""
+        for name, value in self.op.attributes.items():
+            if self.op.name == generic.name or name.startswith("mesh."):
+                generic.attributes[name] = value
+
     def on(self, operands: Sequence[SSAValue], shape: Shape) -> "LocalOp":
         """The same op on other operands, with a result of another shape."""
         types = [with_shape(self.result_types[0], shape)]

@@ -12,13 +12,15 @@ from xdsl.dialects.builtin import (
     IntegerType,
     Signedness,
     TensorType,
+    i32,
     i64,
 )
 from xdsl.dialects.linalg import attrs as linalg_attrs
 from xdsl.dialects.linalg import ops as linalg
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
+from mesh_dialect.dialects.properties import ints
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type, to_sentinels
 from mesh_dialect.rules.local.scalars import INDEX, Index, ScalarBuilder
 from mesh_dialect.sharding.mesh import Shape
@@ -142,6 +144,16 @@ class TensorBuilder(ScalarBuilder):
                 properties={name: index_list(entries) for name, entries in lists.items()},
             )
         )
+
+    def put_back(self, piece: SSAValue, into: SSAValue, cut: Operation) -> SSAValue:
+        """Inserts `piece` where `cut`, an `extract_slice` or a `subview`, takes it from."""
+        counts = DenseArrayBase.from_list(i32, [1, *ints(cut, "operandSegmentSizes")])
+        inserted = tensor.InsertSliceOp.create(
+            operands=[piece, into, *cut.operands[1:]],
+            result_types=[into.type],
+            properties={**cut.properties, "operandSegmentSizes": counts},
+        )
+        return self.value(inserted)
 
     def pad(self, value: SSAValue, dimension: int, low: int, high: int, fill: SSAValue) -> SSAValue:
         if not low and not high:

@@ -3,8 +3,15 @@
 mesh.mesh @m(shape = 2)
 
 // CHECK-LABEL: @each_device_computes_its_own_tiles(
-// CHECK-NEXT:  %[[R:.*]] = linalg.negf ins(%{{.*}} : tensor<5x3xf32>) outs(%{{.*}} : tensor<5x3xf32>)
-// CHECK-NEXT:  return %[[R]]
+// CHECK-NEXT:  %[[R:.*]] = scf.forall (%[[I:.*]]) = (0) to (5) step (4) shared_outs(%[[OUT:.*]] = %b)
+// CHECK:       %[[N:.*]] = arith.minsi
+// CHECK-NEXT:  tensor.extract_slice %a[%[[I]], 0] [%[[N]], 3]
+// CHECK-NEXT:  tensor.extract_slice %[[OUT]][%[[I]], 0] [%[[N]], 3]
+// CHECK-NEXT:  linalg.negf
+// CHECK-NEXT:  scf.forall.in_parallel
+// CHECK-NEXT:  tensor.parallel_insert_slice {{.*}} into %[[OUT]][%[[I]], 0] [%[[N]], 3]
+// CHECK-NOT:   mesh.all
+// CHECK:       return %[[R]]
 func.func @each_device_computes_its_own_tiles(%a: tensor<10x3xf32>, %b: tensor<10x3xf32>) -> tensor<10x3xf32> {
   %x = mesh.shard %a to <@m, [[0]]> : tensor<10x3xf32>
   %r = scf.forall (%i) = (0) to (10) step (4) shared_outs(%out = %b) -> (tensor<10x3xf32>) {

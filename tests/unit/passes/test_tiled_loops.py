@@ -8,10 +8,14 @@ import numpy as np
 import pytest
 from mlir_runner import run_on_mlir
 from mlir_tiling import BUFFERIZE, fuse, match, mlir_opt, step, tile, transformed
-from partitioning import after, checked
+from partitioning import after, checked, staged
+from support import peer_tool, run_tool
 
 from mesh_dialect import MeshError, PartitionPass, print_module, read_module, simulate
+from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.ir.symbols import functions_of
+from mesh_dialect.passes.buffers import read_tiles_as_tensors
+from mesh_dialect.passes.registry import PASSES
 
 ID2 = "affine_map<(i, j) -> (i, j)>"
 LAYER = f"""
@@ -122,7 +126,10 @@ def assert_like_plain(plain, tiled, splits=("[[0]]", "[[], [0]]")):
     for split in splits:
         wanted = checked(annotated(plain, split), inputs=inputs)
         text = annotated(tiled, split)
-        assert "scf.for" not in print_module(after(text, PartitionPass()))
+        local = after(text, PartitionPass())
+        assert not re.search("mesh.(tiling|has_tiling|was_parallel)", print_module(local))
+        read_tiles_as_tensors(local)
+        assert "scf.for" not in print_module(local)
         run = checked(text, inputs=inputs)
         assert run.bytes_sent == wanted.bytes_sent
         np.testing.assert_array_equal(run.results[0], wanted.results[0])
@@ -145,6 +152,39 @@ def test_tiled_loops_on_buffers(case):
     )
     assert "memref.subview" in tiled
     assert_like_plain(plain, tiled, ["[[0]]"])
+
+
+def steps_in(module):
+    """The upper bound, if it is a constant, and the step of each `scf.for`."""
+    loops = (op for op in module.walk() if op.name == "scf.for")
+    return [(constant_number(loop.ub), constant_number(loop.step)) for loop in loops]
+
+
+@pytest.mark.parametrize("partition", [lambda text: after(text, PartitionPass()), staged])
+def test_each_device_keeps_the_loops_with_its_own_trips(partition):
+    script = tile("for", "%matmul", [2, 5, 3], options="interchange = [2, 0, 1]")
+    tiled = transformed(LAYER, HANDLES + script + tile("for", "%t#0", [0, 0, 2], "%u"))
+    local = partition(annotated(tiled, "[[0]]"))
+    assert steps_in(local) == [(7, 3), (4, 2), (10, 5), (None, 2)]
+
+
+@pytest.mark.slow
+def test_the_kept_loops_change_no_figure_and_compile(tmp_path):
+    plain, script = CASES["fused, then the reduction"]
+    reports = []
+    for text in (plain, transformed(plain, HANDLES + script)):
+        local = print_module(after(annotated(text, "[[], [0]]"), PartitionPass()))
+        report = run_tool("mesh-report", "-", "--machine", "cpu", stdin=local).stdout
+        reports.append(re.findall(r"(?:sent|memory|FLOPs|time) +(\S+ \w+)", report))
+    assert reports[0] == reports[1] != []
+    assert "scf.forall" in local
+    assert "stablehlo.while" not in print_module(
+        after(local, PASSES["convert-mesh-to-stablehlo"]()())
+    )
+    peer_tool("mlir-runner-22")
+    flags = "--convert-mesh-to-mpi", "--emit-object", "-o", tmp_path / "local.o"
+    done = run_tool("mesh-opt", "-", *flags, stdin=local)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_peeled_loop_is_an_op_on_the_part_that_it_covers():
