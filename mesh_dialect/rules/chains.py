@@ -25,6 +25,7 @@ from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import Constants, rule_for
 from mesh_dialect.rules.rows import Frame, NoChain, Run
 from mesh_dialect.rules.rule import ALL_KINDS, Linear, Rule
+from mesh_dialect.rules.unlike_bounds import UNLIKE_BOUNDS, with_unlike_bounds
 from mesh_dialect.sharding.mesh import Shape
 
 if TYPE_CHECKING:
@@ -305,7 +306,7 @@ def chain_rule(
     is_copy = (
         len(chain.inputs) == 1 and linear and element_of(chain.inputs[0]) == element_of(result)
     )
-    return Rule(
+    rule = Rule(
         operands,
         (plain(range(len(shape))),),
         linear=linear,
@@ -315,6 +316,10 @@ def chain_rule(
         localize=localize,
         repeats=0 if is_copy else None,
     )
+    for op in chain.ops:
+        if UNLIKE_BOUNDS in op.attributes and op.operands[0] in chain.inputs:
+            rule = with_unlike_bounds(rule, op, chain.inputs.index(op.operands[0]))
+    return rule
 
 
 def _linearity(chain: Chain, data: set[SSAValue]) -> tuple[Linear, ...]:

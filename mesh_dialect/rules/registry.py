@@ -12,6 +12,7 @@ from mesh_dialect.descriptions.registry import decoder_of, describe
 from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.rules.rule import NoRule, Rule
+from mesh_dialect.rules.unlike_bounds import with_unlike_bounds
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -137,7 +138,8 @@ def _answer_for(op: Operation, constants: Constants) -> _Answer:
 
 def rule_for(op: Operation, constants: Constants) -> Rule | None:
     """None if the op must run replicated."""
-    return _only_rule(_answer_for(op, constants))
+    rule = _only_rule(_answer_for(op, constants))
+    return rule and with_unlike_bounds(rule, op, 0)
 
 
 def why_no_rule(op: Operation, constants: Constants) -> str | None:

@@ -11,7 +11,7 @@ from mesh_dialect.ir.buffer_marks import BUFFER
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.ir.types import STENCIL_TYPES
-from mesh_dialect.passes.stencil import FROM_APPLY, has_stencils
+from mesh_dialect.passes.stencil import MARKS, has_stencils
 from mesh_dialect.passes.tiled_loops.tiling_marks import HAS_TILING, OWN_TRIPS
 
 
@@ -61,7 +61,8 @@ def read_applies_as_linalg(module: ModuleOp) -> None:
             for function in functions:
                 restore_signature(function)
                 for op in all_ops(function):
-                    op.attributes.pop(FROM_APPLY, None)
+                    for name in MARKS:
+                        op.attributes.pop(name, None)
 
 
 def restore_buffers(module: ModuleOp) -> None:
@@ -77,7 +78,7 @@ def restore_buffers(module: ModuleOp) -> None:
 
             retile(function)
     for function in (f for inner in modules_in(module) for f in _partitioned_on_buffers(inner)):
-        if any(FROM_APPLY in op.attributes for op in all_ops(function)):
+        if any(op.attributes.keys() & MARKS for op in all_ops(function)):
             from mesh_dialect.passes.stencil.local_applies import write_local_applies
 
             write_local_applies(function)

@@ -11,9 +11,11 @@ from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.types import STENCIL_TYPES
+from mesh_dialect.rules.unlike_bounds import UNLIKE_BOUNDS
 
 FROM_APPLY = "mesh.stencil"
 """Marks a `linalg.generic` that was a `stencil.apply`."""
+MARKS = frozenset((FROM_APPLY, UNLIKE_BOUNDS))
 
 
 def has_stencils(functions: Iterable[FuncOp]) -> bool:

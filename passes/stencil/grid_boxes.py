@@ -12,6 +12,8 @@ from mesh_dialect.ir.shard_op import ShardingOp
 Domain = tuple[range, ...]
 """The points along each dimension, in the grid's own coordinates, which may be negative."""
 
+_USUAL_BOUNDARY = 4
+
 
 def domain_of(bounds: Attribute | None) -> Domain | None:
     """None for bounds that are `?`."""
@@ -33,6 +35,16 @@ def union(first: Domain | None, second: Domain) -> Domain:
 
 def contains(outer: Domain, inner: Domain) -> bool:
     return len(outer) == len(inner) and union(outer, inner) == outer
+
+
+def unlike_dimensions(first: Domain, second: Domain) -> list[int]:
+    """Those along which the bounds are further apart than a boundary is wide."""
+    unlike = []
+    for d, (one, other) in enumerate(zip(first, second, strict=False)):
+        distance = max(abs(one.start - other.start), abs(one.stop - other.stop))
+        if distance > max(_USUAL_BOUNDARY, min(len(one), len(other)) // 8):
+            unlike.append(d)
+    return unlike
 
 
 def is_temp(value: SSAValue) -> bool:

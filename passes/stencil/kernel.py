@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from xdsl.dialects import stencil
+from xdsl.dialects import stencil, tensor
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.dialects.linalg.ops import YieldOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
@@ -16,8 +16,16 @@ from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.linalg.structured import projection
 from mesh_dialect.ir.types import element_of
 from mesh_dialect.passes.stencil import FROM_APPLY
-from mesh_dialect.passes.stencil.grid_boxes import Domain, Read, contains, reads_of, text_of
-from mesh_dialect.rules.local.tensors import TensorBuilder
+from mesh_dialect.passes.stencil.grid_boxes import (
+    Domain,
+    Read,
+    contains,
+    reads_of,
+    text_of,
+    unlike_dimensions,
+)
+from mesh_dialect.rules.local.tensors import TensorBuilder, index_list, static_shape
+from mesh_dialect.rules.unlike_bounds import UNLIKE_BOUNDS
 
 
 class Grid(NamedTuple):
@@ -38,6 +46,18 @@ class Grid(NamedTuple):
     def cut(self, build: TensorBuilder, points: Domain) -> SSAValue:
         starts = self._starts(points, "reads")
         return build.slice(self.tensor, {d: (at, len(points[d])) for d, at in starts.items()})
+
+    def cut_for(self, build: TensorBuilder, points: Domain, target: Domain) -> SSAValue:
+        """For a grid on `target`. If their tiles cannot line up, the solver is to warn."""
+        piece = self.cut(build, points)
+        if unlike := unlike_dimensions(self.domain, target):
+            if piece is self.tensor:
+                shape = static_shape(piece)
+                lists = [0] * len(shape), shape, [1] * len(shape)
+                piece = build.value(tensor.ExtractSliceOp(piece, *lists, piece.type))
+            assert isinstance(piece, OpResult)
+            piece.op.attributes[UNLIKE_BOUNDS] = index_list(unlike)
+        return piece
 
     def written(self, build: TensorBuilder, piece: SSAValue, points: Domain) -> "Grid":
         starts = self._starts(points, "writes")
@@ -150,7 +170,7 @@ def _spread(build: TensorBuilder, source: Grid, read: Read, points: Domain, fram
     own = read._replace(offset=(0,) * len(read.offset))
     moved = source
     if any(read.offset) or source.domain != own.domain(frame):
-        piece = source.cut(build, read.domain(points))
+        piece = source.cut_for(build, read.domain(points), own.domain(frame))
         moved = Grid.empty(build, own.domain(frame), piece).written(
             build, piece, own.domain(points)
         )
@@ -176,7 +196,7 @@ def write_result(
     for read in body.reads:
         source = grids[read.operand]
         if len(read.dimensions) == len(points):
-            inputs.append(source.cut(build, read.domain(points)))
+            inputs.append(source.cut_for(build, read.domain(points), into.domain))
         else:
             inputs.append(_spread(build, source, read, points, into.domain).cut(build, points))
     # Without a slice among its operands, no chain would take the op.

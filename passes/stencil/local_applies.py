@@ -25,10 +25,12 @@ from mesh_dialect.passes.buffers.boundary import to_buffer, to_tensor
 from mesh_dialect.passes.stencil import FROM_APPLY
 from mesh_dialect.rules.local.scalars import INDEX
 from mesh_dialect.rules.local.tensors import TensorBuilder, static_shape
+from mesh_dialect.rules.unlike_bounds import UNLIKE_BOUNDS
 
 
 def write_local_applies(function: FuncOp) -> None:
     for op in all_ops(function):
+        op.attributes.pop(UNLIKE_BOUNDS, None)
         if op.attributes.pop(FROM_APPLY, None) is not None and _is_pointwise(op):
             _write_apply(op)
 

@@ -257,7 +257,8 @@ class _Lowering:
         """`into` with those points of `temp`."""
         op = temp.owner
         if temp in self._grids and not (_makes_temps(op) and _has_gaps(temp)):
-            return into.written(self.build, self._grids[temp].cut(self.build, points), points)
+            piece = self._grids[temp].cut_for(self.build, points, into.domain)
+            return into.written(self.build, piece, points)
         assert isinstance(temp, OpResult)
         if isinstance(op, stencil.ApplyOp):
             build = TensorBuilder(self.build.block)

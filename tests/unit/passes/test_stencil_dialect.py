@@ -12,8 +12,11 @@ from xdsl.transforms.stencil_unroll import StencilUnrollPass
 from mesh_dialect import (
     AnnotatePass,
     AutoshardPass,
+    MeshWarning,
     PartitionPass,
+    check,
     print_module,
+    read_module,
     simulate,
 )
 from mesh_dialect.dialects.context import make_context
@@ -146,6 +149,30 @@ def test_any_one_annotation_splits_all(value, type_, before):
     results, sent = partitioned_results(text, [u, v])
     assert_equal(results, [u, stepped(u, v)])
     assert sent == 16
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [("-1,21", "0,30"), ("-1,21", "0,400"), ("-1,400", "0,20"), ("-20,21", "0,41")],
+)
+@pytest.mark.parametrize("stored", ["%s", "%t"])
+def test_fields_with_very_different_bounds_get_a_warning(source, target, stored):
+    text = f"""{HEAD}
+    !u = !stencil.field<[{source}]xf64>
+    !v = !stencil.field<[{target}]xf64>
+    func.func @main(%x: !u, %y: !v) {{
+      %u = {SHARD.format("%x", "!u")}
+      %v = {SHARD.format("%y", "!v")}
+      %t = stencil.load %u : !u -> !t
+      {difference("%s", "%t")}
+      stencil.store {stored} to %v(<[0], [20]>) : !t to !v
+      return
+    }}"""
+    module = read_module(text)
+    with pytest.warns(MeshWarning, match="dimension 0 .* fields have very different bounds"):
+        PartitionPass().apply(make_context(), module)
+    assert "mesh.unlike_bounds" not in print_module(module)
+    assert check(read_module(text), module, "main").bytes_sent > 0
 
 
 def test_a_plan_names_fields(tmp_path):
