@@ -20,7 +20,9 @@ def branch_on_first_device(ctx: Context, root: Operation) -> None:
         splat = op.rhs.owner
         if not isinstance(splat, Operation) or splat.name != "tensor.splat":
             continue
-        if len(splat.operands) > 1 or (position := _compared_position(op.cond)) is None:
+        constant = splat.operands[0].owner
+        position = _compared_position(op.cond)
+        if len(splat.operands) > 1 or not isinstance(constant, arith.ConstantOp) or not position:
             continue
         # Upstream asks for the sizes too, even where one axis makes them needless.
         sizes = ctx.get_op(_SIZE_QUERIES[position.name]).create(
@@ -28,9 +30,10 @@ def branch_on_first_device(ctx: Context, root: Operation) -> None:
         )
         Rewriter.insert_op(sizes, InsertPoint.after(position))
         empty = tensor.EmptyOp([], op.result.type)
-        fill = FillOp(splat.operands, empty.results, [op.result.type])
+        neutral = constant.clone()
+        fill = FillOp(neutral.results, empty.results, [op.result.type])
         first = Region(Block([scf.YieldOp(op.lhs)]))
-        others = Region(Block([empty, fill, scf.YieldOp(*fill.results)]))
+        others = Region(Block([empty, neutral, fill, scf.YieldOp(*fill.results)]))
         branch = scf.IfOp(op.cond, [op.result.type], first, others)
         for new in (sizes, *branch.walk()):
             new.location = op.location

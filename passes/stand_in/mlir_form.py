@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from xdsl.context import Context
+from xdsl.dialects.arith import ConstantOp
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.traits import IsolatedFromAbove
 
 from mesh_dialect.analysis.dead_code import erase_behind
 from mesh_dialect.diagnostics import errors_at
@@ -27,6 +29,7 @@ class MLIRForm:
         self._stays_in_shard = only_upstreams and _has(module, "shard.grid")
         self._is_propagated = any(p.name == "sharding-propagation" for p in passes)
         self._is_partitioned = any(p.name in _PARTITIONING for p in passes)
+        self._is_folded = any(p.name == "test-constant-fold" for p in passes[-1:])
         self._written = {_origin(op) for op in module.walk() if op.name in _ANNOTATIONS}
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
@@ -47,6 +50,8 @@ class MLIRForm:
                 _drop_records(function)
             if self._is_propagated and function.body.blocks:
                 self._drop_implied_annotations(function)
+            if self._is_folded and function.body.blocks:
+                _hoist_constants(function)
 
     def _drop_implied_annotations(self, function: FuncOp) -> None:
         """Upstream annotates around ops only. A lone annotation speaks for both of its sides."""
@@ -99,6 +104,24 @@ def _drop(annotation: Operation) -> None:
     value, *sharding = annotation.operands
     Rewriter.replace_op(annotation, [], [value])
     erase_behind(sharding)
+
+
+def _hoist_constants(function: FuncOp) -> None:
+    """MLIR's folder keeps one of each, at the start of the function."""
+    constants: dict[Attribute, Operation] = {}
+    for op in [op for op in function.walk() if isinstance(op, ConstantOp)]:
+        if not _is_isolated_within(op, function):
+            first = constants.setdefault(op.value, op)
+            op.result.replace_all_uses_with(first.results[0])
+            op.detach()
+    Rewriter.insert_op([*constants.values()], InsertPoint.at_start(function.body.blocks[0]))
+
+
+def _is_isolated_within(op: Operation, function: FuncOp) -> bool:
+    parent = op.parent_op()
+    if parent is None or parent is function:
+        return False
+    return parent.has_trait(IsolatedFromAbove) or _is_isolated_within(parent, function)
 
 
 def _drop_records(function: FuncOp) -> None:

@@ -45,8 +45,7 @@ def on_functions(passes):
 @pytest.mark.parametrize(
     ("version", "file", "flag", "differing"),
     [
-        # The constants stand in another order.
-        (22, "partition", on_functions("shard-partition,test-single-fold"), {"test_reduce_0d"}),
+        (22, "partition", on_functions("shard-partition,test-single-fold"), set()),
         (19, "spmdization", on_functions("mesh-spmdization,test-constant-fold"), set()),
         (19, "simplifications", "-test-mesh-simplifications", set()),
         # We assert that a `?` divides.
