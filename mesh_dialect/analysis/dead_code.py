@@ -8,12 +8,12 @@ from xdsl.transforms.dead_code_elimination import would_be_trivially_dead
 
 from mesh_dialect.dialects.shortcuts import all_ops
 
-_PURE_DIALECTS = ("arith.", "linalg.", "math.", "tensor.")
+_PURE = ("affine.max", "affine.min", "arith.", "linalg.", "math.", "tensor.")
 
 
 def has_no_effect(op: Operation) -> bool:
-    """xDSL does not mark linalg ops or arith's divisions as free of effects."""
-    others = (inner for inner in op.walk() if not inner.name.startswith(_PURE_DIALECTS))
+    """xDSL does not mark linalg ops, `affine.min` or arith's divisions as free of effects."""
+    others = (inner for inner in op.walk() if not inner.name.startswith(_PURE))
     return all(map(is_side_effect_free, others)) or would_be_trivially_dead(op)
 
 

@@ -18,6 +18,7 @@ _DIALECTS = {
     "arith": ("dialects.arith", "Arith"),
     "bufferization": ("dialects.memrefs", "Bufferization"),
     "func": ("dialects.func", "Func"),
+    "gpu": ("dialects.gpu_mapping", "GPU"),
     "index": ("dialects.index", "Index"),
     "linalg": ("dialects.linalg.dialect", "Linalg"),
     "math": ("dialects.math", "Math"),

@@ -148,7 +148,10 @@ class Memory:
             self.write(other, self.build.select(condition, self.read(other), value))
         else:
             value = self.build.cast(value, as_tensor_type(handle.op.results[0].type))
-            self.write(handle.source, self._put_back(handle, value))
+            # A part lies where the rest does. An annotation for each would hide a loop's tiling.
+            is_part = handle.op.name == "memref.subview"
+            source = whole(handle.source) if is_part else handle.source
+            self.write(source, self._put_back(handle, value))
 
     def _put_back(self, view: View, value: SSAValue) -> SSAValue:
         """The contents of the view's source, once the view holds `value`."""

@@ -11,7 +11,7 @@ from mlir_tiling import BUFFERIZE, fuse, match, mlir_opt, step, tile, transforme
 from partitioning import after, checked, staged
 from support import peer_tool, run_tool
 
-from mesh_dialect import MeshError, PartitionPass, print_module, read_module, simulate
+from mesh_dialect import MeshError, PartitionPass, check, print_module, read_module, simulate
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.passes.buffers import read_tiles_as_tensors
@@ -185,6 +185,32 @@ def test_the_kept_loops_change_no_figure_and_compile(tmp_path):
     flags = "--convert-mesh-to-mpi", "--emit-object", "-o", tmp_path / "local.o"
     done = run_tool("mesh-opt", "-", *flags, stdin=local)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_loop_may_fill_an_annotated_buffer_on_a_gpu():
+    tile = "memref<2x3xf32, strided<[3, 1], offset: ?>, #gpu.address_space<global>>"
+    whole = "memref<12x3xf32, #gpu.address_space<global>>"
+    text = f"""mesh.mesh @m(shape = 3)
+    func.func @main(%out: {whole}, %x: {whole}) {{
+      %rows = mesh.shard %out to <@m, [[0]]> : {whole}
+      scf.forall (%i) = (0) to (12) step (2) {{
+        %from = memref.subview %x[%i, 0] [2, 3] [1, 1] : {whole} to {tile}
+        %to = memref.subview %rows[%i, 0] [2, 3] [1, 1] : {whole} to {tile}
+        linalg.negf ins(%from : {tile}) outs(%to : {tile})
+      }} {{mapping = [#gpu.block<x>]}}
+      return
+    }}"""
+    assert checked(text).bytes_sent == 0
+    assert "= (0) to (4) step (2)" in print_module(after(text, PartitionPass()))
+
+
+@pytest.mark.slow
+def test_xdsl_opt_reads_uneven_tiles_with_its_own_classes():
+    plain, script = CASES["fused"]
+    text = annotated(transformed(plain, HANDLES + script), "[[0]]")
+    done = run_tool("xdsl-opt", "-p", "mesh-partition", stdin=text)
+    assert done.stderr == "" and "scf.forall" in done.stdout
+    assert check(read_module(text), read_module(done.stdout), "main").bytes_sent == 0
 
 
 def test_a_peeled_loop_is_an_op_on_the_part_that_it_covers():
