@@ -19,6 +19,9 @@ _Factory = Callable[[], Dialect]
 
 _CORRECTED = (
     "arith.cmpf",
+    "bufferization.materialize_in_destination",
+    "bufferization.to_buffer",
+    "bufferization.to_tensor",
     "shard.recv",
     "shard.shift",
     "tensor.expand_shape",

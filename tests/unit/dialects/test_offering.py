@@ -45,6 +45,13 @@ func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
 }"""
 PROGRAMS = {
     "shift": SHIFT,
+    "buffers": """mesh.mesh @m(shape = 2)
+    !strided = memref<8xf32, strided<[2]>>
+    func.func @main(%a: memref<8xf32, 2>, %b: !strided) {
+      %x = mesh.shard %a to <@m, [[0]]> : memref<8xf32, 2>
+      linalg.negf ins(%x : memref<8xf32, 2>) outs(%b : !strided)
+      return
+    }""",
     "uneven": resharding([3], "[[0]]", "[[], [0]]", (7, 5)),
     "scalar": resharding([2], "[[]], partial = max[0]", "[[]]", ()),
     **{f"seed {seed}": generate(seed)[0] for seed in (3, 4)},
