@@ -160,9 +160,10 @@ class Promoter(Promotion):
             raise ValueError("it mixes tensors and buffers")
         for place, output in enumerate(outputs, len(inputs)):
             for other, operand in enumerate(op.operands[:place]):
-                pair = self.handles[output], self.handles.get(operand)
-                if pair[1] is not None and may_overlap(pair[0], pair[1]):
-                    is_in_place = other < len(inputs) and are_same(pair[0], pair[1])
+                written = self.handles[output]
+                handle = self.handles.get(operand)
+                if handle is not None and may_overlap(written, handle):
+                    is_in_place = other < len(inputs) and are_same(written, handle)
                     if not is_in_place or not _visits_each_element_once(op, other, place):
                         raise ValueError(_OVERLAP)
         self._rewrite_regions(op, [b for v in outputs for b in buffers_of(self.handles[v])])

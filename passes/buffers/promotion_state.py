@@ -7,10 +7,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.ir.types import as_tensor_type
 from mesh_dialect.passes.buffers import escapes
-from mesh_dialect.passes.buffers.handles import (
-    Handle,
-    Memory,
-)
+from mesh_dialect.passes.buffers.handles import Handle, Memory
 from mesh_dialect.rules.local.tensors import TensorBuilder
 
 

@@ -19,31 +19,36 @@ from mesh_dialect.dialects.properties import data_of, integer
 from mesh_dialect.ir.manual import MANUAL
 from mesh_dialect.ir.types import is_dynamic, shape_of, with_shape
 from mesh_dialect.passes.expand.builder import Expander, expansion
-from mesh_dialect.passes.expand.equal_sizes import ONE, ZERO, Counter, Sizes
+from mesh_dialect.passes.expand.equal_sizes import ONE, ZERO, Sizes, argument_dimension
 from mesh_dialect.passes.expand.stencil_sizes import SliceSizes
 from mesh_dialect.runtime.constants import Evaluator
 
 
 def _as_operand(op: GenericOp, lookup: tensor.ExtractOp, sizes: Sizes) -> GenericOp:
     """`table[i, j]` in the body, for loops i and j, becomes an input with that indexing map."""
-    table, indices, assumed = lookup.tensor, [], []
-    for d, fact in enumerate(map(sizes.fact, lookup.indices)):
+    table = lookup.tensor
+    indices = []
+    assumed = []
+    for d, index in enumerate(lookup.indices):
         size = sizes.dimension(table, d)
-        if isinstance(fact, Counter) and (
-            size == fact.extent or size.is_given & fact.extent.is_given
-        ):
-            indices.append(AffineExpr.dimension(fact.loop))
-            assumed += [(size.of, fact.extent.of)] * (size != fact.extent)
-        elif (fact, size) == (ZERO, ONE):
+        counter = sizes.counter(index)
+        if counter is None:
+            if size != ONE or sizes.index(index) != ZERO:
+                return op
             indices.append(AffineExpr.constant(0))
-        else:
-            return op
+            continue
+        if size != counter.extent:
+            assumed.append([argument_dimension(size), argument_dimension(counter.extent)])
+            if None in assumed[-1]:
+                return op
+        indices.append(AffineExpr.dimension(counter.loop))
 
     def emit(b: Expander, *_: Any) -> Any:
         for pair in assumed:
             same = b.compare("eq", *(b.size(*dimension) for dimension in pair))
             b.require(same, "dynamic dimensions that are looked up in step must be equal")
-        body, maps = op.body.detach_block(0), [each.data for each in op.indexing_maps]
+        body = op.body.detach_block(0)
+        maps = [each.data for each in op.indexing_maps]
         Rewriter.replace_op(lookup, [], [body.insert_arg(lookup.result.type, 0)])
         maps.insert(0, AffineMap(maps[0].num_dims, 0, tuple(indices)))
         loops = [str(kind.data) for kind in op.iterator_types]
@@ -66,7 +71,8 @@ def align_dynamic(function: FuncOp) -> None:
         if isinstance(op, GenericOp) and isinstance(describe(op), LoopNest) and op.results:
             for lookup in [each for each in op.body.ops if isinstance(each, tensor.ExtractOp)]:
                 if is_dynamic([lookup.tensor]) and not op.is_ancestor(lookup.tensor.owner):
-                    sizes.visit(op := _as_operand(op, lookup, sizes))
+                    op = _as_operand(op, lookup, sizes)
+                    sizes.visit(op)
         elif isinstance(op, tensor.ExtractSliceOp) and isinstance(rows := describe(op), Slice):
             for d, (_, size, _) in enumerate(rows.ranges):
                 if isinstance(size, FromOperand) and (

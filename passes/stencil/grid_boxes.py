@@ -70,7 +70,8 @@ def reads_of(op: Operation) -> list[Read]:
     """A `dyn_access` may make any of several."""
     if not isinstance(op, stencil.AccessOp | stencil.DynAccessOp):
         return []
-    if not isinstance(op.temp, BlockArgument) or op.temp.block.parent_op().name != "stencil.apply":  # pyright: ignore[reportOptionalMemberAccess]
+    holder = op.temp.block.parent_op() if isinstance(op.temp, BlockArgument) else None
+    if not isinstance(op.temp, BlockArgument) or not isinstance(holder, stencil.ApplyOp):
         raise ValueError(f"a {op.name} must read an argument of its apply")
     if isinstance(op, stencil.AccessOp):
         dimensions = op.offset_mapping or range(len(op.offset))

@@ -171,9 +171,8 @@ def _spread(build: TensorBuilder, source: Grid, read: Read, points: Domain, fram
     moved = source
     if any(read.offset) or source.domain != own.domain(frame):
         piece = source.cut_for(build, read.domain(points), own.domain(frame))
-        moved = Grid.empty(build, own.domain(frame), piece).written(
-            build, piece, own.domain(points)
-        )
+        blank = Grid.empty(build, own.domain(frame), piece)
+        moved = blank.written(build, piece, own.domain(points))
     body = Block(arg_types=[element_of(source.tensor)] * 2)
     body.add_op(YieldOp(body.args[0]))
     maps = [projection(len(frame), read.dimensions), AffineMap.identity(len(frame))]

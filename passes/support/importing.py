@@ -54,10 +54,12 @@ def _needs_import(op: Operation) -> bool:
 def runnable(module: ModuleOp) -> ModuleOp:
     """`module`, or else a copy without the ops that the simulator cannot run."""
     if ShardToMeshPass().applies_to(module):
-        ShardToMeshPass().rewrite(Context(), module := clone(module))
+        module = clone(module)
+        ShardToMeshPass().rewrite(Context(), module)
     names = {op.name for op in all_ops(module)}
     if any(map(expansion_of, names)) or has_quantized_types(module):
-        names = expand_ops(module := clone(module))
+        module = clone(module)
+        names = expand_ops(module)
     if has_buffers(module, names) or not OTHER_LOOPS.isdisjoint(names):
         module = clone(module)
         _write_on_tensors(module, [*defined_functions(module).values()], names, quiet=True)

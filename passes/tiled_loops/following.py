@@ -88,15 +88,15 @@ class Tracer:
                 raise NotTiled
             used = dict.fromkeys(operand for inner in op.walk() for operand in inner.operands)
             outside = {v: self._invariant(v) for v in used if not op.is_ancestor(v.owner)}
-            self.build.block.add_op(copy := op.clone(outside))
+            copy = op.clone(outside)
+            self.build.block.add_op(copy)
             self._hoisted.update(zip(op.results, copy.results, strict=True))
         return self._hoisted[value]
 
     def _captured(self, value: SSAValue) -> SSAValue | Table:
-        is_known = self._is_inside(value) or constant_number(value) is not None
-        return (
-            self._indices.of(value) if value.type == INDEX and is_known else self._invariant(value)
-        )
+        if value.type == INDEX and (self._is_inside(value) or constant_number(value) is not None):
+            return self._indices.of(value)
+        return self._invariant(value)
 
     def _lookup(self, value: SSAValue) -> Tile | Written:
         if value not in self._known:
@@ -195,19 +195,16 @@ class Tracer:
             expect(len(shape_of(piece)) == len(kept) and all(static[d] == 1 for d in lanes))
         return tuple(box[d] for d in kept), tuple(box[d] for d in lanes)
 
-    def _part_at(self, part: Part, box: Box, lanes: Box) -> Part:
-        return Part(part.carry, within(part.box, box), within(part.lanes, lanes))
-
     def _extract(self, op: Operation) -> Tile:
         source = self._lookup(op.operands[0])
         box, lanes = self._slice_of(op, op.operands[0], op.results[0])
         if isinstance(source, Written):
-            expect(same_parts(self._part_at(source.before, box, lanes), source.place))
+            expect(same_parts(source.before.at(box, lanes), source.place))
             return source.tile
         if source.unfinished:
             expect(same_boxes(box, from_origin([window.size for window in source.box])))
             return source
-        part = source.part and self._part_at(source.part, box, lanes)
+        part = source.part and source.part.at(box, lanes)
         return replace(source, box=within(source.box, box), part=part)
 
     def _insert(self, op: Operation) -> Tile | Written:
@@ -219,7 +216,7 @@ class Tracer:
             assert isinstance(target, Tile)
             expect(same_boxes(box, from_origin([window.size for window in target.box])))
             return piece
-        place = self._part_at(before, box, lanes)
+        place = before.at(box, lanes)
         if isinstance(piece, Written):
             expect(isinstance(target, Tile) and same_parts(piece.before, place))
             return piece._replace(before=before)
@@ -227,10 +224,10 @@ class Tracer:
         return Written(before, place, piece)
 
     def _compute(self, op: Operation, nest: whole_ops.Nest) -> None:
-        tiles = [
-            None if indices is None else self.tile(v) if n in nest.unread else self._read(v)
-            for n, (v, indices) in enumerate(zip(op.operands, nest.maps, strict=True))
-        ]
+        tiles: list[Tile | None] = [None] * len(op.operands)
+        for number, operand in enumerate(op.operands):
+            if nest.maps[number] is not None:
+                tiles[number] = self.tile(operand) if number in nest.unread else self._read(operand)
         is_structured = op.name in STRUCTURED_OPS
         outputs = [tile for tile in tiles[-len(op.results) :] if tile and is_structured]
         nest = whole_ops.without_lanes(op, nest, outputs)
@@ -259,9 +256,9 @@ class Tracer:
             expect(len(loops) == 1 and None not in loops)
         for number, result in enumerate(op.results):
             box = whole_ops.result_box(nest.result_maps[number], points)
-            share = (
-                None if is_finished else Unfinished(points, nest.reductions, outputs[number].part)
-            )
+            share = None
+            if not is_finished:
+                share = Unfinished(points, nest.reductions, outputs[number].part)
             self._known[result] = Tile(new.results[number], box, filler, unfinished=share)
 
     def _levels(self, points: Box) -> list[Level]:
@@ -322,15 +319,15 @@ class Tracer:
         self, first: Tile, written: Written, trips: Sequence[Table], is_outermost: bool
     ) -> Tile:
         """What a nest makes of a carried tensor that starts as `first`."""
-        whole, place, tile = written
-        reads = whole.carry.reads
+        carried, place, tile = written
+        reads = carried.carry.reads
         # So each trip reads only what no trip before it has written, or else a running total.
         expect(all(same_parts(read, place) for read in reads))
         if reads and first.part:
             first.part.carry.reads.append(first.part)
         unfinished = tile.unfinished
         if unfinished is None:
-            expect(not whole.lanes)
+            expect(not carried.lanes)
             filled = covered(place.box, trips)
         else:
             expect(len(reads) == 1 and unfinished.accumulator is reads[0])
@@ -345,7 +342,7 @@ class Tracer:
             for own, at in zip(tile.box, place.box, strict=True)
         ]
         known = [shift for shift in shifts if shift is not None]
-        is_full = same_boxes(filled, whole.box)
+        is_full = same_boxes(filled, carried.box)
         if len(known) < len(shifts):
             if not is_full or tile.filler is None:
                 raise NotTiled
@@ -360,7 +357,7 @@ class Tracer:
         expect(is_outermost)
         starts = {d: int(window.start) for d, window in enumerate(filled)}
         merged = self.build.insert(self.whole_of(result), self.whole_of(first), starts)
-        return Tile(merged, whole.box)
+        return Tile(merged, carried.box)
 
     def whole_of(self, tile: Tile) -> SSAValue:
         """Of a tile outside of all loops."""

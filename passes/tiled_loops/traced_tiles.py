@@ -32,6 +32,9 @@ class Part(NamedTuple):
     box: Box
     lanes: Box = ()
 
+    def at(self, box: Box, lanes: Box) -> "Part":
+        return Part(self.carry, within(self.box, box), within(self.lanes, lanes))
+
 
 class Unfinished(NamedTuple):
     """A reduction of which each trip does a share."""

@@ -110,7 +110,8 @@ class Indices:
         if op.name in _ARITHMETIC:
             return _ARITHMETIC[op.name](*operands)
         map_: Any = op.properties["map"].data  # pyright: ignore
-        dims, symbols = operands[: map_.num_dims], operands[map_.num_dims :]
+        dims = operands[: map_.num_dims]
+        symbols = operands[map_.num_dims :]
         return reduce(_EXTREMES[op.name], (index.eval(dims, symbols) for index in map_.results))
 
     def enter(self, counter: SSAValue, bounds: Sequence[SSAValue], depth: int) -> Table:
