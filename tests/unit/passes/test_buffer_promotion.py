@@ -35,6 +35,7 @@ def program(body, arguments="", results=""):
     """`%a` is split by rows, unevenly, and `%b` is left to the solver."""
     return f"""
 mesh.mesh @m(shape = 2)
+memref.global "private" constant @pair : memref<2xf32> = dense<[2.0, 5.0]>
 func.func private @double(%x: {M}, %y: {M}) {{
   linalg.add ins(%x, %x : {M}, {M}) outs(%y : {M})
   return
@@ -85,6 +86,31 @@ CASES = {
         memref.copy %t, %b : {M} to {M}
         memref.dealloc %t : {M}""",
         lambda a, b: (b, a),
+    ),
+    "copies": (
+        f"""%t = bufferization.clone %a : {M} to {M}
+        %s = memref.alloca() : {M}
+        %aligned = memref.assume_alignment %b, 4 : {M}
+        linalg.negf ins(%aligned : {M}) outs(%s : {M})
+        memref.copy %s, %a : {M} to {M}
+        memref.copy %t, %aligned : {M} to {M}""",
+        lambda a, b: (-b, a),
+    ),
+    "elements": (
+        f"""%pair = memref.get_global @pair : memref<2xf32>
+        %columns = memref.dim %a, %c1 : {M}
+        %zero = affine.apply affine_map<(n) -> (n - 4)>(%columns)
+        %cell = memref.alloca() : memref<2xf32>
+        %five = memref.load %pair[%c1] : memref<2xf32>
+        %two = affine.load %pair[0] : memref<2xf32>
+        affine.store %two, %cell[%c0 + 1] : memref<2xf32>
+        memref.store %five, %cell[%zero] : memref<2xf32>
+        %x = memref.load %cell[%c0] : memref<2xf32>
+        %y = memref.load %cell[%c1] : memref<2xf32>
+        linalg.fill ins(%x : f32) outs(%b : {M})
+        linalg.mul ins(%a, %b : {M}, {M}) outs(%b : {M})
+        linalg.fill ins(%y : f32) outs(%a : {M})""",
+        lambda a, b: (0 * a + 2, 5 * a),
     ),
     "subviews": (
         f"""%l = memref.subview %a[0, 0] [7, 2] [1, 1] : {M} to {COLUMNS}
@@ -170,6 +196,7 @@ def on_mlir(texts):
     wrappers = []
     for number, text in enumerate(texts):
         text = text.replace("@main", f"@main{number}").replace("@double", f"@double{number}")
+        text = text.replace("@pair", f"@pair{number}")
         wrappers.append(f"""{text}
 func.func @judge{number}(%x: {T}, %y: {T}) -> ({T}, {T}) {{
   %a = memref.alloc() : {M}

@@ -322,6 +322,22 @@ def test_the_simulator_runs_loops_as_mlir_does():
 
 
 @pytest.mark.slow
+def test_mlir_runs_the_kept_loops_to_the_plain_values():
+    calls = []
+    for number, (plain, script) in enumerate(CASES.values()):
+        text = annotated(transformed(plain, HANDLES + script), "[[]]").replace(
+            "@main", f"@f{number}"
+        )
+        function = functions_of(after(text, PartitionPass()))[f"f{number}"]
+        assert "mesh.own_trips" in print_module(function)
+        function.attributes.clear()
+        calls.append((function, inputs_for(plain)))
+    judged = run_on_mlir("\n".join(print_module(function) for function, _ in calls), calls)
+    for (plain, _), (_, inputs), results in zip(CASES.values(), calls, judged, strict=True):
+        np.testing.assert_array_equal(results, simulate(read_module(plain), "main", inputs).results)
+
+
+@pytest.mark.slow
 def test_forall_reads_and_prints_in_both_forms():
     text = transformed(LAYER, HANDLES + CASES["idle threads"][1])
     stepped = text.replace("in (5, 6)", "= (0, 0) to (5, 6) step (1, 2)")
