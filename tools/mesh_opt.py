@@ -123,7 +123,7 @@ class _Driver:
         from mesh_dialect.backends.llvm.toolchain import compile_object
 
         with self._timed("compile"):
-            return compile_object(module)
+            return compile_object(module, blas="cblas_" if self.arguments.blas else None)
 
     def process(self, text: str, name: str, first_line: int) -> tuple[bytes, list[MeshError]]:
         """The output for one piece of the input, and its errors."""

@@ -1,6 +1,7 @@
 """mesh-run: runs a program on a mesh of devices, and checks it against the original."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -13,12 +14,20 @@ from mesh_dialect.tools.cli import (
     whole_number,
 )
 
+_THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"
+
 
 def _mesh_shape(text: str) -> tuple[str | None, tuple[int, ...]]:
     match = re.fullmatch(r"(?:@?([^=]+)=)?([1-9][0-9]*(?:[x,][1-9][0-9]*)*)", text)
     if match is None:
         raise argparse.ArgumentTypeError(f"expected a shape such as 2x4 or mesh=2x4, got {text!r}")
     return match[1], tuple(map(int, re.split("[x,]", match[2])))
+
+
+def _positive(text: str) -> int:
+    if (number := whole_number(text)) < 1:
+        raise argparse.ArgumentTypeError("expected at least 1")
+    return number
 
 
 def _argument_parser() -> argparse.ArgumentParser:
@@ -76,6 +85,30 @@ def _argument_parser() -> argparse.ArgumentParser:
         help="for random inputs and partial pieces; default: 0",
     )
     add("--replica-groups", action="store_true", help="list the groups of each collective")
+    add(
+        "--repeat",
+        type=_positive,
+        metavar="N",
+        help="time N further calls, and print the median; with --machine, also the estimate",
+    )
+    add(
+        "--threads",
+        type=_positive,
+        metavar="N",
+        help="for each rank's BLAS; default: a share of the cores, or 1 under mpiexec",
+    )
+    add = parser.add_argument_group("options of --backend llvm").add_argument
+    add(
+        "--blas",
+        type=path,
+        metavar="LIBRARY",
+        help="a shared library with CBLAS, or none for our own kernel; default: scipy-openblas32",
+    )
+    add(
+        "--llvm-pipeline",
+        metavar="PASSES",
+        help="passes for mlir-opt, down to the llvm dialect, in place of ours",
+    )
     add_partition_flags(parser)
     return parser
 
@@ -85,6 +118,15 @@ def _run(argv: Sequence[str]) -> int:
     options = parser.parse_args(argv)
     if options.replica_groups and options.backend != "sim":
         parser.error("--replica-groups needs --backend sim")
+    if options.backend != "llvm" and (options.blas or options.llvm_pipeline is not None):
+        parser.error("--blas and --llvm-pipeline need --backend llvm")
+    if options.blas and options.llvm_pipeline is not None:
+        parser.error("--llvm-pipeline compiles the contractions itself, so it takes no --blas")
+    if options.threads:
+        if options.backend not in ("llvm", "mpi"):
+            parser.error("--threads needs --backend llvm or mpi")
+        # A BLAS reads them when it is loaded, so this comes before NumPy is imported.
+        os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(options.threads)))
     from mesh_dialect.tools.runner import run
 
     return run(options)

@@ -32,6 +32,7 @@ _SWITCHES = {
     "--mlir-timing --time-passes": "print the time of each stage to standard error",
     "--mlir-disable-threading": "accepted; passes always run on one thread",
     "--emit-object": "compile the output of convert-mesh-to-mpi into an object file",
+    "--blas": "with --emit-object: call cblas_sgemm and cblas_dgemm, which you link in",
     "--mpi-adapter": "print the path of the C file that links native code with any MPI",
     "--list-passes": "list all passes, xDSL's included",
     "--version": "print the version",
@@ -123,6 +124,8 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, list[Modul
         parser.error(f"unrecognized argument: {word}; {advice}")
     if arguments.emit_object and arguments.split_input_file:
         parser.error("--emit-object writes one module, so it cannot go with --split-input-file")
+    if arguments.blas and not arguments.emit_object:
+        parser.error("--blas needs --emit-object")
     passes: list[ModulePass] = []
     try:
         for text in arguments.passes:

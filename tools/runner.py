@@ -12,14 +12,17 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.calls import defined_functions, entry_functions, find_function
+from mesh_dialect.backends import Backend
 from mesh_dialect.backends.choice import ENGINES, backend_named
 from mesh_dialect.backends.mpi.cluster import is_follower, one_voice
+from mesh_dialect.backends.stopwatch import Stopwatch
 from mesh_dialect.diagnostics import MeshError, position_of, warn
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.dialects.verifier import verify_module
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.types import element_of, tensor_type
+from mesh_dialect.machine.machine import Machine
 from mesh_dialect.passes.annotate import AnnotatePass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
 from mesh_dialect.passes.support.importing import runnable
@@ -35,6 +38,7 @@ from mesh_dialect.runtime.simulator import Run, require_global_signature, run_pr
 from mesh_dialect.runtime.tiling import Tiles, join_results
 from mesh_dialect.tools.cli import partition_pass, report
 from mesh_dialect.tools.files import read_source, write_output
+from mesh_dialect.units import format_seconds
 
 _MOST_LISTED_RESULTS = 8
 
@@ -74,6 +78,8 @@ class _Runner:
         self.options = options
         self.is_leader = not (options.backend in ENGINES and is_follower())
         self.progress = Progress(self.is_leader)
+        is_estimated = options.repeat and options.machine
+        self.machine = Machine.load(options.machine) if is_estimated else None
         name, text = read_source(options.file)
         self.ctx = make_context(options.allow_unregistered_dialect)
         with self.progress.showing("reading"):
@@ -113,21 +119,29 @@ class _Runner:
         return _Job(program, original, prepared_inputs(program, given, options.seed, original))
 
     def run(self, job: _Job) -> None:
-        program, options, run = job.program, self.options, None
+        program = job.program
+        options = self.options
+        stopwatch = Stopwatch(options.repeat or 0)
+        run = None
         with self.progress.showing(f"running @{program.name}"):
             if options.backend == "sim":
-                run = run_program(program, job.inputs, options.seed, self.progress.on_op)
+                run = stopwatch.run(
+                    lambda: run_program(program, job.inputs, options.seed, self.progress.on_op)
+                )
                 results = run.results
             else:
                 tiles = Tiles(program, job.inputs, options.seed)
-                backend = backend_named(options.backend)
-                per_device = backend(program.bound_module(), program.name, program.mesh, tiles)
+                backend = self._backend()
+                module = program.bound_module()
+                per_device = backend(module, program.name, program.mesh, tiles, stopwatch)
                 if not per_device:
                     return  # Another rank of the cluster's job reports.
                 results = join_results(program, per_device)
         lines = [_headline(program, run, options.backend), *_result_lines(program, results)]
         if run and options.replica_groups:
             lines += _group_lines(run)
+        if options.repeat:
+            lines.append(self._time_line(program, stopwatch.seconds))
         if options.check:
             with self.progress.showing(f"checking @{program.name}"):
                 verdict, notes = self._check(job, results)
@@ -137,6 +151,22 @@ class _Runner:
         if options.output:
             write_output(options.output, encode_results(results, program.result_names))
         print("\n".join(lines), file=sys.stderr if options.output == "-" else sys.stdout)
+
+    def _backend(self) -> Backend:
+        options = self.options
+        if options.backend == "llvm":
+            return backend_named("llvm", pipeline=options.llvm_pipeline, blas=options.blas)
+        return backend_named(options.backend)
+
+    def _time_line(self, program: Program, seconds: list[float]) -> str:
+        median = format_seconds(float(np.median(seconds)))
+        line = f"  a call takes {median}, the median of {len(seconds)}"
+        if self.machine is None:
+            return line
+        from mesh_dialect.analysis.timing import estimate_step
+
+        step = estimate_step(find_function(program.bound_module(), program.name), self.machine)
+        return f"{line}; the estimate for {self.machine.name} is {format_seconds(step.seconds)}"
 
     def _check(self, job: _Job, results: Sequence[np.ndarray]) -> tuple[str, list[str]]:
         (program, original, inputs), seed, on_op = job, self.options.seed, self.progress.on_op

@@ -9,10 +9,10 @@ ENGINES = {"llvm": llvm.ENGINE, "mpi": mpi.ENGINE}
 BACKENDS = ("sim", "xla", *ENGINES)
 
 
-def backend_named(name: str) -> Backend:
-    """Any but the simulator."""
+def backend_named(name: str, **options: str | None) -> Backend:
+    """Any but the simulator. The `options` are for its engine's `build`."""
     if name in ENGINES:
-        return partial(mpi.run_on_ranks, ENGINES[name])
+        return partial(mpi.run_on_ranks, ENGINES[name], **options)
     from mesh_dialect.backends.xla import run_on_xla
 
     return run_on_xla

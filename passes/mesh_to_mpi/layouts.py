@@ -17,7 +17,7 @@ from mesh_dialect.ir.types import element_of, known_product, shape_of, tensor_ty
 from mesh_dialect.rules.local.scalars import INDEX, Index
 from mesh_dialect.rules.local.tensors import TensorBuilder, dynamic_part, index_list, static_part
 
-_ALIGNMENT = 64
+ALIGNMENT = IntegerAttr(64, i64)
 
 
 def _merging(rank: int, run: range) -> ArrayAttr[ArrayAttr[IntegerAttr]]:
@@ -122,8 +122,7 @@ def buffer_of(build: TensorBuilder, flat: SSAValue) -> SSAValue:
 
 def new_buffer(build: TensorBuilder, count: Index, element: Attribute) -> SSAValue:
     """For MPI to write. MLIR's buffer deallocation frees it like any other."""
-    alignment = IntegerAttr(_ALIGNMENT, i64)
-    return build.value(memref.AllocOp([build.index(count)], [], _flat_buffer(element), alignment))
+    return build.value(memref.AllocOp([build.index(count)], [], _flat_buffer(element), ALIGNMENT))
 
 
 def address_of(build: TensorBuilder, buffer: SSAValue) -> SSAValue:

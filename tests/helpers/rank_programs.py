@@ -77,7 +77,7 @@ def c_program(folder, text, source, *flags):
     compiler = [find_mpicc(), ADAPTER] if adapter else [BIN / "mpicc_abi"]
     libraries = runtime_libraries()
     flags = ["-no-pie", f"-Wl,-rpath,{libraries[0].parent}", *flags]
-    subprocess.run([*compiler, "main.c", "f.o", *libraries, *flags], cwd=folder, check=True)
+    subprocess.run([*compiler, "main.c", "f.o", *libraries, *flags, "-lm"], cwd=folder, check=True)
     return folder / "a.out"
 
 

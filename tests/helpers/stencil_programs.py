@@ -23,7 +23,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms import get_all_passes
 
 from mesh_dialect import MeshWarning, PartitionPass, print_module, read_module, simulate
-from mesh_dialect.backends.llvm.toolchain import run_tool
+from mesh_dialect.backends.llvm.llvm_tools import run_tool
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.dense import scalar_attr
 from mesh_dialect.ir.attributes import Placement

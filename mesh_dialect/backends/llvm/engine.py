@@ -3,10 +3,14 @@
 import ctypes
 import json
 import math
+import os
+import weakref
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from xdsl.dialects import cf, func
@@ -15,6 +19,7 @@ from xdsl.ir import Block, Region
 
 from mesh_dialect.analysis.calls import defined_functions
 from mesh_dialect.backends.llvm import toolchain
+from mesh_dialect.backends.llvm.llvm_tools import find_c_compiler, run_tool
 from mesh_dialect.backends.mpi.installation import find_mpicc, start_mpi
 from mesh_dialect.diagnostics import MeshError, Position, position_of
 from mesh_dialect.dialects.context import make_context
@@ -65,8 +70,28 @@ def _add_entry(module: ModuleOp, name: str) -> None:
     module.body.block.add_op(func.FuncOp("entry", (boxed, returned.operand_types), Region(block)))
 
 
-def build(module: ModuleOp, entry: str, folder: Path) -> None:
-    compiler = toolchain.find_c_compiler()
+def _find_blas(name: str | None) -> tuple[str | None, list[Path]]:
+    """The prefix of its functions, and its library."""
+    if name is None and (wheel := find_spec("scipy_openblas32")):
+        return "scipy_cblas_", [Path(wheel.origin or "").with_name("lib") / "libscipy_openblas.so"]
+    if name in (None, "none"):
+        return None, []
+    path = Path(name).absolute()
+    try:
+        has_cblas = hasattr(ctypes.CDLL(str(path)), "cblas_sgemm")
+    except OSError as error:
+        raise MeshError(f"cannot load the BLAS: {error}") from None
+    if not has_cblas:
+        raise MeshError(f"{name} has no cblas_sgemm; give a BLAS with the C interface")
+    return "cblas_", [path]
+
+
+def build(
+    module: ModuleOp, entry: str, folder: Path, pipeline: str | None = None, blas: str | None = None
+) -> None:
+    """`pipeline` and `blas` are `mesh-run`'s flags `--llvm-pipeline` and `--blas`."""
+    compiler = find_c_compiler()
+    blas_prefix, libraries = _find_blas(blas)
     for op in module.walk():
         if isinstance(op, func.CallOp) and toolchain.is_mpi_function(op.callee.string_value()):
             advice = "run the file from before convert-mesh-to-mpi, which still has its mesh"
@@ -76,15 +101,17 @@ def build(module: ModuleOp, entry: str, folder: Path) -> None:
     for op in module.walk():
         if isinstance(op, cf.AssertOp):
             op.properties["msg"] = StringAttr(json.dumps([op.msg.data, position_of(op)]))
-    (compiled := folder / "program.o").write_bytes(toolchain.compile_object(module))
+    (compiled := folder / "program.o").write_bytes(
+        toolchain.compile_object(module, pipeline, blas_prefix)
+    )
     # LLVM's JIT emits absolute addresses, which the loader must be allowed to patch.
     flags = ["-shared", "-fPIC", "-Wl,--wrap=puts,-z,notext", "-o", folder / LIBRARY]
-    libraries = toolchain.runtime_libraries()
+    libraries += toolchain.runtime_libraries()
     flags += (flag for path in libraries for flag in ("-Xlinker", f"-rpath={path.parent}"))
     (caller := folder / "caller.c").write_text(_CALLER)
     command = [find_mpicc(), *flags, compiled, caller, ADAPTER, *libraries, "-lm"]
     # An mpicc may name the compiler of the machine that built it.
-    toolchain.run_tool(command, TMPDIR=folder, OMPI_CC=compiler, MPICH_CC=compiler)
+    run_tool(command, TMPDIR=folder, OMPI_CC=compiler, MPICH_CC=compiler)
 
 
 def descriptor(array: np.ndarray) -> list[int]:
@@ -94,9 +121,24 @@ def descriptor(array: np.ndarray) -> list[int]:
 
 
 def load(program: Program, folder: Path) -> Callable[[Arrays], Arrays]:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Or each rank's BLAS would take every core.
     library = ctypes.CDLL(str(folder / LIBRARY))
     library.call_entry.restype = ctypes.c_char_p
     return partial(_call, library, program)
+
+
+class _Allocation:
+    """Goes back to the library's pool with the last array that is in it."""
+
+    def __init__(self, library: ctypes.CDLL, address: int) -> None:
+        weakref.finalize(self, library.mesh_release, ctypes.c_void_p(address))
+
+    def array(self, data: int, shape: list[int], dtype: np.dtype) -> np.ndarray:
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        memory: Any = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(data)
+        memory.owner = self
+        return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def _call(library: ctypes.CDLL, program: Program, arguments: Arrays) -> Arrays:
@@ -112,14 +154,14 @@ def _call(library: ctypes.CDLL, program: Program, arguments: Arrays) -> Arrays:
     if failure := library.call_entry(addresses.ctypes):
         message, position = json.loads(failure)
         raise MeshError(f"cf.assert: failed: {message}", position and Position(*position))
-    results, allocations, words = [], set(), iter(outputs.tolist())
+    results = []
+    allocations: dict[int, _Allocation] = {}
+    words = iter(outputs.tolist())
     for number, (type_, length) in enumerate(zip(program.result_types, lengths, strict=True)):
         allocation, data, _, *sizes = islice(words, length)
         shape = sizes[: len(sizes) // 2] if program.holds(len(arrays) + number, device) else [0]
-        array = np.empty(shape, dtype_of(element_of(type_)))
-        ctypes.memmove(array.ctypes.data, data, array.nbytes)
+        if allocation not in allocations:  # Two results may share one.
+            allocations[allocation] = _Allocation(library, allocation)
+        array = allocations[allocation].array(data, shape, dtype_of(element_of(type_)))
         results.append(converter_to(type_)(array))  # LLVM leaves the top bytes of an i48 undefined.
-        allocations.add(allocation)
-    for allocation in allocations:
-        ctypes.CDLL(None).free(ctypes.c_void_p(allocation))
     return results

@@ -1,65 +1,74 @@
 """From the output of `convert-mesh-to-mpi` to an object file, with LLVM 22's tools."""
 
-import os
 import re
-import shutil
-import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, UnregisteredAttr
 from xdsl.ir import Attribute
 
+from mesh_dialect.backends.llvm import c_runtime
+from mesh_dialect.backends.llvm.llvm_tools import (
+    TOSA_TO_LINALG,
+    find_c_compiler,
+    find_tool,
+    refuse_leftovers,
+    run_passes,
+    run_tool,
+)
+from mesh_dialect.backends.llvm.rewrites import optimize
+from mesh_dialect.backends.llvm.rewrites.loop_order import TILE_SIZES
+from mesh_dialect.backends.llvm.vector_math import vector_libraries, with_vector_math
 from mesh_dialect.backends.scratch import scratch_folder
-from mesh_dialect.diagnostics import MeshError, Position
+from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.printer import print_module
-from mesh_dialect.dialects.properties import name_of
+from mesh_dialect.dialects.properties import ints_in, name_of
 from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER_PREFIX
 
-PIPELINE = (
-    # To linalg on tensors.
-    "func.func(tosa-to-scf,tosa-to-linalg-named,tosa-to-linalg,tosa-to-tensor)",
-    "func.func(tosa-to-arith{include-apply-rescale},convert-elementwise-to-linalg)",
-    # To buffers, each freed after its last use.
+_BUFFERIZE = (
     "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops "
-    "function-boundary-type-conversion=identity-layout-map}",
+    "function-boundary-type-conversion=identity-layout-map}"
+)
+# The same, with copies as loops. The pass has no such option, and would call `memrefCopy`.
+_BUFFERIZE_AND_TILE = """
+module attributes {{transform.with_named_sequence}} {{
+  transform.named_sequence @__transform_main(%tensors: !transform.any_op {{transform.consumed}}) {{
+    %buffers = transform.bufferization.one_shot_bufferize layout{{IdentityLayoutMap}} %tensors
+        {{bufferize_function_boundaries = true, allow_return_allocs_from_loops = true,
+          memcpy_op = "linalg.copy"}} : (!transform.any_op) -> !transform.any_op
+    {tilings}
+    transform.yield
+  }}
+}}"""
+_TILE = """
+    %nests{n} = transform.structured.match attributes {{{key} = {attribute}}} in %buffers
+        : (!transform.any_op) -> !transform.any_op
+    %tiled{n}:{count} = transform.structured.tile_using_for %nests{n} tile_sizes {sizes}
+        : (!transform.any_op) -> ({types})"""
+_TO_LLVM = (
+    # Each buffer is freed after its last use.
     "buffer-deallocation-pipeline,func.func(optimize-allocation-liveness)",
     "convert-bufferization-to-memref",
-    # To loops.
     "convert-linalg-to-loops,memref-expand,expand-strided-metadata,lower-affine,convert-scf-to-cf",
-    # To LLVM, with calls for the arithmetic that it lacks. Not arith-expand: its maximumf
-    # does not order -0 below +0.
+    # With calls for the arithmetic that LLVM lacks. Not arith-expand: its maximumf does not
+    # order -0 below +0.
     "convert-complex-to-standard,convert-math-to-funcs,convert-math-to-llvm",
     "convert-math-to-libm,convert-arith-to-llvm,convert-to-llvm,reconcile-unrealized-casts",
 )
+PLAIN_PIPELINE = ",".join((TOSA_TO_LINALG, _BUFFERIZE, *_TO_LLVM))
+"""Needs none of our rewrites. The manual has it, for users to start their own from."""
 _ADVICE = {
     **dict.fromkeys(("stablehlo", "chlo"), "run it with --backend xla"),
     **dict.fromkeys(("mesh", "shard", "sdy"), "add --convert-mesh-to-mpi"),
 }
 _FOREIGN_ATTRIBUTES = {*_ADVICE, "dlti"}
 _NO_OP = "mesh.compile_only"
-_PLACE = r'"?(?P<file>[^"\n]+)"?:(?P<line>\d+):(?P<column>\d+)'
-_ERROR = re.compile(rf"^{_PLACE}: error: (?P<cause>.*)", re.MULTILINE)
-_LEFTOVER = re.compile(rf"(?:  |= )(?P<op>(?!llvm\.|builtin\.)\w+\.\w+ .*?) loc\([^\"]*{_PLACE}")
-
-
-def find_tool(name: str) -> Path:
-    for found in filter(None, map(shutil.which, (f"{name}-22", name))):
-        if found.endswith("-22") or "LLVM version 22." in run_tool([found, "--version"]):
-            return Path(found)
-    raise MeshError(f"native code needs {name} of LLVM 22: apt install mlir-22-tools")
 
 
 def is_mpi_function(name: str) -> bool:
     return bool(re.fullmatch(rf"({ADAPTER_PREFIX})?MPI_\w+", name))
-
-
-def find_c_compiler() -> str:
-    if (compiler := shutil.which("cc")) is None:
-        raise MeshError("native code needs a C compiler, cc: apt install gcc")
-    return compiler
 
 
 def runtime_libraries() -> list[Path]:
@@ -67,32 +76,6 @@ def runtime_libraries() -> list[Path]:
     folder = find_tool("mlir-runner").resolve().parents[1] / "lib"
     names = "libmlir_c_runner_utils.so*", "libmlir_float16_utils.so*"
     return [path for name in names for path in sorted(folder.glob(name))[:1]]
-
-
-def run_tool(command: Sequence[str | Path], text: str = "", **variables: str | Path) -> str:
-    environment = {**os.environ, **variables}
-    done = subprocess.run(
-        command, input=text, capture_output=True, text=True, errors="replace", env=environment
-    )
-    if done.returncode == 0:
-        return done.stdout
-    lines = done.stderr.splitlines() or [f"status {done.returncode}"]
-    cause = next((line for line in lines if "error" in line), lines[0])
-    position = None
-    if error := _ERROR.search(done.stderr):
-        cause, position = error["cause"], _position(error)
-    raise MeshError(f"{Path(command[0]).name} cannot compile this: {cause}", position)
-
-
-def _position(found: re.Match[str]) -> Position:
-    return Position(found["file"], int(found["line"]), int(found["column"]))
-
-
-def _refuse_leftovers(lowered: Path) -> None:
-    """MLIR's conversions skip what they cannot convert, and mlir-runner does not say where."""
-    flags = ["--mlir-print-debuginfo", "--mlir-print-local-scope"]
-    if left := _LEFTOVER.search(run_tool([find_tool("mlir-opt"), *flags, lowered])):
-        raise MeshError(f"LLVM cannot compile this: {left['op']}", _position(left))
 
 
 def refuse_foreign_ops(module: ModuleOp) -> None:
@@ -130,31 +113,66 @@ def _drop_foreign_attributes(module: ModuleOp) -> None:
 def _stub_library(module: ModuleOp, folder: Path) -> Path:
     """mlir-runner wants a definition of all that is called, although it will call none of it."""
     declared = (name for name, f in functions_of(module).items() if not f.body.blocks)
-    source = "".join(f"void {name}(void) {{}}\n" for name in filter(is_mpi_function, declared))
+    names = [name for name in declared if is_mpi_function(name) or name in c_runtime.PRODUCTS]
+    source = "".join(f"void {name}(void) {{}}\n" for name in names)
     flags = ["-shared", "-fPIC", "-nostdlib", "-o", folder / "stubs.so", "-xc", "-"]
     run_tool([find_c_compiler(), *flags], source, TMPDIR=folder)
     return folder / "stubs.so"
 
 
-def compile_object(module: ModuleOp) -> bytes:
-    """For this machine's processor."""
+def _our_pipeline(module: ModuleOp, folder: Path) -> str:
+    wanted = (op.attributes[TILE_SIZES] for op in module.walk() if TILE_SIZES in op.attributes)
+    tilings = []
+    for n, attribute in enumerate(dict.fromkeys(wanted)):
+        sizes = list(ints_in(attribute) or ())
+        count = 1 + sum(map(bool, sizes))
+        types = ", ".join(["!transform.any_op"] * count)
+        tilings.append(
+            _TILE.format(
+                n=n, key=TILE_SIZES, attribute=attribute, sizes=sizes, count=count, types=types
+            )
+        )
+    script = folder / "transform.mlir"
+    script.write_text(_BUFFERIZE_AND_TILE.format(tilings="".join(tilings)))
+    preload = f'transform-preload-library{{transform-library-paths="{script}"}}'
+    return ",".join((TOSA_TO_LINALG, preload, "transform-interpreter", *_TO_LLVM))
+
+
+def _lower(module: ModuleOp, pipeline: str | None, output: Path) -> None:
+    if pipeline is None:
+        optimize(module)
+        pipeline = _our_pipeline(module, output.parent)
+        text = with_vector_math(module)
+    else:
+        pipeline = re.sub(r"(?s)^builtin\.module\((.*)\)$", r"\1", pipeline.strip())
+        text = print_module(module, debuginfo=True)
+    run_passes(pipeline, text, "--emit-bytecode", "-o", output)
+
+
+def compile_object(module: ModuleOp, pipeline: str | None = None, blas: str | None = None) -> bytes:
+    """For this machine's processor.
+
+    `pipeline` has passes for `mlir-opt`, in place of our rewrites and passes. `blas` is the prefix
+    of the BLAS that will be linked in, such as `cblas_`.
+    """
     refuse_foreign_ops(module)
     module = module.clone()
     _drop_foreign_attributes(module)
     # mlir-runner is the one tool of its package that emits objects. It must run something.
     module.body.block.add_op(no_op := func.FuncOp(_NO_OP, ((), ())))
     no_op.body.block.add_op(func.ReturnOp())
-    passes = f"--pass-pipeline=builtin.module({','.join(PIPELINE)})"
     with scratch_folder("mesh-opt-") as folder:
         lowered, output = folder / "program.mlirbc", folder / "program.o"
-        text = print_module(module, debuginfo=True)
-        run_tool([find_tool("mlir-opt"), passes, "--emit-bytecode", "-o", lowered], text)
-        libraries = ",".join(map(str, [_stub_library(module, folder), *runtime_libraries()]))
-        flags = [f"-e={_NO_OP}", "--entry-point-result=void", f"--shared-libs={libraries}", "--O2"]
+        _lower(module, pipeline, lowered)
+        libraries = [_stub_library(module, folder), *runtime_libraries(), *vector_libraries()]
+        flags = [f"-e={_NO_OP}", "--entry-point-result=void", "--O2"]
+        # Merging stores takes quadratic time in a call's arguments: a minute for a ResNet's.
+        flags += ["--combiner-store-merging=false"]
+        flags += [f"--shared-libs={','.join(map(str, libraries))}"]
         flags += ["--dump-object-file", f"--object-filename={output}"]
         try:
             run_tool([find_tool("mlir-runner"), *flags, lowered])
         except MeshError:
-            _refuse_leftovers(lowered)
+            refuse_leftovers(lowered)
             raise
-        return output.read_bytes()
+        return c_runtime.joined_with(output, functions_of(module), blas).read_bytes()

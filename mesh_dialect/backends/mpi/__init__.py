@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mesh_dialect.backends import load_engine
+from mesh_dialect.backends.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -18,7 +19,13 @@ ENGINE = f"{__name__}.engine"
 
 
 def run_on_ranks(
-    engine: str, module: ModuleOp, entry: str, mesh: Mesh, tiles: Sequence[Arrays]
+    engine: str,
+    module: ModuleOp,
+    entry: str,
+    mesh: Mesh,
+    tiles: Sequence[Arrays],
+    stopwatch: Stopwatch | None = None,
+    **options: str | None,
 ) -> Sequence[Arrays]:
     """With an `engine`, a `Backend`. Started alone, it launches the ranks on this machine.
 
@@ -30,7 +37,8 @@ def run_on_ranks(
     from mesh_dialect.backends.mpi.launch import launch
 
     require_mpi4py()
-    return (join if has_joined() else launch)(load_engine(engine), module, entry, mesh, tiles)
+    run = join if has_joined() else launch
+    return run(load_engine(engine), module, entry, mesh, tiles, stopwatch or Stopwatch(), **options)
 
 
 run_on_mpi = partial(run_on_ranks, ENGINE)

@@ -3,13 +3,14 @@
 import os
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from mesh_dialect.backends.mpi.installation import start_mpi
+from mesh_dialect.backends.stopwatch import Stopwatch
 
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 
@@ -31,6 +32,14 @@ def wait_asleep(request: Any) -> None:
     """MPI's own wait spins, and takes a core from the ranks that work."""
     while not request.Test():
         time.sleep(0.005)
+
+
+def run_together(call: Callable[[], Any], devices: list[int], stopwatch: Stopwatch) -> Any:
+    """`call` on each of the ranks `devices`, which time their repetitions together."""
+    if not stopwatch.repeat:
+        return call()
+    world = start_mpi()
+    return stopwatch.run(call, world.Create_group(world.Get_group().Incl(devices)).Barrier)
 
 
 @contextmanager

@@ -10,10 +10,11 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.backends import Engine
-from mesh_dialect.backends.mpi.cluster import one_voice, wait_asleep
+from mesh_dialect.backends.mpi.cluster import one_voice, run_together, wait_asleep
 from mesh_dialect.backends.mpi.installation import start_mpi
 from mesh_dialect.backends.mpi.raw_bytes import raw, spans
 from mesh_dialect.backends.scratch import scratch_folder
+from mesh_dialect.backends.stopwatch import Stopwatch
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of, shape_of
@@ -26,7 +27,13 @@ _SECONDS_TO_YIELD = 0.5
 
 
 def join(
-    engine: Engine, module: ModuleOp, entry: str, mesh: Mesh, tiles: Sequence[Arrays]
+    engine: Engine,
+    module: ModuleOp,
+    entry: str,
+    mesh: Mesh,
+    tiles: Sequence[Arrays],
+    stopwatch: Stopwatch,
+    **options: str | None,
 ) -> list[Arrays]:
     world, devices = start_mpi(), list(mesh.devices)
     # Each rank builds for itself: the machines may share neither files nor a kind of processor.
@@ -40,11 +47,13 @@ def join(
             )
         run = None
         if world.rank in devices:
-            engine.build(module, entry, folder)
+            engine.build(module, entry, folder, **options)
             run = partial(engine.load(program, folder), tiles[devices.index(world.rank)])
     try:
-        own = run() if run else ()
+        own = run_together(run, devices, stopwatch) if run else ()
         wait_asleep(world.Ibarrier())
+        if stopwatch.repeat:  # Rank 0 may be outside the mesh.
+            stopwatch.seconds = world.bcast(stopwatch.seconds, devices[0])
         if world.rank == 0:
             numbers = range(len(program.result_types))
             return [

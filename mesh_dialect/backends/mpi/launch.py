@@ -16,6 +16,7 @@ from mesh_dialect.backends import Engine
 from mesh_dialect.backends.mpi.installation import find_mpiexec
 from mesh_dialect.backends.mpi.job import Job
 from mesh_dialect.backends.scratch import scratch_folder
+from mesh_dialect.backends.stopwatch import Stopwatch
 from mesh_dialect.diagnostics import MeshError, Position
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.dialects.printer import print_module
@@ -43,7 +44,13 @@ _OPEN_MPI_SETTINGS = {
 
 
 def launch(
-    engine: Engine, module: ModuleOp, entry: str, mesh: Mesh, tiles: Sequence[Arrays]
+    engine: Engine,
+    module: ModuleOp,
+    entry: str,
+    mesh: Mesh,
+    tiles: Sequence[Arrays],
+    stopwatch: Stopwatch,
+    **options: str | None,
 ) -> list[Arrays]:
     function, ranks = find_function(module, entry), max(mesh.devices) + 1
     if ranks > MAX_LOCAL_RANKS:
@@ -53,13 +60,21 @@ def launch(
             function,
         )
     with _new_job() as job:
-        engine.build(module, entry, job.folder)
+        engine.build(module, entry, job.folder, **options)
         job.program.write_text(print_module(module), "utf-8")
-        job.write_note("job", engine=engine.__name__, entry=entry, devices=list(mesh.devices))
+        job.write_note(
+            "job",
+            engine=engine.__name__,
+            entry=entry,
+            devices=list(mesh.devices),
+            repeat=stopwatch.repeat,
+        )
         for position, device in enumerate(mesh.devices):
             job.write_arrays(f"arguments-{device}", tiles[position])
         if status := _run_ranks(find_mpiexec(), ranks, job):
             raise _failure(module, job, ranks, status)
+        if times := job.read_note("times"):
+            stopwatch.seconds = times["seconds"]
         dtypes = [dtype_of(element_of(type_)) for type_ in function.function_type.outputs]
         return [job.read_arrays(f"results-{device}", dtypes) for device in mesh.devices]
 

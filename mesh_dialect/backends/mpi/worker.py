@@ -8,9 +8,10 @@ import threading
 from typing import Any
 
 from mesh_dialect.backends import load_engine
-from mesh_dialect.backends.mpi.cluster import wait_asleep
+from mesh_dialect.backends.mpi.cluster import run_together, wait_asleep
 from mesh_dialect.backends.mpi.installation import start_mpi
 from mesh_dialect.backends.mpi.job import Job
+from mesh_dialect.backends.stopwatch import Stopwatch
 
 
 def _end_with_launcher(job: Job) -> None:
@@ -38,7 +39,11 @@ def _run_device(job: Job, note: dict[str, Any], device: int) -> bool:
         program = Program(module, note["entry"])
         dtypes = [dtype_of(element_of(argument)) for argument in program.arguments]
         run = load_engine(note["engine"]).load(program, job.folder)
-        results = run(job.read_arrays(f"arguments-{device}", dtypes))
+        arguments = job.read_arrays(f"arguments-{device}", dtypes)
+        stopwatch = Stopwatch(note["repeat"])
+        results = run_together(lambda: run(arguments), note["devices"], stopwatch)
+        if device == note["devices"][0]:
+            job.write_note("times", seconds=stopwatch.seconds)
         job.write_arrays(f"results-{device}", results)
         return True
     except MeshError as error:

@@ -14,6 +14,7 @@ from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.donation import DONOR
+from mesh_dialect.backends.stopwatch import Stopwatch
 from mesh_dialect.descriptions.elementwise.stablehlo import is_callback
 from mesh_dialect.diagnostics import MeshError, warn
 from mesh_dialect.dialects.printer import print_module
@@ -131,12 +132,16 @@ class Executable:
             ]
             return self.loaded.execute_sharded(arrays).disassemble_into_single_device_arrays()
 
-    def run_on_tiles(self, tiles: Sequence[Sequence[np.ndarray]]) -> list[list[np.ndarray]]:
+    def run_on_tiles(
+        self, tiles: Sequence[Sequence[np.ndarray]], stopwatch: Stopwatch | None = None
+    ) -> list[list[np.ndarray]]:
         """`tiles[r][i]` is argument i of replica r, and the results are indexed alike."""
         import jax
 
         with reporting("run", self._function), jax.enable_x64(True):
             # Copies, since XLA may write into a donated argument.
             copies = ([*map(np.array, pieces)] for pieces in zip(*tiles, strict=True))
-            results = self.start([jax.device_put(pieces, self.devices) for pieces in copies])
+            arguments = [jax.device_put(pieces, self.devices) for pieces in copies]
+            stopwatch = stopwatch or Stopwatch()
+            results = stopwatch.run(lambda: jax.block_until_ready(self.start(arguments)))
             return [[np.asarray(shards[r]) for shards in results] for r in range(len(tiles))]

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import subprocess
+from functools import partial
 
 import numpy as np
 import pytest
@@ -290,9 +291,9 @@ func.func @f(%in: tensor<4xf32>) -> (tensor<8xf32>, tensor<4xf32>, tensor<4xf32>
 
 
 @pytest.mark.slow
-def test_a_pipeline_may_run_cse_before_bufferization(monkeypatch):
-    monkeypatch.setattr(toolchain, "PIPELINE", ("cse", *toolchain.PIPELINE))
-    assert_agrees(run_on_llvm, read_module(OVERWRITTEN), ["%a", "%b", "%y"])
+def test_a_pipeline_may_run_cse_before_bufferization():
+    backend = partial(run_on_llvm, pipeline=f"cse,{toolchain.PLAIN_PIPELINE}")
+    assert_agrees(backend, read_module(OVERWRITTEN), ["%a", "%b", "%y"])
 
 
 @pytest.mark.slow
@@ -317,4 +318,4 @@ def test_a_missing_tool_says_what_to_install(tmp_path, monkeypatch, capsys):
 
 
 def test_the_manual_has_the_pipeline():
-    assert ",\n".join(toolchain.PIPELINE) in (ROOT / "docs/native.md").read_text()
+    assert toolchain.PLAIN_PIPELINE in (ROOT / "docs/native.md").read_text().replace(",\n", ",")

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import subprocess
 import zipfile
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from support import BIN, DATA, run_tool, shared
+from support import BIN, DATA, peer_module, peer_tool, run_tool, shared
 
 from mesh_dialect.runtime.npz import read_arguments
 from mesh_dialect.tools.mesh_run import main
@@ -100,6 +101,19 @@ def test_the_inputs_and_the_flag_bind_what_is_dynamic(run):
     status, _, err = run(PARTIAL, "--inputs=in.npz", "--mesh-shape=m=4", "--output=none.npz")
     assert status == 1 and err.startswith("in.mlir:") and not Path("none.npz").exists()
     assert run(PARTIAL, "--check")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "backend", ["sim", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llvm", "xla"))]
+)
+def test_repeated_calls_are_timed_beside_the_estimate(backend):
+    peer_module({"sim": "numpy", "llvm": "mpi4py", "xla": "jax"}[backend])
+    if backend == "llvm":
+        peer_tool("mlir-runner-22")
+    flags = "--repeat=3", "--machine=cpu", "--check", f"--backend={backend}"
+    output = run_tool("mesh-run", PROGRAMS / "mlp.mlir", *flags).stdout
+    assert re.search(r"takes [\d.]+ \w+, the median of 3; the estimate for cpu is \d", output)
+    assert "check passed" in output
 
 
 def test_the_seed_decides_the_inputs(run):
