@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from mesh_dialect import limits
 from mesh_dialect.diagnostics import MeshError, MeshWarning
+from mesh_dialect.tools import collect_garbage_rarely
 from mesh_dialect.tools.files import source_line
 from mesh_dialect.units import parse_bytes
 
@@ -115,8 +116,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def guarded_main(run: Callable[[], int | None]) -> int:
     """Runs a tool and gives its exit status. `python -X dev` lets our own bugs raise."""
-    # IR is long-lived and full of cycles: by default, a third of the time goes into scanning it.
-    gc.set_threshold(1_000_000, 20, 20)
+    collect_garbage_rarely()
     sys.setrecursionlimit(
         max(sys.getrecursionlimit(), limits.MAX_NESTING_DEPTH * _FRAMES_PER_NESTING_LEVEL)
     )

@@ -10,12 +10,9 @@ from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.progress import Progress
 from mesh_dialect.tools import cli
 from mesh_dialect.tools.files import write_output
-from mesh_dialect.tools.report.as_json import render_json
 from mesh_dialect.tools.report.build import Options, build_report
 from mesh_dialect.tools.report.figures import paired
 from mesh_dialect.tools.report.model import Report, Value
-from mesh_dialect.tools.report.page import render_page
-from mesh_dialect.tools.report.terminal import render_text
 from mesh_dialect.units import parse_bandwidth, parse_bytes, parse_seconds
 
 
@@ -121,10 +118,16 @@ def _run(argv: Sequence[str]) -> int:
     if len(reports) == 2 and not paired(*reports):
         raise MeshError(f"{paths[0]} and {paths[1]} have no public function of the same name")
     if arguments.html:
+        from mesh_dialect.tools.report.page import render_page
+
         write_output(arguments.html, render_page(reports))
     if arguments.json:
+        from mesh_dialect.tools.report.as_json import render_json
+
         write_output(None, render_json(reports, values))
     elif arguments.html != "-":
+        from mesh_dialect.tools.report.terminal import render_text
+
         write_output(None, render_text(reports, values, arguments.top))
     failures = [error for report in reports for error in _over_budget(report, arguments)]
     for error in failures:

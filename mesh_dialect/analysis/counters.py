@@ -8,7 +8,7 @@ from xdsl.ir import Attribute, Operation
 from mesh_dialect.descriptions.elementwise.description import Signedness
 from mesh_dialect.descriptions.registry import scalar_function
 from mesh_dialect.dialects.elements import integer_range, is_inexact
-from mesh_dialect.dialects.properties import constant_of
+from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.sharding.tiles import ceil_div
 
 Number = int | float
@@ -46,8 +46,8 @@ def _wrapped(number: int, type_: Attribute, signedness: Signedness = None) -> in
 
 def evaluate(op: Operation, operands: Sequence[Number]) -> Number:
     """Of a constant or integer arithmetic. Raises a ValueError for any other op."""
-    if not operands and (constant := constant_of(op.results[0])) is not None:
-        return constant.item()
+    if not operands and (constant := constant_number(op.results[0])) is not None:
+        return constant
     scalar = scalar_function(op)
     if (
         scalar is None

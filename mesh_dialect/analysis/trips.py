@@ -11,7 +11,7 @@ from mesh_dialect.descriptions.movement import Broadcast, Reshape
 from mesh_dialect.descriptions.registry import applies, describe, operands_of, scalar_function
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.elements import integer_range, is_boolean, is_float
-from mesh_dialect.dialects.properties import constant_of, integer
+from mesh_dialect.dialects.properties import constant_number, integer
 from mesh_dialect.ir.queries import MeshShapeOp
 from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.ir.types import element_of, shape_of
@@ -85,8 +85,8 @@ def _number(value: SSAValue, steps: int = _MAX_STEPS) -> int | None:
     op = value.op
     if isinstance(op, MeshShapeOp):
         return op.find_mesh().shape[op.asked_axes[value.index]]
-    if (constant := constant_of(value)) is not None:
-        return constant.item() if constant.dtype.kind in "iu" else None
+    if (constant := constant_number(value)) is not None:
+        return constant if type(constant) is int else None
     if (scalar := scalar_function(op)) is None or scalar.function.name not in _ARITHMETIC:
         return None
     numbers = [

@@ -5,7 +5,6 @@ xDSL raises an error if two plugins offer one dialect, and counts itself among t
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from importlib.metadata import entry_points
 
 from xdsl.ir import Dialect, Operation
 from xdsl.passes import ModulePass
@@ -67,6 +66,8 @@ class Plugin(Universe):
 
     @cached_property
     def all_dialects(self) -> dict[str, _Factory]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        from importlib.metadata import entry_points
+
         plugins = (entry.load() for entry in entry_points(group="xdsl.universe"))
         taken = {name for other in plugins if other is not self for name in other.all_dialects}
         return {name: ours for name, ours in our_dialects().items() if name not in taken}

@@ -13,7 +13,6 @@ from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.ir.interface import GlobalTensor, is_partitioned
 from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.passes.annotate import AnnotatePass
 from mesh_dialect.passes.buffers import read_tiles_as_tensors
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.passes.support.importing import is_annotated
@@ -96,6 +95,8 @@ def report_of(source: SourceText, options: Options, progress: Progress) -> Repor
     named = named_values(source, module) if options.with_values else []
     describer = Describer(source, module, options.partition.target)
     if options.plan:
+        from mesh_dialect.passes.annotate import AnnotatePass
+
         AnnotatePass(options.plan).rewrite(ctx, module)
     with progress.showing("partitioning"):
         tensors = _partition(ctx, module, options)
