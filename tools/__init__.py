@@ -13,10 +13,14 @@ def _quiet_on_interrupt(kind: type[BaseException], error: BaseException, traceba
 
 def collect_garbage_rarely() -> None:
     """IR is long-lived and full of cycles, and Python would spend a third of its time on them."""
-    gc.set_threshold(1_000_000, 20, 20)
+    gc.set_threshold(2_000_000, 20, 20)
 
 
 # Importing xDSL is most of a short run, and comes before `guarded_main`.
 if sys.argv and os.path.basename(sys.argv[0]) in ("mesh-opt", "mesh-report", "mesh-run"):
     sys.excepthook = _quiet_on_interrupt
     collect_garbage_rarely()
+
+    from mesh_dialect.dialects.shortcuts import hash_natively
+
+    hash_natively()

@@ -1,6 +1,7 @@
 """mesh-opt: reads MLIR, runs passes over it, and prints it."""
 
 import argparse
+import gc
 import re
 import sys
 import time
@@ -109,6 +110,8 @@ class _Driver:
         with self._timed("read"):
             ctx = make_context(self.arguments.allow_unregistered_dialect)
             module = read_module(text, name, ctx, first_line=first_line)
+        if not self.arguments.split_input_file:
+            gc.freeze()  # All that is there lives to the end, so no collection need scan it.
         form = None
         if self.arguments.print_as_mlir_opt and not self.arguments.emit_object:
             from mesh_dialect.passes.stand_in.mlir_form import MLIRForm

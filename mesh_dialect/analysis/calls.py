@@ -99,3 +99,14 @@ def reachable_ops(entry: FuncOp) -> list[Operation]:
             entry,
         )
     return ops
+
+
+def symbols_used_by(root: Operation, skipped: Container[Operation] = ()) -> set[str]:
+    """What the ops in `root` name, as a callee or in any other way."""
+    names = set()
+    for op in all_ops(root):
+        if op not in skipped:
+            for attribute in (*op.properties.values(), *op.attributes.values()):
+                entries = attribute.data if isinstance(attribute, ArrayAttr) else (attribute,)
+                names.update(e.root_reference.data for e in entries if isinstance(e, SymbolRefAttr))
+    return names

@@ -27,6 +27,9 @@ def kept_arguments(function: FuncOp, listing: Listing) -> frozenset[Buffer]:
     return frozenset(own for i, own in enumerate(listing.arguments) if i not in given_up)
 
 
+_PRICED_BY_FORM = (*SELF_CONTAINED, "mesh.shard")
+
+
 class Lister:
     """Reads each op and function once. Make a new one after the IR changes.
 
@@ -42,7 +45,7 @@ class Lister:
     def work(self, op: Operation) -> Work:
         work = self._works.get(op)
         if work is None:
-            form = form_of(op) if op.name.startswith(SELF_CONTAINED) else None
+            form = form_of(op) if op.name.startswith(_PRICED_BY_FORM) else None
             work = self._by_form.get(form)
             if work is None:
                 work = work_of(op)

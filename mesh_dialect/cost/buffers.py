@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from mesh_dialect.cost.fusion import can_overwrite
-from mesh_dialect.cost.listing import Buffer, Item, Listing, callees_first
+from mesh_dialect.cost.listing import Buffer, Item, Listing, called_listings
 
 _DEEPEST_EXACT_CALL = 4
 """Each level may walk a callee again. Deeper calls keep an upper bound."""
@@ -58,7 +58,7 @@ class Memory:
 
     def of_callee(self, callee: Listing) -> Usage:
         """With each argument held only until its last use."""
-        for listing in callees_first(callee, self._callees):
+        for listing in called_listings(callee, self._callees):
             self._callees[listing] = self._walk(listing)
         return self._callees[callee]
 

@@ -3,6 +3,7 @@
 A chain of elementwise ops and index maps runs inside the kernel that reads it.
 """
 
+from collections import defaultdict
 from collections.abc import Container
 
 from mesh_dialect.cost.listing import INDEX, Buffer, Item, Listing, Repeat, Role, Work
@@ -14,20 +15,24 @@ _READS_LITTLE = 1.25
 
 def fuse(listing: Listing, drops_unused: bool = False) -> Listing:
     """Gives each item its kernel, and the listing what it captures. Its bodies come first."""
-    users: dict[Buffer, list[Item]] = {}
+    users: dict[Buffer, list[Item]] = defaultdict(list)
     captured: set[Buffer] = set()
     used = []
     for item in reversed(listing.items):
-        readers = [user for result in item.results for user in users.get(result, ())]
+        readers = []
+        for result in item.results:
+            readers += users.get(result, ())
         if drops_unused and not readers and item.work.is_pure:
             continue
         used.append(item)
         role = item.work.role
         if (role is Role.INLINE or role is Role.VIEW) and captured.isdisjoint(item.results):
             _fuse_into(item, readers)
-        captured.update(item.captured)
-        for buffer in (*item.operands, *item.captured):
-            users.setdefault(buffer, []).append(item)
+        for buffer in item.operands:
+            users[buffer].append(item)
+        for buffer in item.captured:
+            users[buffer].append(item)
+            captured.add(buffer)
     listing.items = used[::-1]
     outer = (buffer for buffer in users if buffer.listing is not listing and buffer is not INDEX)
     listing.captured = dict.fromkeys(outer)

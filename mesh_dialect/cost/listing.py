@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from mesh_dialect.cost.links import Send
@@ -189,10 +190,21 @@ class Listing:
 
     def paste(self, fragment: Listing, operands: Sequence[Buffer], origin: Any) -> list[Buffer]:
         """Adds the items of `fragment` but its terminator, and gives what that would return."""
+        if fragment._sole_work is not None:
+            return self.add(origin, fragment._sole_work, operands).results
         buffers = dict(zip(fragment.arguments, operands, strict=True))
         for model in fragment.items[:-1]:
             self._copy(model, buffers, origin)
         return [buffers.get(result, INDEX) for result in fragment.items[-1].operands]
+
+    @cached_property
+    def _sole_work(self) -> Work | None:
+        """Most fragments are one op that takes their arguments and gives their results."""
+        first, *rest = self.items
+        if len(rest) != 1 or first.flow or first.captured:
+            return None
+        is_whole = first.operands == self.arguments and first.results == rest[0].operands
+        return first.work if is_whole else None
 
     def _copy(self, model: Item, buffers: dict[Buffer, Buffer], origin: Any) -> None:
         operands = [buffers.get(operand, INDEX) for operand in model.operands]
@@ -229,7 +241,7 @@ class Listing:
                 yield from body.walk()
 
 
-def callees_first(entry: Listing, known: Mapping[Listing, object]) -> list[Listing]:
+def called_listings(entry: Listing, known: Mapping[Listing, object]) -> list[Listing]:
     """What `entry` reaches and is not `known`, and last itself."""
     order = []
     seen = {entry}

@@ -14,7 +14,7 @@ from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from mesh_dialect.cost.kernels import kernels_of
-from mesh_dialect.cost.listing import Item, Listing, Role, callees_first
+from mesh_dialect.cost.listing import Item, Listing, Role, called_listings
 from mesh_dialect.machine.machine import Machine
 
 _DEVICE = "device"
@@ -160,7 +160,7 @@ class Scheduler:
         self._functions: dict[Listing, StepTime] = {}
 
     def step(self, entry: Listing) -> StepTime:
-        for listing in callees_first(entry, self._functions):
+        for listing in called_listings(entry, self._functions):
             self._functions[listing] = self._time(listing)
         return self._functions[entry]
 

@@ -16,6 +16,16 @@ operands_in: Callable[[Operation], Iterable[SSAValue]] = attrgetter("_operands")
 """`op.operands`, to iterate over."""
 
 
+def hash_natively() -> None:
+    """xDSL hashes ops and values by identity too, but in Python, and every pass keys on them.
+
+    Their hashes change, so only a command may call this, before it makes any IR.
+    """
+    for kind in (Operation, SSAValue, Block):
+        kind.__hash__ = object.__hash__
+        kind.__eq__ = object.__eq__
+
+
 def ops_of(block: Block) -> list[Operation]:
     """`list(block.ops)`."""
     ops, op = [], block.first_op

@@ -19,6 +19,11 @@ from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding, format_axes
 
 
+@lru_cache(maxsize=256)
+def _reference_to(symbol: str) -> str:
+    return str(SymbolRefAttr(symbol))
+
+
 class Placement(NamedTuple):
     """A sharding on the mesh with the symbol name `mesh`."""
 
@@ -26,7 +31,7 @@ class Placement(NamedTuple):
     sharding: Sharding
 
     def __str__(self) -> str:
-        return f"<{SymbolRefAttr(self.mesh)}, {self.sharding}>"
+        return f"<{_reference_to(self.mesh)}, {self.sharding}>"
 
     @staticmethod
     @lru_cache(maxsize=1024)

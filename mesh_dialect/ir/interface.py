@@ -148,7 +148,7 @@ def blocks_in(
     written.update(enumerate(function.res_attrs or (), len(function.function_type.inputs)))
     found = {}
     for i, tensor in enumerate(tensors):
-        if tensor is not None and i in written:
+        if tensor is not None and i in written and written[i].data:
             name, sharding = tensor.placement
             found[i] = blocks_of(written[i].data, find_mesh(function, name), sharding, tensor.shape)
     return {i: blocks for i, blocks in found.items() if blocks}

@@ -1,10 +1,9 @@
 """Finding meshes and functions by name, and declaring new symbols."""
 
-from collections.abc import Container
 from itertools import count
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from xdsl.dialects.builtin import ArrayAttr, ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.traits import SymbolTable
@@ -62,17 +61,6 @@ def meshes_of(module: ModuleOp) -> dict[str, Mesh]:
 def symbol_names(table: Operation) -> set[str]:
     names = (op.get_attr_or_prop("sym_name") for op in table.regions[0].block.ops)
     return {name.data for name in names if isinstance(name, StringAttr)}
-
-
-def symbols_used_by(root: Operation, skipped: Container[Operation] = ()) -> set[str]:
-    """What the ops in `root` name, as a callee or in any other way."""
-    names = set()
-    for op in root.walk():
-        if op not in skipped:
-            for attribute in (*op.properties.values(), *op.attributes.values()):
-                entries = attribute.data if isinstance(attribute, ArrayAttr) else (attribute,)
-                names.update(e.root_reference.data for e in entries if isinstance(e, SymbolRefAttr))
-    return names
 
 
 def unused_name(wanted: str, taken: set[str]) -> str:

@@ -41,7 +41,12 @@ def as_tensor_type(type_: Attribute) -> Attribute:
 def shape_of(value: SSAValue | Attribute) -> Shape:
     """The shape of a ranked tensor, and () for anything else."""
     type_ = value.type if isinstance(value, SSAValue) else value
-    return from_sentinels(type_.get_shape()) if isinstance(type_, TensorType) else ()
+    if not isinstance(type_, TensorType):
+        return ()
+    known = vars(type_)  # A type never changes, and xDSL unpacks its sizes slowly.
+    if "_mesh_shape" not in known:
+        known["_mesh_shape"] = from_sentinels(type_.get_shape())
+    return known["_mesh_shape"]
 
 
 def element_of(value: SSAValue | Attribute) -> Attribute:

@@ -29,6 +29,7 @@ from mesh_dialect.descriptions.movement import (
 )
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.linalg.structured import indexing_maps
+from mesh_dialect.dialects.shortcuts import operands_in, ops_of
 from mesh_dialect.ir.regions import captured_values
 from mesh_dialect.ir.shardings import SHARDINGS
 from mesh_dialect.ir.types import is_dynamic, is_tensor, shape_of
@@ -153,13 +154,13 @@ class ChainFinder:
     def __init__(self, block: Block, constants: Constants) -> None:
         self._block = block
         self.constants = constants
-        self.order: dict[Operation, float] = {op: i for i, op in enumerate(block.ops)}
+        self.order: dict[Operation, float] = {op: i for i, op in enumerate(ops_of(block))}
         """A copy stands between its original and the next op."""
         self._layers: dict[Operation, Layers | None] = {}
         self.shifted: set[Operation] = set()
         """The movements, and the pointwise ops that they feed."""
         for op in self.order:
-            follows = any(value.owner in self.shifted for value in op.operands)
+            follows = not self.shifted.isdisjoint([value.owner for value in operands_in(op)])
             if (follows or _may_move(op)) and self._is_free(op) and (layers := self.layers(op)):
                 is_update = isinstance(describe(op), Update | Scatter)
                 if not is_update and (follows or self._moves(op, layers)):
@@ -262,14 +263,15 @@ class ChainFinder:
         return self._behind(last, fed), fed
 
     def _candidate(self, last: Operation) -> _Found:
-        first = last.operands[0].owner if last.operands else None
+        owners = [value.owner for value in operands_in(last)]
+        first = owners[0] if owners else None
         if isinstance(first, Operation) and first.name == POOL_GRADIENT and self._crops(last):
             is_alone = self._is_free(first) and first.results[0].has_one_use() and _is_window(first)
             found = self._behind(first, ()) if is_alone else {}
             return found and {last: []} | found | {first: [(last, 0)]}
         if isinstance(first, Operation) and first in self.shifted and self._roll(last) is not None:
             return {last: [], first: [(last, 0)]}
-        sources = {value.owner for value in last.operands} & self.shifted
+        sources = self.shifted.intersection(owners)
         # Alone, an update such as that of a boundary could not split a `?`.
         if not sources and not (last.name == "tensor.insert_slice" and is_dynamic(last.results)):
             return {}

@@ -214,6 +214,7 @@ class Graph:
     """Those that have a producer."""
     steps: int = 0
     """The length of the program's time."""
-    stand_ins: set[Value] | None = None
-    """Given for a stage, whose calls are tasks that run apart: the arguments that take no memory,
-    since they only stand for what it will receive."""
+    is_stage: bool = False
+    """Then its calls are tasks, which run apart."""
+    received: set[Value] = field(default_factory=set)
+    """A stage's arguments that take no memory, since they only stand for what it will receive."""

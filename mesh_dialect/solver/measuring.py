@@ -72,8 +72,8 @@ class Measurement:
         self.buffers: Buffers = {}
         """By the outlines' operands."""
         self._fragments = outlines.problem.fragments
-        self._function = outlines.problem.graph.root.function
-        self._stand_ins = outlines.problem.graph.stand_ins
+        self._graph = outlines.problem.graph
+        self._function = self._graph.root.function
         self._callees: dict[Outline, Listing] = {}
         self._reads: dict[Outline, Counter[Operand]] = {}
         self._memory = Memory()
@@ -106,7 +106,7 @@ class Measurement:
         buffers = self.buffers
         for argument in outline.arguments:
             buffers[argument] = listing.add_argument(_extent(argument))
-            if self._stand_ins and type(argument) is Copy and argument.value in self._stand_ins:
+            if type(argument) is Copy and argument.value in self._graph.received:
                 buffers[argument].size = 0
         if blocks:
             self._take_blocks(listing, outline, blocks)
@@ -193,7 +193,7 @@ class Measurement:
         if line.callee not in self._callees:
             self._callees[line.callee] = self._block(line.callee)
         callee = self._callees[line.callee]
-        is_task = self._stand_ins is not None and self._function.is_ancestor(line.op)
+        is_task = self._graph.is_stage and self._function.is_ancestor(line.op)
         item = listing.add(line, work if is_task else work_of_call(work, callee), operands)
         item.callee = callee
         return item

@@ -97,10 +97,7 @@ class Outline:
     def walk(self) -> Iterator[Line]:
         """With the lines of bodies, but not those of callees."""
         for line in self.lines:
-            yield line
-            if type(line) is PlainLine:
-                for body in line.bodies:
-                    yield from body.walk()
+            yield from lines_in(line)
 
 
 def lines_in(line: Line) -> Iterator[Line]:

@@ -101,7 +101,7 @@ def build_problem(
     limit = options.memory_limit or (options.machine.memory_bytes if options.machine else None)
     if limit is None and _most_bytes(graph, costs) <= tuning.MEMORY_ALLOWANCE:
         limit = inf
-    if limit != inf or options.machine:
+    if limit != inf:
         items = items_of(graph, lister)
         account_for_buffers(graph, items)
         if options.machine:

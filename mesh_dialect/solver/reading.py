@@ -8,8 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.analysis.calls import callee_of, reachable_ops
 from mesh_dialect.analysis.donation import donated
-from mesh_dialect.analysis.trips import trip_count
-from mesh_dialect.cost.listing import UNKNOWN_TRIPS
+from mesh_dialect.analysis.trips import guessed_trips, trip_count
 from mesh_dialect.descriptions.control import Link, Use, is_loop, links_of
 from mesh_dialect.descriptions.movement import Update
 from mesh_dialect.descriptions.registry import describe
@@ -299,7 +298,7 @@ class GraphReader:
         running = Span(start - 1, 0)
         if is_loop(op):
             trips = self._trip_count(op)
-            trips = UNKNOWN_TRIPS if trips is None else max(trips, 1)
+            trips = guessed_trips(op) if trips is None else max(trips, 1)
             inside = place._replace(trips=place.trips * trips, loops=(*place.loops, running))
         nodes = []
         for sources, targets in links:

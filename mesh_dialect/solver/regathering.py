@@ -270,20 +270,23 @@ class Regatherer:
         self._needs_barriers = any(op.name.startswith("stablehlo.") for op in ops)
 
     def drop_copies(self, measurement: Measurement, limit: float) -> bool:
-        """Returns whether it found any to drop. That can open more, as in inner loops."""
+        """Returns whether that lowers the peak. It can open more drops, as in inner loops."""
         drops = [drop for drop in _Drops(self._outlines, measurement).all() if drop.freed]
         if not drops:
             return False
         import numpy as np
 
         live = np.array([level.held for level in measurement.levels], float)
+        peak = live.max()
         taken = _cheapest_drops(drops, live, limit)
+        if live.max() >= peak:
+            return False
         # From the last backwards, so that each leaves the readers of later ones alone.
         for drop in sorted(taken, key=lambda drop: -drop.freed[0].start):
             self.cost += drop.cost
             for block, users in drop.remakings:
                 self._remake(drop.copy, drop.chain, block, users)
-        return bool(taken)
+        return True
 
     def _remake(self, copy: Copy, chain: _Chain, block: Outline, users: Sequence[Line]) -> None:
         first = users[0]

@@ -12,7 +12,7 @@ from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.listings import Lister
 from mesh_dialect.analysis.trips import unchanged_carry
 from mesh_dialect.cost import listing
-from mesh_dialect.cost.listing import Item, callees_first
+from mesh_dialect.cost.listing import Item, called_listings
 from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.solver.choices import Choice
@@ -22,7 +22,7 @@ Items = dict[Operation, Item]
 
 
 def items_of(graph: Graph, lister: Lister) -> Items:
-    listings = callees_first(lister.function(graph.root.function), {})
+    listings = called_listings(lister.function(graph.root.function), {})
     return {item.origin: item for each in listings for item in each.walk()}
 
 

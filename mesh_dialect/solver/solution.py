@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from mesh_dialect.cost.scheduler import Scheduler, StepTime
 from mesh_dialect.ir.attributes import Placement
@@ -12,9 +12,6 @@ from mesh_dialect.solver.measuring import Measurement
 from mesh_dialect.solver.placing import Outlines
 from mesh_dialect.solver.problem import Problem, work_of
 from mesh_dialect.solver.regathering import Regatherer
-
-if TYPE_CHECKING:
-    from numpy import ndarray
 
 
 class Rank(NamedTuple):
@@ -46,8 +43,8 @@ class Solution:
     def placement(self, node: Node, port: int) -> Placement:
         return Placement(self.problem.meshes[0], self.assignment[node].shardings[port])
 
-    def carried_over(self, problem: Problem) -> Assignment | None:
-        """To a problem whose nodes correspond. None if that does not allow one of the choices."""
+    def assignment_for(self, problem: Problem) -> Assignment | None:
+        """In a problem whose nodes correspond. None if that does not allow one of the choices."""
         assignment = {}
         for old, node in zip(self.problem.graph.nodes, problem.graph.nodes, strict=True):
             model = self.assignment[old]
@@ -132,12 +129,10 @@ class Solution:
         cost = costs.of_seconds(self.step.seconds) if costs.machine else self.summed_cost
         return Rank(self.excess_bytes, work_of(self.assignment) > self.problem.work_limit, cost)
 
-    def bytes_by_step(self) -> "ndarray":
+    def bytes_by_step(self) -> list[int]:
         """What is held at each step of the graph."""
-        import numpy as np
-
-        held = np.zeros(self.problem.graph.steps + 2)
-        levels = [level for level in self.measurement.levels if level.held]
-        times = np.array([level.time for level in levels], int).clip(0, len(held) - 1)
-        np.maximum.at(held, times, [level.held for level in levels])
-        return held
+        by_step = [0] * (self.problem.graph.steps + 2)
+        for held, _, time in self.measurement.levels:
+            step = min(max(time, 0), len(by_step) - 1)
+            by_step[step] = max(by_step[step], held)
+        return by_step

@@ -22,6 +22,7 @@ from mesh_dialect.solver.solution import Rank, Solution
 from mesh_dialect.solver.sweeps import improve, sweep
 
 _ROUNDS = range(tuning.PRICE_ROUNDS)
+_LAST_ROUNDS = _ROUNDS[-tuning.LEANEST_ROUNDS :]
 
 
 def solve(problem: Problem) -> Solution:
@@ -40,7 +41,7 @@ def _of_fewest_bytes(problem: Problem) -> Assignment | None:
     is_open = not all(node.fixed for node in problem.graph.nodes)
     if problem.costs.machine is None or problem.costs.options.is_rough or not is_open:
         return None
-    return solve(problem.without_machine()).carried_over(problem)
+    return solve(problem.without_machine()).assignment_for(problem)
 
 
 def _beats(new: Rank, old: Rank) -> bool:
@@ -160,7 +161,7 @@ class _Search:
         if self._free_candidate(limit):
             return limit
         enough = least * tuning.LEANEST_TOLERANCE
-        self._raise_prices(self.cheapest, enough, _ROUNDS[-tuning.LEANEST_ROUNDS :])
+        self._raise_prices(self.cheapest, enough, _LAST_ROUNDS)
         excess = min(self._rank(each, enough).excess_bytes for each in self.candidates)
         return _default_limit(int(enough + excess))
 
@@ -173,7 +174,8 @@ class _Search:
         if best is None:
             if self._overworks(self.cheapest):  # First, so that it wins a tie.
                 self._raise_prices(self.problem.propagated, limit)
-            self._raise_prices(self.cheapest, limit)
+            is_hopeless = limit < inf and self.whole.least_bytes() > limit
+            self._raise_prices(self.cheapest, limit, _LAST_ROUNDS if is_hopeless else _ROUNDS)
             best = self._free_candidate(limit)
         if best is None:
             best = self._polished(self._best_of(self.candidates, limit), limit)
@@ -258,6 +260,7 @@ class _Search:
         for number in rounds:
             if number > rounds.start:
                 solution = self.solution(last, limit)
+                self._judged(last, limit)  # Later it would have to be finished again.
             lacks_memory = limit < inf and solution.peak_bytes > limit
             if not lacks_memory and not self._overworks(last):
                 break
@@ -278,7 +281,9 @@ class _Search:
 def _rises(solution: Solution, limit: float, total: float) -> list[float]:
     """The steps near the peak share a rise in the price of a byte."""
     held = solution.bytes_by_step()
-    peak = held.max()
+    peak = max(held)
     near_limit = min(limit, peak) * tuning.PRICED_SHARE_OF_LIMIT
-    excess = (held - max(near_limit, peak * tuning.PRICED_SHARE_OF_PEAK)).clip(0)
-    return (excess * (total / max(excess.sum(), 1))).tolist()
+    least = max(near_limit, peak * tuning.PRICED_SHARE_OF_PEAK)
+    excess = [max(own - least, 0) for own in held]
+    share = total / max(sum(excess), 1)
+    return [own * share for own in excess]

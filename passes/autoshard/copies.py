@@ -11,7 +11,12 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.analysis.calls import callees_first, defined_functions, find_function
+from mesh_dialect.analysis.calls import (
+    callees_first,
+    defined_functions,
+    find_function,
+    symbols_used_by,
+)
 from mesh_dialect.analysis.listings import Lister
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.shortcuts import clone
@@ -21,7 +26,7 @@ from mesh_dialect.ir.manual import BoundaryOp
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import SHARDINGS, defined_by
-from mesh_dialect.ir.symbols import find_mesh, meshes_of, symbol_names, symbols_used_by, unused_name
+from mesh_dialect.ir.symbols import find_mesh, meshes_of, symbol_names, unused_name
 from mesh_dialect.passes.autoshard.mesh_sizes import MeshShape, shape_of_mesh
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.passes.partitioning_pass import SIMPLIFICATIONS

@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
 from mesh_dialect.analysis.dead_code import erase_dead_ops
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.optimize.indices import Indices
@@ -16,7 +17,7 @@ from mesh_dialect.passes.optimize.rewrites import REWRITES
 
 def optimize_collectives(root: Operation) -> None:
     pending: list[Operation] = [
-        op for op in root.walk(reverse=True) if isinstance(op, CollectiveOp)
+        op for op in reversed(all_ops(root)) if isinstance(op, CollectiveOp)
     ]
     changed: dict[Operation, Indices] = {}
     while pending:
@@ -39,7 +40,7 @@ def optimize_collectives(root: Operation) -> None:
 
 def _erase_true_asserts(parent: Operation, indices: Indices) -> None:
     """They would keep the index arithmetic of a slice that is gone."""
-    for op in [op for op in parent.walk() if isinstance(op, cf.AssertOp)]:
+    for op in [op for op in all_ops(parent) if isinstance(op, cf.AssertOp)]:
         holds = indices.on_every_device(op.arg)
         if holds is not None and holds.all() and op.parent is not None:
             op.parent.erase_op(op)

@@ -39,10 +39,10 @@ class InFlight:
         """Tells the solver what arrives, and how many more of each activation a device keeps."""
         frame = graph.root
         calls = (op for op in frame.function.walk() if isinstance(op, CallOp))
-        graph.stand_ins = set()
+        graph.is_stage = True
         for call in calls:
             if step_of(call) in self._arrivals:
-                graph.stand_ins.update(frame.values[operand] for operand in call.operands)
+                graph.received.update(frame.values[operand] for operand in call.operands)
             for result in call.results:
                 users = (u.operation for u in result.uses if u.operation.parent is call.parent)
                 steps = [

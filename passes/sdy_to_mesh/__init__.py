@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.sdy_to_mesh.keys import HLO_KEY, SDY_KEY
@@ -23,7 +24,7 @@ class SdyToMeshPass(AtomicPass):
     name = "convert-sdy-to-mesh"
 
     def applies_to(self, module: ModuleOp) -> bool:
-        for op in module.walk():
+        for op in all_ops(module):
             if op.name.startswith("sdy.") or op.name == "stablehlo.composite":
                 return True
             holders = [op.attributes]

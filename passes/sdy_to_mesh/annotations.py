@@ -22,6 +22,7 @@ from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.diagnostics import errors_at, warn
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.properties import data_of, integer
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.dialects.stablehlo.sdy import COLLECTIVES, constraint
 from mesh_dialect.dialects.stablehlo.sdy_attributes import (
@@ -298,9 +299,9 @@ def sdy_to_mesh(module: ModuleOp) -> None:
             with errors_at(top):
                 mesh_of(data_of(top, "mesh"))
     for top in [op for op in module.ops if op.name not in ("sdy.mesh", "builtin.module")]:
-        for op in [op for op in top.walk() if op.name == "sdy.named_computation"]:
+        for op in [op for op in all_ops(top) if op.name == "sdy.named_computation"]:
             _inline(op)
-        for op in list(top.walk()):
+        for op in all_ops(top):
             with errors_at(op):
                 if (device := _only_device(op, declared)) is not None:
                     alone[op] = device
@@ -337,6 +338,6 @@ def sdy_to_mesh(module: ModuleOp) -> None:
             run_on_one_device(call, device, find_mesh_op(call, next(iter(meshes.used))))
     flatten_regions(module, meshes)
     if main and main.size == 1 and integer(module, "mhlo.num_replicas", 0) == 1:
-        for op in [op for op in module.walk() if op.name in PER_DEVICE_OPS]:
+        for op in [op for op in all_ops(module) if op.name in PER_DEVICE_OPS]:
             with errors_at(op):
                 resolve_on_one_device(op)

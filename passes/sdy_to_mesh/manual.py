@@ -12,6 +12,7 @@ from mesh_dialect.analysis.calls import callee_of, is_private, reachable_ops
 from mesh_dialect.descriptions.control import is_control_flow
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.dialects.properties import data_of
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.dialects.stablehlo.sdy_attributes import TensorSharding
 from mesh_dialect.ir.attributes import Placement, ShardingAttr
 from mesh_dialect.ir.manual import MANUAL, BoundaryOp, ToGlobalOp, ToLocalOp, add_manual_axes
@@ -126,7 +127,7 @@ class _Flattener:
 
 def flatten_regions(module: ModuleOp, meshes: Meshes) -> None:
     """After the meshes are declared, and the annotations within the regions are ours."""
-    regions = [op for op in module.walk() if op.name == REGION]
+    regions = [op for op in all_ops(module) if op.name == REGION]
     if not regions:
         return
     if not meshes.used:
@@ -140,6 +141,7 @@ def flatten_regions(module: ModuleOp, meshes: Meshes) -> None:
             flattener.flatten(region)
     copied = {function for function, _ in flattener.copies if is_private(function)}
     erase_unreached(module, copied.__contains__)
-    for op in [op for op in module.walk() if op.name in PER_DEVICE_OPS and MANUAL in op.attributes]:
-        with errors_at(op):
-            import_per_device_op(op, find_mesh_op(op, flattener.mesh_name))
+    for op in all_ops(module):
+        if op.name in PER_DEVICE_OPS and MANUAL in op.attributes:
+            with errors_at(op):
+                import_per_device_op(op, find_mesh_op(op, flattener.mesh_name))

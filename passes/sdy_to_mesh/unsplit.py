@@ -5,6 +5,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.manual import BoundaryOp, add_manual_axes, free_mesh
 from mesh_dialect.ir.symbols import find_mesh_op
 from mesh_dialect.ir.types import shape_of
@@ -19,7 +20,7 @@ from mesh_dialect.sharding.sharding import REPLICATED
 def with_whole_tensors(module: ModuleOp) -> ModuleOp:
     """Outside of the regions, every device has every tensor whole. `module` stays as it is."""
     SdyToMeshPass().apply(Context(), module := module.clone())
-    for op in [op for op in module.walk() if isinstance(op, BoundaryOp)]:
+    for op in [op for op in all_ops(module) if isinstance(op, BoundaryOp)]:
         name, sharding = op.shard.placement
         build = DeviceBuilder(Block(), find_mesh_op(op, name))
         outer, ends = (op.src, op.result)[op.GLOBAL_PORT], [sharding.normalized(build.mesh)] * 2

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.dialects.func import CallOp, FuncOp
 
-from mesh_dialect.analysis.calls import defined_functions, is_private
-from mesh_dialect.ir.symbols import symbol_names, symbols_used_by, unused_name
+from mesh_dialect.analysis.calls import defined_functions, is_private, symbols_used_by
+from mesh_dialect.ir.symbols import symbol_names, unused_name
 from mesh_dialect.solver.graph import Frame
 from mesh_dialect.solver.placing import CallKinds
 from mesh_dialect.solver.solution import Solution

@@ -16,6 +16,7 @@ from mesh_dialect.descriptions.movement import Broadcast, Concat, Movement, Resh
 from mesh_dialect.descriptions.registry import applies, describe
 from mesh_dialect.dialects.dense import splat
 from mesh_dialect.dialects.properties import constant_number
+from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor, shape_of
 from mesh_dialect.rules.local.scalars import neutral_element
 from mesh_dialect.rules.local.tensors import static_shape
@@ -97,7 +98,7 @@ def _drop_unused_movement(op: Operation) -> bool:
 def remove_degenerate_work(functions: Collection[FuncOp]) -> bool:
     """Returns whether there was any."""
     changed = False
-    for op in [op for function in functions for op in function.walk() if len(op.results) == 1]:
+    for op in [op for function in functions for op in all_ops(function) if len(op.results) == 1]:
         if op.parent and is_tensor(op.results[0]):
             changed |= _drop_unused_movement(op) or _drop_empty_pieces(op) or _fold_difference(op)
     return changed

@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
-from mesh_dialect.ir.symbols import symbols_used_by
+from mesh_dialect.analysis.calls import symbols_used_by
 
 
 def erase_unreached(module: ModuleOp, may_go: Callable[[Operation], bool]) -> None:

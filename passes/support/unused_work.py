@@ -8,12 +8,11 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from mesh_dialect.analysis.calls import callee_of, calls_in, is_private
+from mesh_dialect.analysis.calls import callee_of, calls_in, is_private, symbols_used_by
 from mesh_dialect.analysis.dead_code import erase_behind, is_removable
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.descriptions.control import LOOPS, Use, links_of, loop_of
 from mesh_dialect.dialects.shortcuts import all_ops
-from mesh_dialect.ir.symbols import symbols_used_by
 from mesh_dialect.ir.types import is_tensor
 
 

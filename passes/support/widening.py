@@ -159,6 +159,6 @@ def widen_tiny_sums(module: ModuleOp) -> None:
         return
     calls = CallGraph(module)
     for function in calls.reached_from(*calls.roots()):
-        for op in [op for op in function.walk() if any(map(_is_tiny, op.results))]:
+        for op in [op for op in all_ops(function) if any(map(_is_tiny, op.results))]:
             if op.parent and is_tensor(op.results[0]) and not has_users_rule(op):
                 _widen(op)

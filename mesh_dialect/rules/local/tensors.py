@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
+from typing import TYPE_CHECKING
 
 from xdsl.dialects import arith, tensor
 from xdsl.dialects.builtin import (
@@ -15,8 +16,6 @@ from xdsl.dialects.builtin import (
     i32,
     i64,
 )
-from xdsl.dialects.linalg import attrs as linalg_attrs
-from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
@@ -24,6 +23,9 @@ from mesh_dialect.dialects.properties import ints
 from mesh_dialect.ir.types import element_of, shape_of, tensor_type, to_sentinels
 from mesh_dialect.rules.local.scalars import INDEX, Index, ScalarBuilder
 from mesh_dialect.sharding.mesh import Shape
+
+if TYPE_CHECKING:  # linalg is slow to load, and a program in StableHLO seldom needs it.
+    from xdsl.dialects.linalg.ops import GenericOp
 
 Body = Callable[..., SSAValue]
 
@@ -193,6 +195,8 @@ class TensorBuilder(ScalarBuilder):
         return self.reshape(self.reshape(value, [prod(old)]), shape)
 
     def transpose(self, value: SSAValue, order: Sequence[int]) -> SSAValue:
+        from xdsl.dialects.linalg.ops import TransposeOp
+
         old = static_shape(value)
         shape = [old[d] for d in order]
         moved = [d for d in order if old[d] != 1]
@@ -200,7 +204,7 @@ class TensorBuilder(ScalarBuilder):
             return self.reshape(value, shape)
         output = self.empty(shape, element_of(value))
         return self.value(  # xDSL's constructor refuses elements of index type.
-            linalg.TransposeOp.create(
+            TransposeOp.create(
                 operands=[value, output],
                 result_types=[output.type],
                 properties={"permutation": index_list(order)},
@@ -227,7 +231,9 @@ class TensorBuilder(ScalarBuilder):
 
     def loop_index(self, loop: int) -> SSAValue:
         """Only inside a body."""
-        return self.value(linalg.IndexOp(loop))
+        from xdsl.dialects.linalg.ops import IndexOp
+
+        return self.value(IndexOp(loop))
 
     def generic(
         self,
@@ -236,16 +242,21 @@ class TensorBuilder(ScalarBuilder):
         maps: Sequence[AffineMap],
         iterators: Sequence[str],
         body: Block,
-    ) -> linalg.GenericOp:
-        kinds = [linalg_attrs.IteratorTypeAttr(linalg_attrs.IteratorType(i)) for i in iterators]
+    ) -> "GenericOp":
+        from xdsl.dialects.linalg.attrs import IteratorType, IteratorTypeAttr
+        from xdsl.dialects.linalg.ops import GenericOp
+
+        kinds = [IteratorTypeAttr(IteratorType(i)) for i in iterators]
         map_attrs = [AffineMapAttr(map_) for map_ in maps]
         types = [output.type for output in outputs]
-        return self.add(linalg.GenericOp(inputs, outputs, Region(body), map_attrs, kinds, types))
+        return self.add(GenericOp(inputs, outputs, Region(body), map_attrs, kinds, types))
 
     def _body(self, operands: Sequence[SSAValue], compute: Body, used: int) -> Block:
+        from xdsl.dialects.linalg.ops import YieldOp
+
         block = Block(arg_types=[element_of(operand) for operand in operands])
         with self.inside(block):
-            self.add(linalg.YieldOp(compute(*block.args[:used])))
+            self.add(YieldOp(compute(*block.args[:used])))
         return block
 
     def map(
