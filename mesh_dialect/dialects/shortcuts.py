@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
+from xdsl.irdl import IRDLOperation
 
 _Op = TypeVar("_Op", bound=Operation)
 
@@ -21,7 +22,7 @@ def hash_natively() -> None:
 
     Their hashes change, so only a command may call this, before it makes any IR.
     """
-    for kind in (Operation, SSAValue, Block):
+    for kind in (Operation, IRDLOperation, SSAValue, Block):
         kind.__hash__ = object.__hash__
         kind.__eq__ = object.__eq__
 

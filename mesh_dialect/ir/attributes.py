@@ -109,6 +109,7 @@ class ShardingAttr(Data[WrittenSharding]):
     name = "mesh.shard"
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def of(placement: Placement) -> ShardingAttr:
         mesh, sharding = placement
         split = sharding.split or ((),)

@@ -1,5 +1,6 @@
 """Finding meshes and functions by name, and declaring new symbols."""
 
+from functools import cache
 from itertools import count
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -15,9 +16,14 @@ from mesh_dialect.sharding.mesh import Mesh, format_shape
 _functions: WeakKeyDictionary[Operation, WeakValueDictionary[str, FuncOp]] = WeakKeyDictionary()
 
 
+@cache
+def _makes_tables(kind: type[Operation]) -> bool:
+    return kind.has_trait(SymbolTable, value_if_unregistered=False)
+
+
 def _table_around(user: Operation) -> Operation | None:
     table: Operation | None = user
-    while table is not None and not table.has_trait(SymbolTable, value_if_unregistered=False):
+    while table is not None and not _makes_tables(type(table)):
         table = table.parent_op()
     return table
 

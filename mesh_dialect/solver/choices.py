@@ -232,6 +232,7 @@ class Choice:
             costs.of_collective(bytes_sent(name, size, devices or costs.parts(axes)), axes, name)
             for name, size, axes, devices in self.sends
         )
+        self.takes_partial = any(shares[signature.factors :])
         self.makes_partial = any(own.partial for own in shardings[signature.operands :])
         self._neighbours: dict[object, Choice | None] = {}
         self._changes: dict[Choice, list[tuple[int, int, Axes]]] = {}

@@ -150,7 +150,9 @@ def constrain_partial_floats(graph: Graph, constants: Evaluator) -> None:
     floats = [value for value in graph.values if id(value.ssa.type) in types]
     exactness = _Exactness(floats, constants)
     for node in {value.producer: None for value in floats}:
-        if node is not None and node.role in (Role.COMPUTE, Role.LINK):
+        if node is None or node.role not in (Role.COMPUTE, Role.LINK):
+            continue
+        if node.signature.rule.linear or node.signature.rule.partly_updated is not None:
             node.constrain(partial(exactness.allows, node))
     tiny = {type_ for type_, example in examples.items() if is_tiny_float(element_of(example))}
     for node in {value.producer for value in floats if id(value.ssa.type) in tiny}:
@@ -178,10 +180,12 @@ class _Exactness:
         return copied
 
     def allows(self, node: Node, choice: Choice) -> bool:
-        rule, kind = node.signature.rule, choice.kind
-        if rule.partly_updated is None and not any(choice.shares[node.signature.factors :]):
+        rule = node.signature.rule
+        kept = rule.partly_updated
+        if kept is None and not choice.takes_partial:
             return True
-        kept, reduces = rule.partly_updated, any(choice.shares[f] for f in rule.reduced)
+        kind = choice.kind
+        reduces = any(choice.shares[f] for f in rule.reduced)
         if reduces and kept is not None and not _survives(node.ports[kept], self._copied(False)):
             return False
         copied = self._copied(kind in ADDITIVE)

@@ -38,12 +38,15 @@ def _numbered(keys: Iterable[Hashable]) -> list[int]:
 def _colours(problem: Problem) -> tuple[list[int], list[int]]:
     """Colour refinement, for the nodes and then the values: equal if alike up to some distance."""
     nodes, values = problem.graph.nodes, problem.graph.values
-    node_index, value_index = ({x: i for i, x in enumerate(xs)} for xs in (nodes, values))
-    ends = [[(node_index[node], port) for node, port in value.ends] for value in values]
+    node_index = {node: i for i, node in enumerate(nodes)}
+    value_index = {value: i for i, value in enumerate(values)}
+    ends = [[node_index[node] for node, _ in value.ends] for value in values]
+    ports = [[port for _, port in value.ends] for value in values]
     links = [[value_index[value] for _, value in node.links] for node in nodes]
 
     def of_values(colours: list[int]) -> list[int]:
-        return _numbered(frozenset([(colours[i], port) for i, port in own]) for own in ends)
+        of_ends = (map(colours.__getitem__, own) for own in ends)
+        return _numbered(map(frozenset, map(zip, of_ends, ports)))
 
     colours = _numbered(
         (problem.propagated[n], n.role, n.fixed, n.trips, n.kernel_cost, len(n.constraints))
@@ -51,9 +54,8 @@ def _colours(problem: Problem) -> tuple[list[int], list[int]]:
     )
     for _ in range(tuning.LIKENESS_DISTANCE):
         around = of_values(colours)
-        colours = _numbered(
-            (c, *[around[i] for i in own]) for c, own in zip(colours, links, strict=True)
-        )
+        of_links = (tuple(map(around.__getitem__, own)) for own in links)
+        colours = _numbered(zip(colours, of_links, strict=True))
     return colours, of_values(colours)
 
 

@@ -19,7 +19,7 @@ DEEPEST_CONSTANT = 24
 
 FEWEST_OPS_TO_FOLD = 2_000
 """From this many ops on, those that are alike share one choice."""
-LIKENESS_DISTANCE = 6
+LIKENESS_DISTANCE = 3
 """How many ops away two ops' surroundings must agree for that."""
 
 SWEEPS = 5

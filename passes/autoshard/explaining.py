@@ -69,7 +69,8 @@ def _largest_at_peak(program: Program, trial: Trial) -> list[str]:
     solution = trial.solution
     graph = solution.problem.graph
     held = Counter[Value]()
-    peak = int(solution.bytes_by_step().argmax())
+    by_step = solution.bytes_by_step()
+    peak = by_step.index(max(by_step))
     for value in graph.values:
         holdings, drops = usage_of(value, solution.assignment)
         freed = (each for drop in drops for each in drop.freed)

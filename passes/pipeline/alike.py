@@ -42,7 +42,7 @@ class AlikeStages:
     def solve(self, problem: Problem) -> Solution:
         key = _likeness(problem, self._options)
         known = self._known.get(key)
-        if known is not None and (assignment := known.carried_over(problem)):
+        if known is not None and (assignment := known.assignment_for(problem)):
             return Solution(problem, assignment, known.memory_limit)
         solution = self._known[key] = solve(problem)
         return solution

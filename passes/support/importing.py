@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.calls import defined_functions
+from mesh_dialect.dialects.elements import is_tiny_float
 from mesh_dialect.dialects.shortcuts import all_ops, clone
 from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.ir.manual import BoundaryOp
@@ -17,11 +18,11 @@ from mesh_dialect.ir.shard_op import ReshardOp, ShardingOp, ShardOp
 from mesh_dialect.ir.shardings import ENTRY, SHARDINGS
 from mesh_dialect.ir.symbols import meshes_of, modules_in
 from mesh_dialect.ir.tasks import STAGES
+from mesh_dialect.ir.types import element_of
 from mesh_dialect.passes.buffers import has_buffers
 from mesh_dialect.passes.expand import align_lookups, expand_ops, expansion_of, has_quantized_types
 from mesh_dialect.passes.sdy_to_mesh import SdyToMeshPass
 from mesh_dialect.passes.shard_to_mesh import ShardToMeshPass
-from mesh_dialect.passes.support.widening import widen_tiny_sums
 from mesh_dialect.passes.tiled_loops import OTHER_LOOPS, may_tile
 from mesh_dialect.passes.tiled_loops.tiling_marks import HAS_TILING
 from mesh_dialect.sharding.mesh import same_devices
@@ -124,7 +125,15 @@ def import_annotations(ctx: Context, module: ModuleOp) -> None:
     for function in (f for inner in modules_in(module) for f in defined_functions(inner).values()):
         if SHARDINGS not in function.attributes and not is_partitioned(function):
             align_lookups(function)
-    widen_tiny_sums(module)
+    if _has_tiny_floats(module):
+        from mesh_dialect.passes.support.widening import widen_tiny_sums
+
+        widen_tiny_sums(module)
+
+
+def _has_tiny_floats(module: ModuleOp) -> bool:
+    types = {id(value.type): value.type for op in all_ops(module) for value in op.results}
+    return any(is_tiny_float(element_of(type_)) for type_ in types.values())
 
 
 def import_reshards(module: ModuleOp) -> None:

@@ -155,8 +155,6 @@ def _widen(op: Operation) -> None:
 
 def widen_tiny_sums(module: ModuleOp) -> None:
     """In the functions that will be partitioned."""
-    if not any(_is_tiny(value) for op in all_ops(module) for value in op.results):
-        return
     calls = CallGraph(module)
     for function in calls.reached_from(*calls.roots()):
         for op in [op for op in all_ops(function) if any(map(_is_tiny, op.results))]:
