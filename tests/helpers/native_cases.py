@@ -213,6 +213,22 @@ class _TimeLoop(_Writer):
         text = f"{piece} into {self.some()}{ones} {inner} {ones} : {self.types[piece]} into {self.type}"
         return self.emit(f"tensor.insert_slice {text}", self.type)
 
+    def masked(self):
+        """As partitioning writes an update of the interior."""
+        d = self.rng.randrange(len(self.shape))
+        operands = [(value, self.loops) for value in (*self.neighbours(), self.some(), self.some())]
+        body = f"""%place = linalg.index {d} : index
+            %offset = arith.constant {self.rng.randint(-2, 1)} : index
+            %count = arith.constant {self.shape[d] - self.rng.randint(0, 3)} : index
+            %from_start = arith.addi %place, %offset : index
+            %inside = arith.cmpi ult, %from_start, %count : index
+            %row = linalg.index 0 : index
+            %is_late = arith.cmpi ne, %row, %t : index
+            %mask = arith.andi %is_late, %inside : i1
+            %new = arith.subi %e0, %e1 : i32
+            %y = arith.select %mask, %new, %e{self.rng.randint(1, 3)} : i32"""
+        return self.generic(self.loops, operands, body)
+
     def source(self):
         place = ", ".join(["%one"] * len(self.shape))
         return self.emit(
@@ -262,7 +278,7 @@ def time_loop(seed):
         %ends:{count + 2} = scf.for %t = %first to %trips step %one
             iter_args({starts}, %probe = {probe}, %earlier = {probe}) -> ({types}) {{
           %time = arith.index_cast %t : index to i32""")
-    kinds = [w.stencil] * 4 + [w.interior] * 3 + [w.source] * 2
+    kinds = [w.stencil] * 4 + [w.interior] * 3 + [w.masked, w.source] * 2
     kinds += [w.arithmetic, w.shifted, w.transposed, w.normalized]
     for _ in range(rng.randint(1, 4)):
         w.grids.append(rng.choice(kinds)())

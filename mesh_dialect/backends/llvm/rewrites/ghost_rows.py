@@ -9,8 +9,7 @@ All grids of one type share an array of *slots*, and the loop carries the number
 Bufferization does not know that these views overlap, so this file keeps reads and writes apart.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -21,32 +20,41 @@ from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.dead_code import erase_dead_ops
+from mesh_dialect.backends.llvm.rewrites.index_boxes import (
+    Box,
+    border,
+    box_of,
+    moved,
+    overlap,
+    parts_of,
+    place_of,
+    starts_of,
+)
 from mesh_dialect.backends.llvm.rewrites.nest_builder import (
     NestBuilder,
     emitting_before,
+    map_of,
     nest_of,
-    reduced_loops,
     results_of,
 )
-from mesh_dialect.descriptions.movement import Concat, Pad, Range, Slice, Update
+from mesh_dialect.descriptions.movement import Pad, Update
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.elements import byte_size
 from mesh_dialect.dialects.properties import constant_attr
 from mesh_dialect.ir.regions import captured_values
-from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor, shape_of
+from mesh_dialect.ir.types import element_of, is_tensor, shape_of
 from mesh_dialect.passes.mesh_to_mpi import layouts
 from mesh_dialect.rules.local.scalars import INDEX, Index
-from mesh_dialect.rules.local.tensors import TensorBuilder, static_shape
+from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.sharding.tiles import ceil_div
 
-Box = tuple[range, ...]
-"""Counted from a grid's first element, so the ghost rows before it are negative."""
 _VECTOR_BYTES = 32
 
 
 class _View(NamedTuple):
     grid: SSAValue
     box: Box
+    """Counted from the grid's first element, so the ghost rows before that are negative."""
 
 
 class _Ghost(NamedTuple):
@@ -66,29 +74,6 @@ class _Writing(NamedTuple):
     """Puts the box into another grid, which gives the rest."""
 
 
-def _overlap(one: Box, other: Box) -> bool:
-    return all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in zip(one, other, strict=True))
-
-
-def _border(outer: Box, inner: Box) -> Iterator[Box]:
-    for d, (whole, part) in enumerate(zip(outer, inner, strict=True)):
-        for rows in (range(whole.start, part.start), range(part.stop, whole.stop)):
-            if rows:
-                yield (*inner[:d], rows, *outer[d + 1 :])
-
-
-def _part(box: Box, ranges: Sequence[Range], piece: SSAValue) -> Box | None:
-    """Where `piece` lies within `box`, if that is known and it has no gaps."""
-    if len(shape_of(piece)) != len(box) or is_dynamic([piece]):
-        return None
-    part = []
-    for rows, (start, _, stride), size in zip(box, ranges, static_shape(piece), strict=True):
-        if not isinstance(start, int) or stride != 1:
-            return None
-        part.append(range(rows.start + start, rows.start + start + size))
-    return tuple(part)
-
-
 def _store(build: TensorBuilder, content: SSAValue | Attribute, buffer: SSAValue) -> None:
     if isinstance(content, SSAValue):
         copy = bufferization.MaterializeInDestinationOp.create
@@ -106,13 +91,6 @@ def _copy_of(build: TensorBuilder, value: SSAValue) -> SSAValue:
     return build.value(bufferization.AllocTensorOp(value.type, copy=value))
 
 
-def _is_elementwise(op: Operation | Block) -> bool:
-    nest = nest_of(op)
-    if nest is None or len(nest.outputs) > 1:
-        return False
-    return not reduced_loops(nest) and nest.maps[-1].is_minor_identity()
-
-
 class _Step:
     """What the body of a loop does with the grids of one type."""
 
@@ -123,7 +101,7 @@ class _Step:
         self.places = [i for i, result in enumerate(loop.results) if result.type == type_]
         self.old: list[SSAValue] = [self.body.args[i + 1] for i in self.places]
         self.yielded = [self.end.operands[i] for i in self.places]
-        self.whole: Box = tuple(map(range, static_shape(self.old[0])))
+        self.whole = box_of(self.old[0])
         self.new = [value for op in self.body.ops for value in op.results if value in self.yielded]
         self.views = {grid: _View(grid, self.whole) for grid in self.old}
         self.frames: list[SSAValue] = []
@@ -132,65 +110,43 @@ class _Step:
         for op in self.body.ops:
             if any(result in self.new for result in op.results):
                 self.views |= {v: _View(v, self.whole) for v in op.results if v in self.new}
-            elif any(value in self.views for value in op.operands) and not is_dynamic(op.results):
+            elif op.results and any(value in self.views for value in op.operands):
                 self._follow(op)
         self.writings = {grid: found for grid in self.new if (found := self._writing(grid))}
 
     def _follow(self, op: Operation) -> None:
-        match describe(op):
-            case Slice(ranges=ranges):
-                grid, box = self.views[op.operands[0]]
-                if part := _part(box, ranges, op.results[0]):
-                    self.views[op.results[0]] = _View(grid, part)
-            case Pad(margins=margins, fill=Block(last_op=Operation() as end)):
-                grid, box = self.views[op.operands[0]]
-                fill = constant_attr(end.operands[0])
-                if fill is not None and len(op.operands) == 1:
-                    outer = tuple(
-                        range(rows.start - low, rows.stop + high)  # pyright: ignore
-                        for rows, (low, high, _) in zip(box, margins, strict=True)
-                    )
-                    self._surround(op, grid, outer, [(part, fill) for part in _border(outer, box)])
-            case Concat(dimension=d) if not is_dynamic(op.operands):
-                self._follow_concat(op, d)
-
-    def _follow_concat(self, op: Operation, d: int) -> None:
-        sizes = [static_shape(value)[d] for value in op.operands]
-        viewed = [i for i, value in enumerate(op.operands) if value in self.views]
-        middle = max(viewed, key=sizes.__getitem__)
-        grid, box = self.views[op.operands[middle]]
-        edges = list(accumulate(sizes, initial=box[d].start - sum(sizes[:middle])))
-
-        def between(start: int, stop: int) -> Box:
-            return (*box[:d], range(start, stop), *box[d + 1 :])
-
-        pieces = [(between(*edges[i : i + 2]), value) for i, value in enumerate(op.operands)]
-        del pieces[middle]
-        self._surround(op, grid, between(edges[0], edges[-1]), pieces)
-
-    def _surround(
-        self,
-        op: Operation,
-        grid: SSAValue,
-        outer: Box,
-        pieces: Sequence[tuple[Box, SSAValue | Attribute]],
-    ) -> None:
-        """Makes `op` a view, if the places of its pieces are free, and they are small."""
-        ghosts = [_Ghost(op, grid, box, content) for box, content in pieces if all(box)]
+        """Makes the result a view, if the ghost rows that it adds are few and have room."""
+        result = op.results[0]
+        parts = parts_of(result)
+        viewed = [part for part in parts if part[0] in self.views]
+        if not viewed:
+            return
+        source, place = middle = max(viewed, key=lambda part: prod(map(len, part[1])))
+        grid, box = self.views[source]
+        offsets = [a - b for a, b in zip(starts_of(box), starts_of(place), strict=True)]
+        outer = moved(box_of(result), offsets)
+        parts.remove(middle)
+        ghosts = [_Ghost(op, grid, moved(own, offsets), piece) for piece, own in parts if all(own)]
+        if isinstance(pad := describe(op), Pad):
+            assert isinstance(pad.fill, Block) and pad.fill.last_op is not None
+            if (fill := constant_attr(pad.fill.last_op.operands[0])) is None:
+                return
+            ghosts = [_Ghost(op, grid, margin, fill) for margin in border(outer, box)]
         own = [ghost for ghost in self.ghosts if ghost.grid is grid]
-        is_taken = any(_overlap(g.box, self.whole) or _clashes(g, own) for g in ghosts)
+        is_taken = any(overlap(g.box, self.whole) or _clashes(g, own) for g in ghosts)
         sizes = zip(outer, self.whole, strict=True)
         if not is_taken and all(len(rows) <= 3 * len(inner) for rows, inner in sizes):
+            self.views[result] = _View(grid, outer)
             self.ghosts += ghosts
-            self.frames.append(op.results[0])
-            self.views[op.results[0]] = _View(grid, outer)
+            if ghosts:
+                self.frames.append(result)
 
     def _writing(self, value: SSAValue) -> _Writing | None:
         """Looks through the updates that follow the nest, such as of a source or a boundary."""
         op = value.owner
         if not isinstance(op, Operation) or op.parent is not self.body:
             return None
-        if _is_elementwise(op):
+        if map_of(op):
             return _Writing(op, self.whole, None)
         update = describe(op)
         if not isinstance(update, Update) and not isinstance(op, tensor.InsertOp):
@@ -198,11 +154,11 @@ class _Step:
         piece, into = op.operands[:2]
         if into not in self.views:
             return self._writing(into) if into.has_one_use() else None
-        box = _part(self.whole, update.ranges, piece) if isinstance(update, Update) else None
+        box = place_of(piece, update.ranges) if isinstance(update, Update) else None
         nest = piece.owner
         if box and isinstance(nest, Operation) and nest.parent is self.body:
             is_large = 2 * prod(map(len, box)) > prod(map(len, self.whole))
-            if is_large and piece.has_one_use() and _is_elementwise(nest):
+            if is_large and piece.has_one_use() and map_of(nest):
                 return _Writing(nest, box, op)
         return None
 
@@ -237,7 +193,7 @@ class _Step:
 
 def _clashes(ghost: _Ghost, others: Sequence[_Ghost]) -> bool:
     """Equal constants may overlap. They are compared as text, which tells -0 from +0."""
-    contents = [other.content for other in others if _overlap(ghost.box, other.box)]
+    contents = [other.content for other in others if overlap(ghost.box, other.box)]
     if isinstance(ghost.content, SSAValue):
         return bool(contents)
     return any(str(content) != str(ghost.content) for content in contents)
@@ -251,9 +207,10 @@ class _Slots:
         self._lows = [-min(rows.start for rows in along) for along in zip(*boxes, strict=True)]
         stops = [max(rows.stop for rows in along) for along in zip(*boxes, strict=True)]
         lanes = ceil_div(_VECTOR_BYTES, byte_size(self._element))
-        if stops[-1] >= 8 * lanes:  # Each long row starts at a whole vector.
-            self._lows[-1] = ceil_div(self._lows[-1], lanes) * lanes
-            stops[-1] = ceil_div(stops[-1], lanes) * lanes
+        if stops[-1] >= 8 * lanes:  # What a step writes of a long row starts at a whole vector.
+            first = max((writing.box[-1].start for writing in step.writings.values()), default=0)
+            self._lows[-1] += -(self._lows[-1] + first) % lanes
+            stops[-1] += -(self._lows[-1] + stops[-1]) % lanes
         self._shape = [low + stop for low, stop in zip(self._lows, stops, strict=True)]
         type_ = MemRefType(self._element, [count, *self._shape])
         self._array = build.value(memref.AllocOp([], [], type_, layouts.ALIGNMENT))
@@ -380,7 +337,7 @@ class _Rewrite:
             _store(build, new.finish(elements, point).results[0], target)
         with emitting_before(update or op) as build:
             if update and step.views[update.operands[1]] != (old, step.whole):
-                for part in _border(step.whole, box):
+                for part in border(step.whole, box):
                     windows = {d: (rows.start, len(rows)) for d, rows in enumerate(part)}
                     piece = build.slice(update.operands[1], windows)
                     _store(build, piece, slots.buffer(build, slot, part))

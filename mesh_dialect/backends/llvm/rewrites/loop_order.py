@@ -36,8 +36,9 @@ from mesh_dialect.runtime.kernels.folds import fold_of
 TILE_SIZES = "mesh.tile_sizes"
 """Asks the pass pipeline to tile a nest. 0 leaves a loop whole."""
 _TRANSPOSE_TILE = 16
-_STENCIL_TILE_ELEMENTS = 4096
-"""Of one plane. The tiles of all planes that a stencil reads should fit into a core's cache."""
+_STENCIL_TILE_ELEMENTS = 2**17
+"""Of one plane. The tiles of all planes that a stencil reads should fit into the last cache."""
+_GUESSED_SIZE = 256
 _FEWEST_LANES = 4
 
 
@@ -79,7 +80,7 @@ def _tile_sizes(nest: Structured) -> list[int]:
     owners = [value.owner for value in nest.inputs if isinstance(value.owner, Operation)]
     sliced = [op.operands[0] for op in owners if isinstance(describe(op), Slice)]
     if len(long) > 2 and len(set(sliced)) < len(sliced) and not any(tiles):
-        row = prod(sizes[loop] or _STENCIL_TILE_ELEMENTS // 16 for loop in long[2:])
+        row = prod(sizes[loop] or _GUESSED_SIZE for loop in long[2:])
         tiles[long[1]] = max(_STENCIL_TILE_ELEMENTS // row, 4)
     return [
         tile if size is None or tile < size else 0 for tile, size in zip(tiles, sizes, strict=True)
@@ -150,7 +151,7 @@ def _order(op: Operation, nest: Structured) -> None:
         loop
         for loop in kept
         if loop in _contiguous_loops(largest.results, sizes)
-        and (sizes[loop] or _FEWEST_LANES) >= _FEWEST_LANES
+        and (sizes[loop] or _GUESSED_SIZE) >= _FEWEST_LANES
     ]
     if lanes:
         kept.remove(lanes[-1])

@@ -72,6 +72,14 @@ def reduced_loops(nest: Structured) -> list[int]:
     return sorted(nest.maps[-1].unused_dims())
 
 
+def map_of(op: Operation | Block) -> Structured | None:
+    """Of an elementwise nest with one result, whose loop i runs through dimension i."""
+    nest = nest_of(op)
+    if nest is None or len(nest.outputs) > 1:
+        return None
+    return nest if nest.maps[-1] == AffineMap.identity(len(nest.iterators)) else None
+
+
 def _dimensions(nest: Structured) -> dict[int, tuple[SSAValue, int]]:
     """For each loop, an operand's dimension that it runs through, of known size if possible."""
     found: dict[int, tuple[SSAValue, int]] = {}
