@@ -97,6 +97,11 @@ def _argument_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="for each rank's BLAS; default: a share of the cores, or 1 under mpiexec",
     )
+    add(
+        "--blocking",
+        action="store_true",
+        help="on MPI, finish each collective where it stands, and not at its first reader",
+    )
     add = parser.add_argument_group("options of --backend llvm").add_argument
     add(
         "--blas",
@@ -122,9 +127,9 @@ def _run(argv: Sequence[str]) -> int:
         parser.error("--blas and --llvm-pipeline need --backend llvm")
     if options.blas and options.llvm_pipeline is not None:
         parser.error("--llvm-pipeline compiles the contractions itself, so it takes no --blas")
+    if options.backend not in ("llvm", "mpi") and (options.threads or options.blocking):
+        parser.error("--threads and --blocking need --backend llvm or mpi")
     if options.threads:
-        if options.backend not in ("llvm", "mpi"):
-            parser.error("--threads needs --backend llvm or mpi")
         # A BLAS reads them when it is loaded, so this comes before NumPy is imported.
         os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(options.threads)))
     from mesh_dialect.tools.runner import run

@@ -155,8 +155,10 @@ class _Runner:
     def _backend(self) -> Backend:
         options = self.options
         if options.backend == "llvm":
-            return backend_named("llvm", pipeline=options.llvm_pipeline, blas=options.blas)
-        return backend_named(options.backend)
+            return backend_named(
+                "llvm", pipeline=options.llvm_pipeline, blas=options.blas, blocking=options.blocking
+            )
+        return backend_named(options.backend, blocking=options.blocking)
 
     def _time_line(self, program: Program, seconds: list[float]) -> str:
         median = format_seconds(float(np.median(seconds)))

@@ -44,7 +44,7 @@ class Engine(Protocol):
 
     __name__: str
 
-    def build(self, module: ModuleOp, entry: str, folder: Path, **options: str | None) -> None:
+    def build(self, module: ModuleOp, entry: str, folder: Path, **options: object) -> None:
         """Puts into `folder` what `load` needs. Several ranks may share one folder."""
 
     def load(self, program: Program, folder: Path) -> Callable[[Arrays], Arrays]:

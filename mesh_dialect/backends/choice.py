@@ -9,7 +9,7 @@ ENGINES = {"llvm": llvm.ENGINE, "mpi": mpi.ENGINE}
 BACKENDS = ("sim", "xla", *ENGINES)
 
 
-def backend_named(name: str, **options: str | None) -> Backend:
+def backend_named(name: str, **options: object) -> Backend:
     """Any but the simulator. The `options` are for its engine's `build`."""
     if name in ENGINES:
         return partial(mpi.run_on_ranks, ENGINES[name], **options)

@@ -75,7 +75,13 @@ def _steps_of(block: Block) -> list[_Step]:
 class Interpreter:
     """Must be driven inside a `session`."""
 
-    def __init__(self, on_op: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        on_op: Callable[[], None] | None = None,
+        before_op: Callable[[Operation, Environment], None] | None = None,
+    ) -> None:
+        """`before_op` may replace values, such as the stand-in for a result that was under way."""
+        self._before_op = before_op
         self.largest_buffer = 0
         self._on_op = on_op
         self._depth = 0
@@ -89,6 +95,8 @@ class Interpreter:
     def _run_block(self, block: Block, arguments: Arrays, values: Environment) -> Execution:
         values.update(zip(block.args, arguments, strict=True))
         for op, operand_values, result_values, kernel, dead in _steps_of(block):
+            if self._before_op:
+                self._before_op(op, values)
             operands = [values[value] for value in operand_values]
             if kernel is not None:
                 self._session.scope = values
@@ -112,6 +120,8 @@ class Interpreter:
             if self._on_op:
                 self._on_op()
         assert block.last_op is not None
+        if self._before_op:
+            self._before_op(block.last_op, values)
         return [values[value] for value in block.last_op.operands]
 
     def _run_region(self, region: Region, arguments: Arrays, values: Environment) -> Execution:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import (
@@ -18,9 +19,10 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import callee_of, callees_first, defined_functions, entry_functions
+from mesh_dialect.analysis.posting import until_first_reader
 from mesh_dialect.diagnostics import MeshError, errors_at
 from mesh_dialect.ir.collective_base import CollectiveOp
-from mesh_dialect.ir.collectives import SendOp
+from mesh_dialect.ir.collectives import RecvOp, SendOp
 from mesh_dialect.ir.interface import INTERFACE
 from mesh_dialect.ir.mesh_op import MeshOp
 from mesh_dialect.ir.on_mesh import OnMeshOp
@@ -36,7 +38,8 @@ from mesh_dialect.passes.mesh_to_mpi.collectives import Lowering
 from mesh_dialect.passes.mesh_to_mpi.drivers import lower_driver
 from mesh_dialect.passes.mesh_to_mpi.groups import digit, own_position
 from mesh_dialect.passes.mesh_to_mpi.library import Library
-from mesh_dialect.passes.mesh_to_mpi.messages import Messages
+from mesh_dialect.passes.mesh_to_mpi.messages import FIRST_COLLECTIVE_KEY, Messages
+from mesh_dialect.passes.mesh_to_mpi.overlap import delay, is_posted, is_wait, poll_during
 from mesh_dialect.passes.mesh_to_mpi.payload import expand_payload
 from mesh_dialect.passes.mesh_to_mpi.reductions import needs_rewriting, rewrite_reduction
 from mesh_dialect.passes.mesh_to_shard.linalg import upgrade_linalg
@@ -62,6 +65,8 @@ class MeshToMPIPass(AtomicPass):
 
     adapter: bool = False
     """Call MPI through the C file that `mesh-opt --mpi-adapter` names, which suits any MPI."""
+    blocking: bool = False
+    """Finish each collective where it stands, and not at its first reader."""
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         import_annotations(ctx, module)
@@ -72,7 +77,7 @@ class MeshToMPIPass(AtomicPass):
         expand_payload(module)
         LowerSlicesPass().rewrite(ctx, module)
         for inner in reversed(modules_in(module)):
-            _lower(inner, abi.ADAPTER_PREFIX if self.adapter else "")
+            _lower(inner, abi.ADAPTER_PREFIX if self.adapter else "", self.blocking)
 
 
 def _check(op: Operation) -> None:
@@ -86,12 +91,23 @@ def _check(op: Operation) -> None:
         raise MeshError(f"{op.mesh} has a device id above {_GREATEST_RANK}, MPI's last rank", op)
 
 
-def _replace(op: OnMeshOp, lower: Callable[..., Sequence[SSAValue]], library: Library) -> None:
+def _mesh_ops(module: ModuleOp) -> list[OnMeshOp]:
+    return [op for op in module.walk() if isinstance(op, OnMeshOp)]
+
+
+def _replace(
+    op: OnMeshOp, lower: Callable[..., Sequence[SSAValue]], overlaps: bool = False
+) -> None:
+    """If it `overlaps`, all that needs its first collective's result moves to its first reader."""
     with errors_at(op), building_before(op, op) as build:
-        values = zip(lower(build, library, op), op.result_types, strict=True)
+        values = zip(lower(build, op), op.result_types, strict=True)
         results = [
             build.cast(value, type_) if is_tensor(value) else value for value, type_ in values
         ]
+        ends = (new for new in build.block.ops if is_wait(new) or isinstance(new, CollectiveOp))
+        end = next(ends, None)
+    if overlaps and end is not None:
+        delay(end if is_wait(end) else end.next_op, op, until_first_reader(op)[-1])
     Rewriter.replace_op(op, [], results)
 
 
@@ -144,7 +160,7 @@ def _finish_sends_on_return(function: FuncOp, library: Library) -> None:
         Rewriter.inline_block(build.block, InsertPoint.before(end))
 
 
-def _lower(module: ModuleOp, prefix: str) -> None:
+def _lower(module: ModuleOp, prefix: str, blocking: bool) -> None:
     entries = entry_functions(module)
     senders = [function for function in entries if _sends(function) and not is_driver(function)]
     for function in senders:
@@ -161,13 +177,21 @@ def _lower(module: ModuleOp, prefix: str) -> None:
             raise MeshError("mesh.transfer must stand in a function, as part of a driver", op)
         _check(op)
     # Each step emits ops for the later ones.
-    for applies, lower in (
-        (needs_rewriting, lambda build, _, op: [rewrite_reduction(build, op)]),
-        (lambda op: isinstance(op, CollectiveOp), lambda *given: [Lowering(*given).result()]),
-        (lambda _: True, _answer),
-    ):
-        for op in [op for op in module.walk() if isinstance(op, OnMeshOp) and applies(op)]:
-            _replace(op, lower, library)
+    # A rewritten reduction may end in a second collective, which must not move past a receive.
+    receives = any(isinstance(op, RecvOp) for op in _mesh_ops(module))
+    for op in [*filter(needs_rewriting, _mesh_ops(module))]:
+        overlaps = not blocking and not receives and is_posted(op)
+        _replace(op, lambda build, op: [rewrite_reduction(build, op)], overlaps)
+    collectives = [op for op in _mesh_ops(module) if isinstance(op, CollectiveOp)]
+    posted = [] if blocking else [*filter(is_posted, collectives)]
+    poll_during(posted, library)
+    keys: dict[Operation, int] = dict(zip(posted, count(FIRST_COLLECTIVE_KEY, -1)))
+    for op in collectives:
+        _replace(
+            op, lambda build, op: [Lowering(build, library, op, keys.get(op)).result()], op in keys
+        )
+    for op in _mesh_ops(module):
+        _replace(op, lambda build, op: _answer(build, library, op))
     for op in list(module.ops):
         op.attributes.pop(INTERFACE, None)
         op.attributes.pop(TASK, None)

@@ -229,13 +229,43 @@ int mesh_MPI_Reduce_scatter_block_c(const char *in, void *out, Count count, Hand
   return MPI_SUCCESS;
 }
 
+// Nonblocking collectives. A reduction that must go in rounds is complete when it returns.
+
+int mesh_MPI_Iallgather_c(TWO_BUFFERS, Handle comm, MPI_Request *request) {
+  Run r = run_of(count, type);
+  return finish(r, MPI_Iallgather(in, r.count, r.type, out, r.count, r.type, comm_of(comm), request));
+}
+
+int mesh_MPI_Ialltoall_c(TWO_BUFFERS, Handle comm, MPI_Request *request) {
+  Run r = run_of(count, type);
+  return finish(r, MPI_Ialltoall(in, r.count, r.type, out, r.count, r.type, comm_of(comm), request));
+}
+
+#define REDUCTION const void *in, void *out, Count count, Handle type, Handle op, Handle comm
+
+int mesh_MPI_Iallreduce_c(REDUCTION, MPI_Request *request) {
+  *request = MPI_REQUEST_NULL;
+  if (count > MOST_COUNT) return mesh_MPI_Allreduce_c(in, out, count, type, op, comm);
+  return checked(MPI_Iallreduce(in, out, count, type_of(type), op_of(op), comm_of(comm), request));
+}
+
+int mesh_MPI_Ireduce_scatter_block_c(REDUCTION, MPI_Request *request) {
+  int size;
+  MPI_Comm_size(comm_of(comm), &size);
+  *request = MPI_REQUEST_NULL;
+  if (count * size > MOST_COUNT)
+    return mesh_MPI_Reduce_scatter_block_c(in, out, count, type, op, comm);
+  return checked(
+      MPI_Ireduce_scatter_block(in, out, count, type_of(type), op_of(op), comm_of(comm), request));
+}
+
 // Messages. A status is always ignored.
 
 #define MESSAGE void *data, Count count, Handle type, int peer, int tag, Handle comm
 
 int mesh_MPI_Isend_c(MESSAGE, MPI_Request *request) {
   Run r = run_of(count, type);
-  return finish(r, MPI_Isend(data, r.count, r.type, peer, tag, comm_of(comm), request));
+  return finish(r, MPI_Isend(data, r.count, r.type, rank_of(peer), tag, comm_of(comm), request));
 }
 
 int mesh_MPI_Issend_c(MESSAGE, MPI_Request *request) {
@@ -245,7 +275,7 @@ int mesh_MPI_Issend_c(MESSAGE, MPI_Request *request) {
 
 int mesh_MPI_Irecv_c(MESSAGE, MPI_Request *request) {
   Run r = run_of(count, type);
-  return finish(r, MPI_Irecv(data, r.count, r.type, peer, tag, comm_of(comm), request));
+  return finish(r, MPI_Irecv(data, r.count, r.type, rank_of(peer), tag, comm_of(comm), request));
 }
 
 int mesh_MPI_Recv_c(MESSAGE, void *status) {

@@ -35,8 +35,14 @@ _FUNCTIONS: dict[type[CollectiveOp], str] = {
 class Lowering:
     """`op` must not convert its elements, and MPI must have its reduction."""
 
-    def __init__(self, build: DeviceBuilder, library: Library, op: CollectiveOp) -> None:
-        self._build, self._library, self._op = build, library, op
+    def __init__(
+        self, build: DeviceBuilder, library: Library, op: CollectiveOp, key: int | None = None
+    ) -> None:
+        """With a `key`, the call is nonblocking, and a wait for that key follows it."""
+        self._build = build
+        self._library = library
+        self._op = op
+        self._key = key
         self._group = Group(build, library, op.axes)
         self._element = element_of(op.input)
 
@@ -58,7 +64,8 @@ class Lowering:
         if cut is not None:
             source = layouts.stack_pieces(build, source, cut, size)
         target = layouts.new_buffer(build, layouts.count_of(build, sizes), self._element)
-        self._fill(target, source, layouts.count_of(build, piece))
+        fill = self._fill if self._key is None else self._post_and_wait
+        fill(target, source, layouts.count_of(build, piece))
         if joined is None or layouts.is_outermost(piece, joined):
             return layouts.tensor_of(build, target, sizes)
         return layouts.join_pieces(build, layouts.tensor_of(build, target, [size, *piece]), joined)
@@ -96,8 +103,8 @@ class Lowering:
             return
         sent, received = self._as_bytes(buffer, count), self._as_bytes(target, count)
         if isinstance(op, ops.ShiftOp | ops.CollectivePermuteOp):
-            sources, tag = senders(op, build.mesh), c_int(build, 0)
-            to, from_ = self._peer({s: r for r, s in sources.items()}), self._peer(sources)
+            to, from_ = self._peers(op)
+            tag = c_int(build, 0)
             ends = communicator, abi.STATUS_IGNORE
             self._mpi("Sendrecv_c", *sent, to, tag, *received, from_, tag, *ends)
         elif isinstance(op, ops.BroadcastOp):
@@ -105,6 +112,36 @@ class Lowering:
             self._mpi("Bcast_c", *received, *root, communicator)
         else:
             self._mpi(_FUNCTIONS[type(op)], *sent, *received, *root, communicator)
+
+    def _post_and_wait(self, target: SSAValue, source: SSAValue, count: Index) -> None:
+        """From a copy, since the ops that will come between the two may overwrite `source`."""
+        build, op, key = self._build, self._op, self._key
+        assert key is not None
+        tiles = Tiles(build, self._library)
+        messages = Messages(build, self._library)
+        communicator = self._group.communicator()
+        copy = tiles.copy_of(source)
+        addresses = tiles.data(copy), layouts.address_of(build, target)
+        sent, received = (self._as_bytes(address, count) for address in addresses)
+        if isinstance(op, ops.ShiftOp | ops.CollectivePermuteOp):
+            to, from_ = self._peers(op)
+            messages.send(copy, key, "Irecv_c", *received, from_, c_int(build, 0), communicator)
+            messages.send(copy, key, "Isend_c", *sent, to, c_int(build, 0), communicator)
+        else:
+            arguments = *sent, *received
+            if op.kind is not None:
+                datatype = abi.datatype(op.kind, self._element) or 0
+                arguments = *addresses, count, datatype, abi.OPS[op.kind]
+            messages.send(copy, key, f"I{_FUNCTIONS[type(op)].lower()}", *arguments, communicator)
+        tiles.drop(copy)
+        messages.poll()
+        messages.wait_for_collective(key, target)
+
+    def _peers(self, op: ops.ShiftOp | ops.CollectivePermuteOp) -> tuple[SSAValue, SSAValue]:
+        """The places that this device sends to, and receives from."""
+        sources = senders(op, self._build.mesh)
+        targets = {source: target for target, source in sources.items()}
+        return self._peer(targets), self._peer(sources)
 
     def _peer(self, peers: dict[int, int]) -> SSAValue:
         build, group = self._build, self._group

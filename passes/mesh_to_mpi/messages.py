@@ -1,13 +1,14 @@
 """Messages that are posted in one place and waited for in another.
 
 Each has a record in a linked list. A receive's list belongs to the tile that it fills. All sends of
-a process are in one list, and each holds a reference to the tile that it reads.
+a process are in one list, with its posted collectives, and each holds a reference to the
+tile that it reads.
 """
 
 from enum import IntEnum
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import i32
+from xdsl.dialects.builtin import MemRefType, i32
 from xdsl.ir import SSAValue
 
 from mesh_dialect.passes.mesh_to_mpi import abi
@@ -21,6 +22,11 @@ from mesh_dialect.rules.local.tensors import TensorBuilder
 UNBOUNDED_KEY = 0
 _NO_KEY = -1
 _EVERY_KEY = -2
+FIRST_COLLECTIVE_KEY = -3
+"""They count down."""
+
+WAIT = "mesh.wait."
+POLL = "mesh_poll"
 
 
 class _Field(IntEnum):
@@ -86,9 +92,27 @@ class Messages:
         name = "mesh", "finish_sends"
         self._library.helper(build, name, self._finish_sends, [build.index(key)], ())
 
+    def wait_for_collective(self, key: int, target: SSAValue) -> None:
+        """The call takes the buffer `target`, which keeps that alive even if nothing reads it."""
+        assert isinstance(target.type, MemRefType)
+        name = (f"{WAIT}{target.type.element_type}",)
+        arguments = [self._build.index(key), target]
+        self._library.helper(
+            self._build, name, lambda key, _: self.finish_sends(key), arguments, ()
+        )
+
     def poll_sends(self) -> None:
         """Lets MPI make progress, and waits for nothing."""
         self.finish_sends(_NO_KEY)
+
+    def poll(self) -> None:
+        """The same, as the function `POLL`, which gives 0 if nothing is under way any more."""
+
+        def body() -> SSAValue:
+            self.poll_sends()
+            return self._heap.load(self._sends())
+
+        self._library.helper(self._build, (POLL,), body)
 
     def _finish_sends(self, key: SSAValue) -> None:
         build, heap = self._build, self._heap

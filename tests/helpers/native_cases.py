@@ -1,6 +1,6 @@
 """Random programs for the rewrites of native code: python tests/helpers/native_cases.py FIRST LAST
 
-They run on one device, on small whole numbers, so the simulator must give exactly the same.
+They run on small whole numbers, so the simulator must give exactly the same.
 """
 
 import itertools
@@ -14,11 +14,13 @@ from partitioning import tensor
 from rank_programs import with_main
 
 from mesh_dialect import read_module, simulate
-from mesh_dialect.backends.llvm import engine
+from mesh_dialect.backends.llvm import engine, run_on_llvm
+from mesh_dialect.backends.mpi import run_on_mpi
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.runtime.runnable import Program
+from mesh_dialect.runtime.tiling import Tiles, join_results
 
 
 def native(module, inputs, **options):
@@ -27,15 +29,23 @@ def native(module, inputs, **options):
         return engine.load(Program(module, "main"), Path(folder))(inputs)
 
 
-def assert_exact(functions, **options):
-    """Compiles all at once."""
-    module = read_module(with_main("\n".join(functions)))
+def assert_exact(functions, backend=None, **options):
+    """Compiles all at once. With a `backend`, they are per-device code for two ranks."""
+    module = read_module(with_main("\n".join(["mesh.mesh @m(shape = 2)", *functions])))
+    program = Program(module, "main", per_device=bool(backend))
     rng = np.random.default_rng(0)
-    arguments = functions_of(module)["main"].args
-    inputs = [rng.integers(-3, 4, shape_of(a)).astype(dtype_of(element_of(a))) for a in arguments]
+    inputs = [
+        rng.integers(-3, 4, (2,) * bool(backend) + shape_of(a)).astype(dtype_of(element_of(a)))
+        for a in program.arguments
+    ]
+    if backend:
+        tiles = backend(module, "main", program.mesh, Tiles(program, inputs), **options)
+        actual = join_results(program, tiles)
+    else:
+        actual = native(module, inputs, **options)
+    expected = simulate(module, "main", inputs, per_device=bool(backend)).results
     names = [name for name, f in functions_of(module).items() for _ in f.function_type.outputs.data]
-    expected = simulate(module, "main", inputs).results
-    for name, ours, theirs in zip(names, native(module, inputs, **options), expected, strict=False):
+    for name, ours, theirs in zip(names, actual, expected, strict=False):
         np.testing.assert_array_equal(ours, theirs, name, strict=True)
 
 
@@ -144,9 +154,10 @@ def contraction(seed):
 class _TimeLoop(_Writer):
     """Grids that take turns, with ghost rows from anywhere."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, communicates):
         super().__init__(seed)
-        self.shape = self.rng.choice([[9], [6, 6], [5, 70], [4, 5, 6], [3, 70, 70]])
+        self.communicates = communicates
+        self.shape = self.rng.choice([[9], [6, 6], [5, 70], [4, 5, 6], [7, 70, 70], [37, 700]])
         self.loops = list("ijk"[: len(self.shape)])
         self.type = tensor(self.shape, "i32")
         self.grids = []
@@ -158,11 +169,40 @@ class _TimeLoop(_Writer):
         starts = [start * (i == d) for i in range(len(shape))]
         return self.slice(value, starts, [*shape[:d], count, *shape[d + 1 :]], "i32")
 
+    def sent(self, value):
+        if not self.communicates or self.rng.random() < 0.1:
+            return value
+        type_ = self.types[value]
+        fields = "mesh_axes = [0] shift_axis = 0 offset = 1 rotate"
+        return self.emit(f"mesh.shift {value} on @m {fields} : {type_} -> {type_}", type_)
+
+    def collective(self):
+        """With work before its first reader."""
+        value, d = self.some(), self.rng.randrange(len(self.shape))
+        double = tensor([size * (1 + (i == d)) for i, size in enumerate(self.shape)], "i32")
+        narrow = tensor(self.shape, "i16")  # MPI does not sum these.
+        steps = self.rng.choice([
+            [("mesh.all_reduce {} on @m mesh_axes = [0] : {} -> {}", self.type)],
+            [
+                (f"mesh.all_gather {{}} on @m mesh_axes = [0] gather_axis = {d} : {{}} -> {{}}", double),
+                (f"mesh.all_to_all {{}} on @m mesh_axes = [0] split_axis = {d} concat_axis = {d} : {{}} -> {{}}", double),
+                (f"mesh.reduce_scatter {{}} on @m mesh_axes = [0] scatter_axis = {d} : {{}} -> {{}}", self.type),
+            ],
+            [
+                ("mesh.all_reduce {} on @m mesh_axes = [0] : {} -> {}", narrow),
+                ("arith.extsi {} : {} to {}", self.type),
+            ],
+        ])  # fmt: skip
+        for text, type_ in steps:
+            value = self.emit(text.format(value, self.types[value], type_), type_)
+            self.grids.append(self.rng.choice([self.source, self.arithmetic])())
+        return value
+
     def neighbours(self):
         """Shifted copies of a grid."""
         rng, value, shape = self.rng, self.some(), list(self.shape)
         for d in rng.sample(range(len(shape)), rng.randint(1, len(shape))):
-            if rng.random() < 0.5:
+            if rng.random() < (0.2 if self.communicates else 0.5):
                 lows, highs = (
                     [rng.randint(0, 2) * (i == d) for i in range(len(shape))] for _ in "lh"
                 )
@@ -174,6 +214,7 @@ class _TimeLoop(_Writer):
             else:
                 source = self.some() if shape == self.shape else value
                 pieces = [self.rows(source, shape, d, rng.randrange(shape[d]), 1) for _ in "lh"]
+                pieces = [self.sent(piece) for piece in pieces]
                 pieces.insert(rng.choice([0, 1, 1, 1, 2]), value)
                 shape[d] += 2
                 types = ", ".join(self.types[piece] for piece in pieces)
@@ -259,8 +300,8 @@ class _TimeLoop(_Writer):
         return self.combined([(self.some(), self.loops), (total, indices)], self.shape)
 
 
-def time_loop(seed):
-    w = _TimeLoop(seed)
+def time_loop(seed, communicates=False):
+    w = _TimeLoop(seed, communicates)
     rng, count = w.rng, w.rng.randint(1, 3)
     arguments = [f"%start{n}" for n in range(count)]
     carried = [f"%u{n}" for n in range(count)]
@@ -280,6 +321,7 @@ def time_loop(seed):
           %time = arith.index_cast %t : index to i32""")
     kinds = [w.stencil] * 4 + [w.interior] * 3 + [w.masked, w.source] * 2
     kinds += [w.arithmetic, w.shifted, w.transposed, w.normalized]
+    kinds += [w.collective] * 4 * communicates
     for _ in range(rng.randint(1, 4)):
         w.grids.append(rng.choice(kinds)())
     yielded = [*(w.some() if rng.random() < 0.4 else u for u in carried[1:]), w.grids[-1]]
@@ -295,5 +337,7 @@ if __name__ == "__main__":
     for first in range(0, len(seeds), 20):
         batch = seeds[first : first + 20]
         assert_exact(map(time_loop, batch))
+        for backend in (run_on_llvm, run_on_mpi):
+            assert_exact([time_loop(seed, communicates=True) for seed in batch], backend)
         assert_exact(map(contraction, batch), blas=[None, "none"][first // 20 % 2])
         print(f"seeds up to {batch[-1]} pass", flush=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mesh_dialect.backends.llvm.llvm_tools import find_c_compiler, run_tool
 from mesh_dialect.backends.llvm.rewrites.matrix_products import PRODUCT
+from mesh_dialect.passes.mesh_to_mpi.messages import POLL
 
 PRODUCTS = {
     PRODUCT.format("f32"): ("float", "sgemm"),
@@ -33,6 +34,8 @@ def joined_with(program: Path, functions: Collection[str], blas: str | None) -> 
     for name, (element, gemm) in PRODUCTS.items():
         if name in functions:
             flags = [f"-DPRODUCT={name}", f"-DELEMENT={element}"]
+            if POLL in functions:
+                flags.append(f"-DPOLL={POLL}")
             if blas and gemm:
                 flags.append(f"-DGEMM={blas}{gemm}")
             parts.append(_compile("product.c", folder / f"{name}.o", *flags))

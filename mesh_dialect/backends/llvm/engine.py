@@ -87,9 +87,14 @@ def _find_blas(name: str | None) -> tuple[str | None, list[Path]]:
 
 
 def build(
-    module: ModuleOp, entry: str, folder: Path, pipeline: str | None = None, blas: str | None = None
+    module: ModuleOp,
+    entry: str,
+    folder: Path,
+    pipeline: str | None = None,
+    blas: str | None = None,
+    blocking: bool = False,
 ) -> None:
-    """`pipeline` and `blas` are `mesh-run`'s flags `--llvm-pipeline` and `--blas`."""
+    """The options are `mesh-run`'s flags `--llvm-pipeline`, `--blas` and `--blocking`."""
     compiler = find_c_compiler()
     blas_prefix, libraries = _find_blas(blas)
     for op in module.walk():
@@ -97,7 +102,7 @@ def build(
             advice = "run the file from before convert-mesh-to-mpi, which still has its mesh"
             raise MeshError(f"this program calls MPI itself; {advice}", op)
     _add_entry(module := module.clone(), entry)
-    MeshToMPIPass(adapter=True).rewrite(make_context(), module)
+    MeshToMPIPass(adapter=True, blocking=blocking).rewrite(make_context(), module)
     for op in module.walk():
         if isinstance(op, cf.AssertOp):
             op.properties["msg"] = StringAttr(json.dumps([op.msg.data, position_of(op)]))

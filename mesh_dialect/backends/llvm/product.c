@@ -12,6 +12,12 @@
 void *mesh_allocate(size_t size);
 void mesh_release(void *address);
 
+#ifdef POLL
+long POLL(void); // Lets MPI move data, and says whether it has more to move.
+#else
+#define POLL() 0
+#endif
+
 typedef ELEMENT Element;
 typedef struct { long size, steps[2]; } Loop; // How far a trip moves in either operand.
 
@@ -100,9 +106,12 @@ static Block block_of(const Matrix *m, long first, long count, long k, long dept
 
 static void multiply(const Matrix *left, const Matrix *right, Element *result) {
   long rows = left->outer.size, columns = right->outer.size, depth = left->depth.size;
-  long most_rows = columns > INT_MAX ? 1 : suits_blas(left) ? rows : BLOCK;
-  long most_columns = suits_blas(right) ? columns : BLOCK;
-  long most_depth = suits_blas(left) && suits_blas(right) ? depth : BLOCK;
+  int is_polling = POLL() != 0; // Then no call may take long.
+  int is_left_whole = !is_polling && suits_blas(left);
+  int is_right_whole = !is_polling && suits_blas(right);
+  long most_rows = columns > INT_MAX ? 1 : is_left_whole ? rows : BLOCK;
+  long most_columns = is_right_whole ? columns : BLOCK;
+  long most_depth = is_left_whole && is_right_whole ? depth : BLOCK;
   Element *room = mesh_allocate(2 * BLOCK * BLOCK * sizeof *room);
   for (long j = 0; j < columns; j += most_columns)
     for (long k = 0; k < depth; k += most_depth) {
@@ -114,6 +123,7 @@ static void multiply(const Matrix *left, const Matrix *right, Element *result) {
         GEMM(ROW_MAJOR, a.is_depth_last ? AS_IT_IS : TRANSPOSED,
              b.is_depth_last ? TRANSPOSED : AS_IT_IS, m, n, d, 1, a.data, a.pitch, b.data, b.pitch,
              k > 0, result + i * columns + j, least(columns, INT_MAX));
+        (void)POLL();
       }
     }
   mesh_release(room);
@@ -183,6 +193,7 @@ static void multiply(const Matrix *left, const Matrix *right, Element *result) {
           for (long j = 0; j < n; j += COLUMNS)
             add_tile(a + i * d, (Vector *)(b + j * d), d, result + (row + i) * columns + column + j,
                      columns, m - i, least(COLUMNS, n - j));
+        (void)POLL();
       }
     }
   mesh_release(room);

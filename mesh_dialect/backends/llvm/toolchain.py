@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from xdsl.dialects import func
+from xdsl.dialects import func, llvm
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, UnregisteredAttr
 from xdsl.ir import Attribute
 
@@ -26,6 +26,7 @@ from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.dialects.properties import ints_in, name_of
 from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER_PREFIX
+from mesh_dialect.passes.mesh_to_mpi.messages import POLL
 
 _BUFFERIZE = (
     "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops "
@@ -161,6 +162,8 @@ def compile_object(module: ModuleOp, pipeline: str | None = None, blas: str | No
     # mlir-runner is the one tool of its package that emits objects. It must run something.
     module.body.block.add_op(no_op := func.FuncOp(_NO_OP, ((), ())))
     no_op.body.block.add_op(func.ReturnOp())
+    if poll := functions_of(module).get(POLL):
+        poll.attributes["llvm.linkage"] = llvm.LinkageAttr("weak")  # The products in C call it.
     with scratch_folder("mesh-opt-") as folder:
         lowered, output = folder / "program.mlirbc", folder / "program.o"
         _lower(module, pipeline, lowered)

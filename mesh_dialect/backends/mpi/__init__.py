@@ -25,7 +25,7 @@ def run_on_ranks(
     mesh: Mesh,
     tiles: Sequence[Arrays],
     stopwatch: Stopwatch | None = None,
-    **options: str | None,
+    **options: object,
 ) -> Sequence[Arrays]:
     """With an `engine`, a `Backend`. Started alone, it launches the ranks on this machine.
 

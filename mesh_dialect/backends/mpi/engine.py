@@ -11,11 +11,16 @@ if TYPE_CHECKING:
     from mesh_dialect.runtime.runnable import Program
 
 
-def build(*_: object) -> None:
+_BLOCKING = "blocking"
+
+
+def build(module: object, entry: str, folder: Path, blocking: bool = False) -> None:
     """The kernels need no building."""
+    if blocking:
+        (folder / _BLOCKING).touch()
 
 
 def load(program: Program, folder: Path) -> Callable[[Arrays], Arrays]:
     from mesh_dialect.backends.mpi.rank import Rank
 
-    return Rank(program).run
+    return Rank(program, blocking=(folder / _BLOCKING).exists()).run

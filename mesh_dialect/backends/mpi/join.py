@@ -33,7 +33,7 @@ def join(
     mesh: Mesh,
     tiles: Sequence[Arrays],
     stopwatch: Stopwatch,
-    **options: str | None,
+    **options: object,
 ) -> list[Arrays]:
     world, devices = start_mpi(), list(mesh.devices)
     # Each rank builds for itself: the machines may share neither files nor a kind of processor.

@@ -50,7 +50,7 @@ def launch(
     mesh: Mesh,
     tiles: Sequence[Arrays],
     stopwatch: Stopwatch,
-    **options: str | None,
+    **options: object,
 ) -> list[Arrays]:
     function, ranks = find_function(module, entry), max(mesh.devices) + 1
     if ranks > MAX_LOCAL_RANKS:

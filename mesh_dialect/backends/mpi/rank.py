@@ -7,6 +7,7 @@ import numpy as np
 from mpi4py import MPI
 
 from mesh_dialect.analysis.permutes import senders
+from mesh_dialect.backends.mpi.background import Background
 from mesh_dialect.backends.mpi.transport import Courier, Mailbox, reduction, transfer
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.collective_base import CollectiveOp
@@ -46,12 +47,15 @@ def _unstacked(pieces: np.ndarray, dimension: int) -> np.ndarray:
 
 
 class Rank:
-    def __init__(self, program: Program, allocate: Allocator = np.empty) -> None:
+    def __init__(
+        self, program: Program, allocate: Allocator = np.empty, blocking: bool = False
+    ) -> None:
         """`allocate` gives the buffers that collectives write their results to."""
         self._program, self._allocate = program, allocate
         self._device = MPI.COMM_WORLD.rank
         self._groups: dict[tuple[str, tuple[int, ...]], list[int]] = {}
         self._has_messages = any(isinstance(op, SendOp | RecvOp) for op in program.ops)
+        self._background = Background([] if blocking else program.ops)
         self._mailbox: Mailbox | None = None
         self._courier: Courier | None = None
 
@@ -63,7 +67,8 @@ class Rank:
             transfers = sum(isinstance(op, TransferOp) for op in self._program.function.walk())
             self._courier = Courier(_communicator(tuple(devices)), devices, max(transfers, 2))
         with session():
-            execution = self._program.start(self._device, Interpreter(), arguments)
+            interpreter = Interpreter(before_op=self._background.deliver)
+            execution = self._program.start(self._device, interpreter, arguments)
             try:
                 stop = next(execution)
                 while True:
@@ -82,14 +87,21 @@ class Rank:
         return self._groups[key]
 
     def _serve(self, op: OnMeshOp | Post | Wait, operands: Arrays) -> Arrays:
+        if isinstance(op, CollectiveOp) and self._background.takes(op):
+            return [self._background.post(op, partial(self._checked, op, operands))]
+        if isinstance(op, CollectiveOp | Post | Wait) and not isinstance(op, AllSliceOp):
+            self._background.finish()  # MPI needs the collectives in one order on all ranks.
         if isinstance(op, Post | Wait):
             assert self._courier is not None
             self._courier.post(op) if isinstance(op, Post) else self._courier.wait(op.phase)
             return ()
         if not isinstance(op, CollectiveOp):
             return answer_query(self._program, op, self._device)
+        return [self._checked(op, operands)]
+
+    def _checked(self, op: CollectiveOp, operands: Arrays) -> np.ndarray:
         try:
-            return [self._collective(op, operands)]
+            return self._collective(op, operands)
         except (ValueError, MPI.Exception) as error:
             raise MeshError(f"{op.name}: {str(error).splitlines()[0]}", op) from error
 
@@ -107,6 +119,8 @@ class Rank:
             self._mailbox.send(array, group[root or 0])
             return array
         communicator = _communicator(tuple(group))
+        if self._background.takes(op):
+            communicator = self._background.nonblocking(communicator)
         if isinstance(op, ShiftOp | CollectivePermuteOp):
             return self._permute(communicator, array, senders(op, mesh))
         if op.kind is not None:

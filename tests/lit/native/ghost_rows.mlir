@@ -3,11 +3,14 @@
 // RUN: mesh-opt %S/../../../examples/wave.mlir --mesh-partition --convert-mesh-to-mpi \
 // RUN:   | python %S/Inputs/optimize.py | FileCheck %s --check-prefix=WAVE
 
-// The grid and a spare take turns. A step is one nest on the inner columns, and joins or pads nothing.
+// The grid and a spare take turns. A step runs on the inner columns, and joins or pads nothing.
+// The first and the last row wait for their ghosts.
 // HEAT:      memref.alloc() {{.*}} : memref<2x18x48xf32>
 // HEAT:      scf.for {{.*}} -> (index, index)
-// HEAT-NOT:  {{tensor.concat|tensor.pad}}
-// HEAT:      linalg.generic {{.*}} : tensor<16x46xf32>)
+// HEAT-NOT:  {{tensor.concat|tensor.pad|mesh.wait}}
+// HEAT:      linalg.generic {{.*}} : tensor<14x46xf32>)
+// HEAT-COUNT-2: func.call @mesh.wait.f32
+// HEAT-COUNT-2: linalg.generic {{.*}} : tensor<1x46xf32>)
 // HEAT-NOT:  {{tensor.concat|tensor.pad|linalg.generic}}
 // HEAT:      scf.yield
 

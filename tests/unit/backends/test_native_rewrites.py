@@ -10,6 +10,8 @@ from rank_programs import c_program, under_mpiexec, with_main
 from support import DATA, ROOT, peer_module, peer_tool, run_tool
 
 from mesh_dialect import read_module, simulate
+from mesh_dialect.backends.llvm import run_on_llvm
+from mesh_dialect.backends.mpi import run_on_mpi
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.tools import mesh_opt, mesh_run
@@ -25,7 +27,12 @@ def test_random_contractions(blas, seeds):
 
 
 def test_random_time_loops():
-    assert_exact(map(time_loop, range(12)))
+    assert_exact(map(time_loop, [*range(7), 22]))  # In 22, a carried tensor is a slice of another.
+
+
+@pytest.mark.parametrize("backend", [run_on_llvm, run_on_mpi], ids=["llvm", "mpi"])
+def test_random_time_loops_with_posted_collectives(backend):
+    assert_exact([time_loop(seed, communicates=True) for seed in range(8, 16)], backend)
 
 
 def test_the_ops_that_judge_the_simulator():

@@ -14,6 +14,7 @@ from xdsl.ir.affine import AffineDimExpr, AffineExpr
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.dead_code import erase_dead_ops, has_no_effect
+from mesh_dialect.backends.llvm.rewrites.index_boxes import unsliced
 from mesh_dialect.backends.llvm.rewrites.nest_builder import (
     NestBuilder,
     Point,
@@ -28,8 +29,6 @@ from mesh_dialect.backends.llvm.rewrites.nest_builder import (
     reduced_loops,
     results_of,
 )
-from mesh_dialect.descriptions.movement import Slice
-from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.linalg.structured import Structured
 from mesh_dialect.ir.types import is_buffer, is_tensor
 
@@ -80,12 +79,6 @@ def _reads(nest: Structured, point: Point) -> list[tuple[SSAValue, Point] | None
     ]
 
 
-def _whole(value: SSAValue) -> SSAValue:
-    while isinstance(value, OpResult) and isinstance(describe(value.op), Slice):
-        value = value.op.operands[0]
-    return value
-
-
 @dataclass
 class _Group:
     """A nest, with those that move into it."""
@@ -103,7 +96,7 @@ class _Group:
 
     def tensors_of(self, nest: Structured, point: Point) -> set[SSAValue]:
         reads = filter(None, _reads(nest, point))
-        wholes = (_whole(value) for value, indices in reads if self.covers(indices))
+        wholes = (unsliced(value) for value, indices in reads if self.covers(indices))
         return {value for value in wholes if isinstance(value, OpResult)}
 
 

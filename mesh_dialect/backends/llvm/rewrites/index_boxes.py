@@ -76,3 +76,9 @@ def sliced(build: TensorBuilder, value: SSAValue, box: Box) -> SSAValue:
         if contains(place, box):
             return sliced(build, source, moved(box, [-n for n in starts_of(place)]))
     return build.slice(value, {d: (rows.start, len(rows)) for d, rows in enumerate(box)})
+
+
+def unsliced(value: SSAValue) -> SSAValue:
+    while isinstance(value, OpResult) and isinstance(describe(value.op), Slice):
+        value = value.op.operands[0]
+    return value

@@ -11,6 +11,7 @@ from xdsl.ir.affine import AffineExpr
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.dead_code import erase_dead_ops
+from mesh_dialect.backends.llvm.rewrites.index_boxes import unsliced
 from mesh_dialect.backends.llvm.rewrites.nest_builder import (
     NestBuilder,
     composed,
@@ -25,8 +26,6 @@ from mesh_dialect.backends.llvm.rewrites.nest_builder import (
     reduced_loops,
     results_of,
 )
-from mesh_dialect.descriptions.movement import Slice
-from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.elements import is_float
 from mesh_dialect.dialects.linalg.structured import Structured
 from mesh_dialect.ir.types import element_of, is_tensor
@@ -77,9 +76,8 @@ def _tile_sizes(nest: Structured) -> list[int]:
         if long[-1] in indexing.used_dims() - along:
             for loop in (*along, long[-1]):
                 tiles[loop] = _TRANSPOSE_TILE
-    owners = [value.owner for value in nest.inputs if isinstance(value.owner, Operation)]
-    sliced = [op.operands[0] for op in owners if isinstance(describe(op), Slice)]
-    if len(long) > 2 and len(set(sliced)) < len(sliced) and not any(tiles):
+    is_stencil = len(set(map(unsliced, nest.inputs))) < len(set(nest.inputs))
+    if len(long) > 2 and is_stencil and not any(tiles):
         row = prod(sizes[loop] or _GUESSED_SIZE for loop in long[2:])
         tiles[long[1]] = max(_STENCIL_TILE_ELEMENTS // row, 4)
     return [
