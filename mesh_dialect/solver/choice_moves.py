@@ -87,12 +87,13 @@ def small_offers(problem: Problem, assignment: Assignment) -> Iterator[Assignmen
 
 def guessed_rise(assignment: Assignment, offer: Assignment) -> int:
     """Of the cost, if all of `offer` is taken."""
-    plan, rise = assignment | offer, 0
+    changed = assignment | offer
+    rise = 0
     for node, new in offer.items():
         old = assignment[node]
         rise += (new.cost - old.cost) * node.trips + node.compute(new) - node.compute(old)
     for value in {value for node in offer for _, value in node.links}:
-        rise += value.guess(plan) - value.guess(assignment)
+        rise += value.guess(changed) - value.guess(assignment)
     return rise
 
 

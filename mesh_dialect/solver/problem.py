@@ -41,7 +41,7 @@ class Problem:
     """Plain propagation of the annotations. It meets every constraint but that on memory."""
     work_limit: float
     memory_limit: float | None
-    """None leaves it to the search, which knows the leanest plan."""
+    """None leaves it to the search, which knows the leanest solution."""
     has_wide_moves: bool = True
     """Whether the search may offer an op each of its choices, which takes most of its time."""
 
@@ -62,7 +62,7 @@ class Problem:
         return of_ops + sum(value.cost(assignment) for value in self.graph.values)
 
     def least_bytes(self) -> int:
-        """Less than any plan holds: all that annotations leave open is split over all devices."""
+        """Less than any solution holds: what annotations leave open is split over all devices."""
         costs, changes = self.costs, [0] * (self.graph.steps + 2)
         devices = costs.parts(tuple(map(Axis, range(costs.mesh.rank))))
         for value in self.graph.values:
@@ -114,7 +114,7 @@ def build_problem(
 
 
 def _most_bytes(graph: Graph, costs: CostModel) -> int:
-    """More than any plan holds."""
+    """More than any solution holds."""
     return sum(v.tensor.tile_bytes(costs.replicated) * (1 + len(v.readers)) for v in graph.values)
 
 

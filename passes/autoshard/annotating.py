@@ -1,4 +1,4 @@
-"""Writing a plan as the few annotations from which `mesh-partition` finds it again."""
+"""Writing a solution as the few annotations from which `mesh-partition` finds it again."""
 
 from dataclasses import dataclass, replace
 
@@ -108,7 +108,7 @@ def _importance(value: SSAValue) -> tuple[int, int]:
 
 
 def _differing(trial: Trial, annotated: Annotated) -> list[SSAValue]:
-    """The user's values that the solver shards otherwise than in the plan, by importance."""
+    """The user's values that the solver shards otherwise than in the solution, by importance."""
     now = annotated.placements
     values = (
         value

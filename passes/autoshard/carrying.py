@@ -1,4 +1,4 @@
-"""Starts for the solver: a plan that is carried over to another mesh, or to another role."""
+"""Starts for the solver: a solution that is carried over to another mesh, or to another role."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -33,11 +33,11 @@ def carried_over(solution: Solution, problem: Problem, axes_of: dict[int, Axes])
                 choice = choice.extended(port, dimension, renamed(axes))
         return choice
 
-    plan = dict(problem.propagated)
+    assignment = dict(problem.propagated)
     for old, node in zip(solution.problem.graph.nodes, problem.graph.nodes, strict=True):
         if node.allows(choice := nearest(solution.assignment[old], node.signature)):
-            plan[node] = choice
-    return plan
+            assignment[node] = choice
+    return assignment
 
 
 def with_new_roles(solution: Solution, problem: Problem) -> Iterator[Assignment]:

@@ -1,4 +1,4 @@
-"""The search over meshes. Each further axis starts from the best plan that has one axis fewer."""
+"""The search over meshes. Each further axis starts from the best solution with one axis fewer."""
 
 from collections.abc import Iterable
 from functools import cache, partial
@@ -123,12 +123,12 @@ class _Search:
         return all(own.excess_bytes or own.seconds > goal for own in coarser)
 
     def _starts(self, rank: int) -> list[Trial]:
-        """The best plan of this rank, and the best of a lower one."""
+        """The best solution of this rank, and the best of a lower one."""
         by_rank = {min(rank - len(shape_of_mesh(t.mesh)), 1): t for t in self._ranked()[::-1]}
         return list(by_rank.values())
 
     def _climb(self, rank: int) -> None:
-        """While the best plan is cheaper on a mesh like its own, that mesh is solved."""
+        """While the best solution is cheaper on a mesh like its own, that mesh is solved."""
         while self._can_afford(rank):
             best = self._ranked()[0]
             if len(shape := shape_of_mesh(best.mesh)) != rank:
@@ -171,7 +171,7 @@ def _doubled(mesh: Mesh, times: int) -> list[Mesh]:
 
 
 def devices_that_would_do(program: Program, trial: Trial) -> str:
-    """Advice, from solving on twice the devices until the plan fits or stops shrinking."""
+    """Advice, from solving on twice the devices until the solution fits or stops shrinking."""
     if program.is_mesh_fixed:
         return "the program fixes its mesh, so more devices were not tried"
     while (figures := trial.figures).excess_bytes:

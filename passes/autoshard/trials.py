@@ -56,7 +56,7 @@ def figures_of(solution: Solution) -> Figures:
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """The best plan that was found for one mesh."""
+    """The best solution that was found for one mesh."""
 
     mesh: Mesh
     is_given: bool

@@ -12,11 +12,11 @@ SETUP_OPS = 100
 SMALL_BUDGET = 9_000
 """All meshes of a rank are solved if their ops, grown by the axes, are no more than this."""
 SEARCH_BUDGET = 30_000
-"""Otherwise the search ends after so many, once it has a plan that fits."""
+"""Otherwise the search ends after so many, once it has a solution that fits."""
 MOST_OPS_TO_START_AFRESH = 100
-"""Up to so many ops, each of those is also solved without a plan from another mesh."""
+"""Up to so many ops, each of those is also solved without a solution from another mesh."""
 AXIS_MAPS = 2
-"""The ways in which a plan's axes are tried on another mesh."""
+"""The ways in which a solution's axes are tried on another mesh."""
 ROLES = 3
 """The dimensions on which the last axis of the best mesh is tried afresh."""
 MOST_OPS_TO_POLISH = 400

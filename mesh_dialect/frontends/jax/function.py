@@ -21,7 +21,11 @@ from mesh_dialect.frontends.jax.autosharding import AutoshardedProgram
 from mesh_dialect.frontends.jax.dispatch import Dispatcher
 from mesh_dialect.frontends.jax.nesting import call_traced
 from mesh_dialect.frontends.jax.program import Program, Replacement, devices_of
-from mesh_dialect.frontends.jax.stages import StagedProgram, refuse_lowering, span_several_meshes
+from mesh_dialect.frontends.jax.staged_program import (
+    StagedProgram,
+    refuse_lowering,
+    span_several_meshes,
+)
 from mesh_dialect.frontends.reporting import report_on
 
 _T = TypeVar("_T")
