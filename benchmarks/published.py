@@ -34,6 +34,7 @@ from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.summary import Costs
 from mesh_dialect.analysis.timing import estimate_step
 from mesh_dialect.dialects.context import make_context
+from mesh_dialect.passes.mesh_schedule import schedule
 from mesh_dialect.solver.options import Options
 
 Run = dict[str, Any]
@@ -77,7 +78,10 @@ def partitioned_step(run: Run) -> FuncOp:
     with warnings.catch_warnings(action="ignore", category=MeshWarning):
         # Under a bound on memory, the solver would shard what the run's layout replicates.
         _PinnedPartition(memory_limit="1PB").partition(make_context(), module)
-    return find_function(module, "main")
+    main = find_function(module, "main")
+    machine = machine_of(run)
+    schedule([main], machine, machine.memory_bytes)
+    return main
 
 
 def estimate(run: Run) -> Estimate:

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from mesh_dialect.passes.insert_reshards import InsertReshardsPass as InsertReshardsPass
     from mesh_dialect.passes.localize import LocalizePass as LocalizePass
     from mesh_dialect.passes.lower_slices import LowerSlicesPass as LowerSlicesPass
+    from mesh_dialect.passes.mesh_schedule import SchedulePass as SchedulePass
     from mesh_dialect.passes.optimize import OptimizeCollectivesPass as OptimizeCollectivesPass
     from mesh_dialect.passes.partition import PartitionPass as PartitionPass
     from mesh_dialect.passes.partition import SpmdizationPass as SpmdizationPass
@@ -109,6 +110,7 @@ _MODULE_OF = {
     "Rule": "rules.rule",
     "Run": "runtime.simulator",
     "ScatterOp": "ir.collectives",
+    "SchedulePass": "passes.mesh_schedule",
     "SendOp": "ir.collectives",
     "ShardOp": "ir.shard_op",
     "Sharding": "sharding.sharding",

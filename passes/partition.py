@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.ir.interface import is_partitioned
 from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.insert_reshards import Outcome, insert_reshards
 from mesh_dialect.passes.localize import localize, warn_above_limit
@@ -26,8 +27,8 @@ class SpmdizationPass(PartitioningPass):
 
     name = "mesh-spmdization"
 
-    def improve(self, function: FuncOp) -> None:
-        """Runs on each function that the pass has written."""
+    def improve(self, functions: list[FuncOp]) -> None:
+        """Runs on the functions that the pass has written."""
 
     def partition(self, ctx: Context, module: ModuleOp, quiet: bool = False) -> Outcome:
         """Rewrites only the annotated functions, and leaves their buffers as tensors.
@@ -39,8 +40,7 @@ class SpmdizationPass(PartitioningPass):
         functions = localize(module, self)
         for warning in () if quiet else outcome.fallbacks:
             warnings.warn(warning, stacklevel=2)
-        for function in functions:
-            self.improve(function)
+        self.improve(functions)
         warn_above_limit(functions, self)
         return outcome
 
@@ -51,15 +51,20 @@ class SpmdizationPass(PartitioningPass):
 
 @dataclass(frozen=True)
 class PartitionPass(SpmdizationPass):
-    """`mesh-spmdization`, then `mesh-optimize-collectives`."""
+    """`mesh-spmdization`, `mesh-optimize-collectives` and, with a machine, `mesh-schedule`."""
 
     name = "mesh-partition"
 
     def applies_to(self, module: ModuleOp) -> bool:
         return super().applies_to(module) or any(isinstance(o, CollectiveOp) for o in module.walk())
 
-    def improve(self, function: FuncOp) -> None:
-        optimize_collectives(function)
+    def improve(self, functions: list[FuncOp]) -> None:
+        for function in functions:
+            optimize_collectives(function)
+        if self.target and self.limit:
+            from mesh_dialect.passes.mesh_schedule import schedule
+
+            schedule(filter(is_partitioned, functions), self.target, self.limit)
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         self.partition(ctx, module)

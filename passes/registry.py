@@ -17,6 +17,7 @@ PASSES = {
     "mesh-lower-slices": loader("passes.lower_slices", "LowerSlicesPass"),
     "mesh-optimize-collectives": loader("passes.optimize", "OptimizeCollectivesPass"),
     "mesh-partition": loader("passes.partition", "PartitionPass"),
+    "mesh-schedule": loader("passes.mesh_schedule", "SchedulePass"),
     "mesh-schedule-stages": loader("passes.pipeline.scheduling", "ScheduleStagesPass"),
     "mesh-spmdization": loader("passes.partition", "SpmdizationPass"),
     "sharding-propagation": loader("passes.propagation", "PropagationPass"),

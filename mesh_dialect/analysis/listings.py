@@ -1,10 +1,10 @@
 """Reading the listing of a function off its IR."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, Region, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 
 from mesh_dialect.analysis.calls import callee_of, callees_first, is_private
 from mesh_dialect.analysis.donation import donated
@@ -79,10 +79,17 @@ class Lister:
                 entry = Work(Role.OPAQUE, extents, is_pointer=True)
                 arguments = listing.add(origin or block.first_op, entry, ()).results
             buffers.update(zip(block.args, arguments, strict=True))
-            self.add_ops(listing, ops_of(block), buffers, origin)
+            self._add_ops(listing, ops_of(block), buffers, origin)
         return fuse(listing)
 
-    def add_ops(
+    def fragment(self, block: Block, inputs: Sequence[SSAValue]) -> Listing:
+        """To be pasted into another listing, and so not fused."""
+        fragment = Listing()
+        buffers: Buffers = {value: fragment.add_argument(extent_of(value)) for value in inputs}
+        self._add_ops(fragment, ops_of(block), buffers)
+        return fragment
+
+    def _add_ops(
         self, listing: Listing, ops: Iterable[Operation], buffers: Buffers, origin: Any = None
     ) -> None:
         """Adds their results to `buffers`. Without an `origin`, each op is its item's own."""

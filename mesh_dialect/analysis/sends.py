@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from mesh_dialect.analysis.sizes import tensor_bytes
-from mesh_dialect.cost.links import Send, bytes_sent
+from mesh_dialect.cost.links import Bundling, Send, bytes_sent
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.machine.network import NOMINAL_AXIS
+from mesh_dialect.rules.local.bundles import bundle_kind
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ def send_of(op: CollectiveOp) -> Send:
     kind = op.name.removeprefix("mesh.")
     group_size = math.prod(mesh.shape[axis] or NOMINAL_AXIS for axis in op.axes)
     sent = bytes_sent(kind, tensor_bytes(op.input), group_size)
-    return Send(kind, mesh, tuple(op.axes), sent)
+    alike = bundle_kind(op)
+    return Send(kind, mesh, tuple(op.axes), sent, Bundling(alike, op) if alike else None)
 
 
 def transfer_of(op: CollectiveOp, machine: Machine | None = None) -> Transfer:

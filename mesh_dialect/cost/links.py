@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from fractions import Fraction
 from functools import lru_cache
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.machine.network import Link
@@ -68,6 +68,14 @@ def seconds_taken(
     return latency + float(sent) / bandwidth if sent and bandwidth < inf else 0.0
 
 
+class Bundling(NamedTuple):
+    """Of a collective that can run as one with others."""
+
+    kind: Hashable
+    """Equal for those others."""
+    op: Any
+
+
 class Send(NamedTuple):
     """One run of a collective."""
 
@@ -75,6 +83,7 @@ class Send(NamedTuple):
     mesh: Mesh
     axes: tuple[int, ...]
     bytes_sent: Fraction
+    bundling: Bundling | None = None
 
     @property
     def lane(self) -> Hashable:
@@ -83,3 +92,6 @@ class Send(NamedTuple):
 
     def seconds(self, machine: Machine | None) -> float | None:
         return seconds_taken(self.mesh, self.axes, self.bytes_sent, machine, self.collective)
+
+    def latency(self, machine: Machine) -> float:
+        return link_of(self.mesh, tuple(map(Axis, self.axes)), machine, self.collective).latency

@@ -1,23 +1,20 @@
-"""The estimated time of one run of a listing on a machine.
+"""The estimated time of one run of a listing on a machine, in the order of its items.
 
-Each listing is scheduled once, as a latency-hiding compiler would. The device runs one kernel at a
-time, each group of mesh axes carries one collective at a time, and whichever is idle takes the
-first op in the text whose operands are ready. Nothing moves into or out of a loop or a call.
+The device runs one kernel at a time. It posts a collective where that stands, and waits for it at
+its first reader. Each group of mesh axes carries one collective at a time.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
+from mesh_dialect.cost.dependencies import needs_of, stored_items
 from mesh_dialect.cost.kernels import kernels_of
 from mesh_dialect.cost.listing import Item, Listing, Role, called_listings
 from mesh_dialect.machine.machine import Machine
-
-_DEVICE = "device"
 
 
 class Span(NamedTuple):
@@ -53,7 +50,7 @@ class StepTime:
     @property
     def hidden_seconds(self) -> float:
         """Of collectives that run beside kernels, or beside each other."""
-        return max(round(sum(self.traffic.values()) - self.exposed_seconds, 15), 0.0)
+        return max(0.0, round(sum(self.traffic.values()) - self.exposed_seconds, 15))
 
 
 def in_turn(op: Any, parts: Sequence[tuple[StepTime, int]]) -> StepTime:
@@ -69,94 +66,73 @@ def in_turn(op: Any, parts: Sequence[tuple[StepTime, int]]) -> StepTime:
     return StepTime(seconds, compute, traffic, spans)
 
 
-class _Job(NamedTuple):
-    """An item that takes time."""
+class Job(NamedTuple):
+    """An item that is not fused into another."""
 
     item: Item
-    lane: Hashable
-    """The device, or a group of mesh axes."""
+    needs: set[int]
+    """The numbers of the earlier jobs whose results it reads."""
     seconds: float
+    lane: Hashable = None
+    """The group of mesh axes of a collective."""
     body: StepTime | None = None
 
 
-@dataclass(slots=True)
-class _Lane:
-    free_at: float = 0.0
-    waiting: list[tuple[float, int]] = field(default_factory=list)
-    """Jobs by the time at which their operands are ready."""
-    ready: list[int] = field(default_factory=list)
+class Clock:
+    """Times jobs in the order in which it is given their numbers."""
 
-    def next_start(self) -> float:
-        return self.free_at if self.ready else max(self.free_at, self.waiting[0][0])
+    def __init__(self, jobs: Sequence[Job], overlap: float) -> None:
+        self.now = 0.0
+        """When the device is free."""
+        self.free_at: dict[Hashable, float] = defaultdict(float)
+        """When each lane is."""
+        self._jobs = jobs
+        self._overlap = overlap
+        self._ends = [0.0] * len(jobs)
+        self._compute = 0.0
+        self._traffic: dict[Hashable, float] = defaultdict(float)
+        self._spans: list[Span] = []
 
-    def take(self, now: float) -> int:
-        while self.waiting and self.waiting[0][0] <= now:
-            heappush(self.ready, heappop(self.waiting)[1])
-        return heappop(self.ready)
+    def start_after(self, needs: Iterable[int]) -> float:
+        start = self.now
+        for need in needs:
+            if self._ends[need] > start:
+                start = self._ends[need]
+        return start
 
+    def device_seconds(self, job: Job) -> float:
+        """For how long it keeps the device from other work."""
+        return job.seconds if job.lane is None else (1 - self._overlap) * job.seconds
 
-def _needs(listing: Listing, jobs: Sequence[_Job]) -> list[set[int]]:
-    """For each job, the earlier ones whose results it reads, also through items without one."""
-    numbers = {job.item: number for number, job in enumerate(jobs)}
-    behind: dict[Item | None, set[int]] = {}
-    needs = []
-    for item in listing.items:
-        own: set[int] = set()
-        for buffer in (*item.operands, *item.captured):
-            if buffer.producer in behind:
-                own |= behind[buffer.producer]
-        if item in numbers:
-            needs.append(own)
-            own = {numbers[item]}
-        behind[item] = own
-    return needs
-
-
-def _schedule(jobs: Sequence[_Job], needs: Sequence[set[int]], overlap: float) -> StepTime:
-    readers: list[list[int]] = [[] for _ in jobs]
-    lanes: dict[Hashable, _Lane] = defaultdict(_Lane)
-    device = lanes[_DEVICE]
-    for number, own in enumerate(needs):
-        for earlier in own:
-            readers[earlier].append(number)
-        if not own:
-            lanes[jobs[number].lane].waiting.append((0.0, number))
-    missing = [len(own) for own in needs]
-    ready_at = [0.0] * len(jobs)
-    compute = 0.0
-    traffic: Counter[Hashable] = Counter()
-    spans = []
-    for _ in jobs:
-        busy = [lane for lane in lanes.values() if lane.ready or lane.waiting]
-        lane = min(busy, key=_Lane.next_start)
-        start = lane.next_start()
-        number = lane.take(start)
-        item, where, seconds, body = jobs[number]
-        lane.free_at = end = start + seconds
-        if body is not None:
-            compute += body.compute_seconds
-            traffic.update(body.traffic)
+    def run(self, number: int) -> None:
+        item, needs, seconds, lane, body = job = self._jobs[number]
+        start = self.start_after(needs)
+        self.now = start + self.device_seconds(job)
+        if lane is not None:
+            start = max(start, self.free_at[lane])
+            self.free_at[lane] = start + seconds
+            self._traffic[lane] += seconds
+        elif body is not None:
+            self._compute += body.compute_seconds
             for axes, time in body.traffic.items():
-                lanes[axes].free_at = max(lanes[axes].free_at, start) + time
-        elif lane is device:
-            compute += seconds
+                self.free_at[axes] = max(self.free_at[axes], start) + time
+                self._traffic[axes] += time
         else:
-            traffic.update({where: seconds})
-            device.free_at = max(device.free_at, start) + (1 - overlap) * seconds
-        spans.append(Span(item.origin, start, seconds, body))
-        for reader in readers[number]:
-            ready_at[reader] = max(ready_at[reader], end)
-            missing[reader] -= 1
-            if not missing[reader]:
-                heappush(lanes[jobs[reader].lane].waiting, (ready_at[reader], reader))
-    return StepTime(max(lane.free_at for lane in lanes.values()), compute, traffic, spans)
+            self._compute += seconds
+        self._ends[number] = start + seconds
+        if seconds:
+            self._spans.append(Span(item.origin, start, seconds, body))
+
+    def step(self) -> StepTime:
+        end = max([self.now, *self.free_at.values()])
+        return StepTime(end, self._compute, dict(self._traffic), self._spans)
 
 
 class Scheduler:
-    """Schedules each listing once, however often it is called."""
+    """Times each listing once, however often it is called."""
 
     def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+        self.machine = machine
         self._functions: dict[Listing, StepTime] = {}
 
     def step(self, entry: Listing) -> StepTime:
@@ -164,20 +140,27 @@ class Scheduler:
             self._functions[listing] = self._time(listing)
         return self._functions[entry]
 
+    def run(self, listing: Listing, jobs: Sequence[Job]) -> StepTime:
+        """The `jobs` of a function or a body. Those within it come first."""
+        clock = Clock(jobs, self.machine.overlap)
+        for number in range(len(jobs)):
+            clock.run(number)
+        return clock.step()
+
     def _time(self, listing: Listing) -> StepTime:
-        machine = self._machine
         kernels = kernels_of(listing)
+        items = stored_items(listing)
         jobs = []
-        for item in listing.items:
+        for item, needs in zip(items, needs_of(listing), strict=True):
             send = item.work.send
             if send is not None:
-                jobs.append(_Job(item, send.lane, send.seconds(machine) or 0.0))
+                jobs.append(Job(item, needs, send.seconds(self.machine) or 0.0, send.lane))
             elif (body := self._body(item)) is not None:
-                jobs.append(_Job(item, _DEVICE, body.seconds, body))
-            elif item in kernels:
-                jobs.append(_Job(item, _DEVICE, kernels[item].seconds(machine)))
-        jobs = [job for job in jobs if job.seconds]
-        return _schedule(jobs, _needs(listing, jobs), machine.overlap)
+                jobs.append(Job(item, needs, body.seconds, body=body))
+            else:
+                seconds = kernels[item].seconds(self.machine) if item in kernels else 0.0
+                jobs.append(Job(item, needs, seconds))
+        return self.run(listing, jobs)
 
     def _body(self, item: Item) -> StepTime | None:
         if item.flow is not None and item.bodies:

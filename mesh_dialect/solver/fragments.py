@@ -9,9 +9,9 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
+from mesh_dialect.analysis.bundle_fragments import bundle_reader
 from mesh_dialect.analysis.dead_code import erase_dead_ops
-from mesh_dialect.analysis.listings import Buffers, Lister
-from mesh_dialect.analysis.work import extent_of
+from mesh_dialect.analysis.listings import Lister
 from mesh_dialect.cost.listing import Listing
 from mesh_dialect.dialects.forms import SELF_CONTAINED, form_of
 from mesh_dialect.dialects.shortcuts import clone, ops_of
@@ -35,6 +35,7 @@ _Write = Callable[[DeviceBuilder, list[SSAValue]], Sequence[SSAValue]]
 class Fragments:
     def __init__(self, declaration: MeshOp, costs: CostModel, lister: Lister) -> None:
         self.lister = lister
+        self.of_bundle = bundle_reader(lister)
         self._costs = costs
         self._original = declaration
         self._declaration = MeshOp(declaration.sym_name.data, costs.mesh)
@@ -209,9 +210,7 @@ class Fragments:
         erase_dead_ops(function)
         if self._costs.portable:
             lower_permutes(function)
-        fragment = Listing()
-        buffers: Buffers = {tile: fragment.add_argument(extent_of(tile)) for tile in tiles}
-        self.lister.add_ops(fragment, ops_of(block), buffers)
+        fragment = self.lister.fragment(block, tiles)
         function.detach()
         return fragment
 

@@ -8,12 +8,14 @@ from typing import NamedTuple
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.listings import Buffers, kept_arguments
 from mesh_dialect.analysis.work import extent_of
+from mesh_dialect.cost.arranging import Arrangement, Arranger
 from mesh_dialect.cost.buffers import Memory, Usage
 from mesh_dialect.cost.fusion import fuse, work_of_call
 from mesh_dialect.cost.listing import INDEX, Buffer, Extent, Flow, Item, Listing, Role, Work
 from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.ir.blocks import Blocks
 from mesh_dialect.ir.interface import blocks_in
+from mesh_dialect.machine.machine import Machine
 from mesh_dialect.rules.halo import Halo
 from mesh_dialect.solver.outline import (
     BarrierLine,
@@ -83,6 +85,11 @@ class Measurement:
     @cached_property
     def usage(self) -> Usage:
         return self._memory.usage(self.listing, frozenset(donated(self._function)))
+
+    def arranged(self, machine: Machine, limit: float) -> Arrangement:
+        given_up = frozenset(donated(self._function))
+        arranger = Arranger(machine, self._fragments.of_bundle, given_up, self._memory)
+        return arranger.arranged(self.listing, max(limit - self.usage.peak, 0))
 
     @cached_property
     def levels(self) -> list[Level]:

@@ -123,7 +123,8 @@ def _keep_the_point_of_splits(graph: Graph, propagated: Assignment) -> float:
     for node in graph.nodes:
         if node.signature.rule.heavy:
             node.constrain(lambda choice, most=propagated[node].work: choice.work <= most)
-            _keep_weight_in_place(node, propagated)
+            if not node.signature.costs.options.memory_limit:  # A stated limit does its work.
+                _keep_weight_in_place(node, propagated)
     # Reading the arguments and writing the results takes that much anyway.
     ends = (node for node in graph.nodes if node.role in (Role.ARGUMENT, Role.RESULT))
     touched = sum(prod(node.signature.ports[0].tile(propagated[node].ids[0])) for node in ends)
@@ -150,11 +151,15 @@ def _keep_weight_in_place(node: Node, propagated: Assignment) -> None:
     chains = [_argument_behind(value) for value in node.ports[:2] if value is not None]
     if len(chains) != 2 or bool(chains[0]) == bool(chains[1]):
         return
-    chain, choice, costs = chains[0] or chains[1], propagated[node], node.signature.costs
-    weight, is_split = chain[0], costs.shardings[chain[-1].source(propagated)].split
+    weight_port = 0 if chains[0] else 1
+    chain = chains[weight_port]
+    weight = chain[0]
+    choice = propagated[node]
+    costs = node.signature.costs
+    is_split = costs.shardings[chain[-1].source(propagated)].split
     if not is_split or any(value.cost(propagated) for value in chain):
         return
-    activations = node.signature.ports[bool(chains[0])], node.signature.ports[-1]
+    activations = node.signature.ports[1 - weight_port], node.signature.ports[-1]
     smaller = min(tensor.tile_bytes(costs.replicated) for tensor in activations)
     own = weight.tensor.tile_bytes(weight.source(propagated)) * weight.place.trips
     if own * tuning.SMALL_WEIGHT < smaller * node.trips // costs.parts(choice.axes):

@@ -4,7 +4,8 @@ from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
-from mesh_dialect.cost.scheduler import Scheduler, StepTime
+from mesh_dialect.cost.arranging import Arrangement
+from mesh_dialect.cost.scheduler import StepTime
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.solver import tuning
 from mesh_dialect.solver.graph import Assignment, Node
@@ -12,6 +13,9 @@ from mesh_dialect.solver.measuring import Measurement
 from mesh_dialect.solver.placing import Outlines
 from mesh_dialect.solver.problem import Problem, work_of
 from mesh_dialect.solver.regathering import Regatherer
+
+_UNLIMITED = 1 << 62
+"""In place of infinity, from which nothing can be subtracted."""
 
 
 class Rank(NamedTuple):
@@ -111,10 +115,15 @@ class Solution:
         return 0 if self.memory_limit == inf else max(self.peak_bytes - self.memory_limit, 0)
 
     @cached_property
-    def step(self) -> StepTime:
+    def arrangement(self) -> Arrangement:
+        """What `mesh-schedule` will make of it. That may raise the peak, but only to the limit."""
         machine = self.problem.costs.machine
         assert machine is not None
-        return Scheduler(machine).step(self.measurement.listing)
+        return self.measurement.arranged(machine, min(self.memory_limit, _UNLIMITED))
+
+    @property
+    def step(self) -> StepTime:
+        return self.arrangement.step
 
     @cached_property
     def summed_cost(self) -> int:

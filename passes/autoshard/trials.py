@@ -51,7 +51,9 @@ def figures_of(solution: Solution) -> Figures:
     step = solution.step
     excess = int(solution.excess_bytes)
     axes = _busiest_axes(solution)
-    return Figures(step.seconds, step.compute_seconds, axes, solution.peak_bytes, excess)
+    return Figures(
+        step.seconds, step.compute_seconds, axes, solution.arrangement.peak_bytes, excess
+    )
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,8 +31,11 @@ class _Watched(PartitionPass):
         solutions = super().solve(module)
         for solution in solutions:
             name = solution.problem.graph.root.function.sym_name.data
-            step = Scheduler(MACHINE).step(solution.measurement.listing)
-            self.figures[name] = solution.peak_bytes, step.seconds
+            if self.machine:
+                self.figures[name] = solution.arrangement.peak_bytes, solution.step.seconds
+            else:
+                step = Scheduler(MACHINE).step(solution.measurement.listing)
+                self.figures[name] = solution.peak_bytes, step.seconds
         return solutions
 
 

@@ -47,10 +47,11 @@ def test_a_collective_that_all_else_waits_for_is_exposed():
 
 
 @pytest.mark.parametrize("overlap, exposed", [(1, 0), (0.75, 1), (0, 4)])
-def test_a_collective_hides_behind_independent_work_wherever_that_stands(overlap, exposed):
-    machine, first, second = replace(MACHINE, overlap=overlap), reduce("%a", "%x"), dot("%b", "%x")
-    for body in (first + second, second + first):
-        assert times(body + dot("%r", "%a", "%b"), "", machine) == (2 * DOT, exposed, 4 - exposed)
+def test_a_collective_hides_behind_the_work_between_it_and_its_reader(overlap, exposed):
+    machine = replace(MACHINE, overlap=overlap)
+    posted, other, reader = reduce("%a", "%x"), dot("%b", "%x"), dot("%r", "%a", "%b")
+    assert times(posted + other + reader, "", machine) == (2 * DOT, exposed, 4 - exposed)
+    assert times(other + posted + reader, "", machine) == (2 * DOT, 4, 0)
 
 
 @pytest.mark.parametrize("axis, exposed", [(0, 8), (1, 4)])

@@ -5,13 +5,14 @@ import warnings
 from functools import partial
 from itertools import product
 
+import collective_programs
 import numpy as np
 import pytest
 from jax_support import assert_same_values, jax, jaxlib_form, lowered_text
-from partitioning import tensor
+from partitioning import after, tensor
 from support import DATA, run_tool, shared
 
-from mesh_dialect import Mesh, MeshError, MeshWarning, partition_jit, simulate
+from mesh_dialect import Mesh, MeshError, MeshWarning, SchedulePass, partition_jit, simulate
 from mesh_dialect.backends.xla import run_on_xla
 from mesh_dialect.backends.xla.executable import Executable
 from mesh_dialect.dialects.context import make_context
@@ -102,6 +103,14 @@ def test_every_collective_and_reduction_kind(element):
     elif element == "ui32":
         x[range(6), 0, range(6)] = 2**32 - 1
     assert_xla_agrees(module, "f", [x], per_device=True, labels=ops)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_bundles(seed):
+    text = collective_programs.program(seed).replace('cf.assert %true, "holds"', "")
+    scheduled = after(text, SchedulePass(machine=collective_programs.slow_links(1)))
+    assert_xla_agrees(scheduled, "main", per_device=True)
 
 
 def on_xla(element, tiles, collectives):

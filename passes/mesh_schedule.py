@@ -1,0 +1,103 @@
+"""`mesh-schedule`: joins small collectives, and orders per-device code for overlap."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from mesh_dialect.analysis.bundle_fragments import bundle_reader
+from mesh_dialect.analysis.calls import callees_first, entry_functions
+from mesh_dialect.analysis.donation import donated
+from mesh_dialect.analysis.listings import Lister
+from mesh_dialect.analysis.memory import Liveness
+from mesh_dialect.cost.arranging import Arranger
+from mesh_dialect.cost.listing import Item
+from mesh_dialect.cost.sequences import Sequences
+from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.shortcuts import all_ops
+from mesh_dialect.ir.collective_base import CollectiveOp
+from mesh_dialect.ir.symbols import modules_in
+from mesh_dialect.ir.tasks import is_driver, task_mesh
+from mesh_dialect.machine.machine import Machine
+from mesh_dialect.passes.buffers import read_tiles_as_tensors, restore_buffers
+from mesh_dialect.passes.partitioning_pass import PartitioningPass
+from mesh_dialect.rules.local.bundles import Bundled
+from mesh_dialect.rules.local.tensors import TensorBuilder
+
+
+def _write(sequences: Sequences) -> None:
+    for listing, sequence in sequences.items():
+        blocks = {item.origin.parent for item in listing.items}
+        if len(blocks) > 1:  # A control-flow graph keeps its order.
+            continue
+        build = TensorBuilder(blocks.pop())
+        packed: dict[Item, tuple[Bundled, int, SSAValue]] = {}
+        for entry in sequence:
+            if not isinstance(entry, Item):
+                members = [member.origin for member in entry]
+                bundled = Bundled(members, members[0].group_size())
+                result = bundled.send(build, [member.input for member in members])
+                packed.update((member, (bundled, n, result)) for n, member in enumerate(entry))
+            elif entry in packed:
+                _unpack(build, entry.origin, *packed[entry])
+            else:
+                build.block.add_op(build.block.detach_op(entry.origin))
+        for member in packed:
+            build.block.erase_op(member.origin)
+
+
+def _unpack(
+    build: TensorBuilder, member: CollectiveOp, bundled: Bundled, number: int, packed: SSAValue
+) -> None:
+    result = bundled.unpack(build, number, packed)
+    result.name_hint = member.result.name_hint
+    member.result.replace_all_uses_with(result)
+
+
+def _arrange(function: FuncOp, lister: Lister, machine: Machine, headroom: float) -> None:
+    given_up = None if task_mesh(function) else frozenset(donated(function))
+    arranger = Arranger(machine, bundle_reader(lister), given_up)
+    arrangement = arranger.arranged(lister.function(function), headroom)
+    if arrangement.bundles:
+        _write(arrangement.bundles)
+        arrangement = arranger.ordered(Lister().function(function), arrangement.headroom)
+    _write(arrangement.order)
+
+
+def schedule(entries: Iterable[FuncOp], machine: Machine, limit: int) -> None:
+    """With their callees, or the tasks of a driver."""
+    for entry in entries:
+        liveness = Liveness()
+        headroom = max(limit - liveness.peak_bytes(entry), 0)
+        if is_driver(entry):
+            for task in filter(task_mesh, callees_first(entry)):
+                _arrange(task, Lister(), machine, headroom)
+        else:
+            _arrange(entry, liveness.lister, machine, headroom)
+
+
+@dataclass(frozen=True)
+class SchedulePass(PartitioningPass):
+    """Joins small collectives, and orders per-device code so that the others run beside kernels.
+
+    It needs `machine`, and does only what makes the estimated step faster. The peak stays within
+    `memory-limit`, or else the machine's memory. `mesh-partition` runs it if there is a machine.
+    """
+
+    name = "mesh-schedule"
+
+    def applies_to(self, module: ModuleOp) -> bool:
+        return True
+
+    def rewrite(self, ctx: Context, module: ModuleOp) -> None:
+        if self.target is None or self.limit is None:
+            raise MeshError("mesh-schedule needs a machine, as in machine=h100-80gb", module)
+        if not any(isinstance(op, CollectiveOp) for op in all_ops(module)):
+            return
+        read_tiles_as_tensors(module)
+        for inner in modules_in(module):
+            schedule(entry_functions(inner), self.target, self.limit)
+        restore_buffers(module)
