@@ -14,7 +14,7 @@ from scipy.sparse import coo_array
 
 from mesh_dialect.solver.costs import BYTE
 from mesh_dialect.solver.graph import Assignment, Node, Value
-from mesh_dialect.solver.holdings import copy_usage
+from mesh_dialect.solver.holdings import copy_footprint
 from mesh_dialect.solver.problem import Problem
 from mesh_dialect.solver.solution import Solution
 
@@ -81,7 +81,7 @@ class _Program:
         pairs = {(a, b): self.variable(cost(a, b) * trips) for a in sources for b in targets}
         for (a, b), pair in pairs.items() if self.limit < inf else ():
             if a != b:
-                _, scratch = copy_usage(value, a, b, value.readers).holdings
+                _, scratch = copy_footprint(value, a, b, value.readers).holdings
                 self.hold([(pair, 1)], *scratch)
                 # Elsewhere, a source is held only while it waits for its first reader.
                 is_brief = value.is_fused or value.tensor.costs.shardings[a].partial

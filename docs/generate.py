@@ -9,10 +9,11 @@ from mesh_dialect import MeshDialect
 from mesh_dialect.descriptions.control import CONTROL_FLOW
 from mesh_dialect.descriptions.elementwise.description import Elementwise
 from mesh_dialect.descriptions.registry import all_decoders
+from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.passes.registry import PASSES
 from mesh_dialect.rules.registry import all_rules
 from mesh_dialect.runtime.kernels.registry import has_kernel
-from mesh_dialect.tools.pass_help import options_of
+from mesh_dialect.tools.pass_help import Option, options_of
 
 NOTICE = "<!-- Written by docs/generate.py. Change the definitions, and run that. -->"
 
@@ -40,13 +41,20 @@ def dialect_page() -> list[str]:
 
 def passes_page() -> list[str]:
     blocks = ["# Passes", "Each runs alone, in `mesh-opt` and in plain `xdsl-opt`."]
+    shared = options_of(PartitioningPass)
     for name, load in PASSES.items():
         definition = load()
         blocks += [f"## `{name}`", inspect.cleandoc(definition.__doc__)]
-        rows = ["| `{}` | {} | {} |".format(*option) for option in options_of(definition)]
-        if rows:
-            blocks.append("\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows]))
-    return blocks
+        if issubclass(definition, PartitioningPass):
+            blocks.append("It takes the [shared options](#shared-options).")
+        if own := [option for option in options_of(definition) if option not in shared]:
+            blocks.append(options_table(own))
+    return [*blocks, "## Shared options", options_table(shared)]
+
+
+def options_table(options: list[Option]) -> str:
+    rows = ["| `{}` | {} | {} |".format(*option) for option in options]
+    return "\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows])
 
 
 def rules_by_op() -> list[tuple[str, Any]]:

@@ -16,7 +16,7 @@ from mesh_dialect.passes.insert_reshards import solved_parts
 from mesh_dialect.passes.partitioning_pass import MEMORY_LIMIT, PartitioningPass
 from mesh_dialect.passes.support.callees import edit_functions
 from mesh_dialect.passes.support.importing import import_annotations
-from mesh_dialect.solver.graph import Frame, Node, Role
+from mesh_dialect.solver.graph import Frame, Node, NodeRole
 from mesh_dialect.solver.instances import Instance
 from mesh_dialect.solver.solution import Solution
 from mesh_dialect.solver.waste import waste_in
@@ -78,16 +78,20 @@ class _Annotator:
             return
         # An annotation is a use, and a rule may count on a result that has none.
         is_spare = isinstance(value, OpResult) and len(value.op.results) > 1 and not solved.ends[1:]
-        if is_spare and producer.role is Role.COMPUTE:
+        if is_spare and producer.role is NodeRole.COMPUTE:
             return
         placement = self.solution.placement(producer, solved.port)
-        if producer.role is Role.ARGUMENT and producer.fixed and isinstance(producer.op, ShardOp):
+        if (
+            producer.role is NodeRole.ARGUMENT
+            and producer.fixed
+            and isinstance(producer.op, ShardOp)
+        ):
             placement = producer.op.placement
         self.annotated[value] = self._annotate(value, placement, False, block)
 
     def use(self, value: SSAValue, node: Node, port: int, user: Operation) -> SSAValue:
         placement = self.solution.placement(node, port)
-        if node.role is Role.RESULT and node.fixed and isinstance(value.owner, ShardOp):
+        if node.role is NodeRole.RESULT and node.fixed and isinstance(value.owner, ShardOp):
             placement = value.owner.placement
         return self._annotate(value, placement, True, user.parent)
 

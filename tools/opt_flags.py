@@ -29,7 +29,7 @@ _SWITCHES = {
     "--mlir-print-ir-before-all": "print the module to standard error before each pass",
     "--mlir-print-ir-after-all": "print the module to standard error after each pass",
     "--mlir-pass-statistics": "print to standard error how each pass changed the counts of ops",
-    "--mlir-timing --time-passes": "print the time of each stage to standard error",
+    "--mlir-timing --time-passes": "print the time of each pass to standard error",
     "--mlir-disable-threading": "accepted; passes always run on one thread",
     "--emit-object": "compile the output of convert-mesh-to-mpi into an object file",
     "--blas": "with --emit-object: call cblas_sgemm and cblas_dgemm, which you link in",

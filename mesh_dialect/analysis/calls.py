@@ -37,7 +37,9 @@ def callees_first(entry: FuncOp, known: Container[FuncOp] = ()) -> list[FuncOp]:
     """What `entry` reaches, and last itself. Only a recursive call points down the list."""
     if entry in known:
         return []
-    order, seen, stack = [], {entry}, [(entry, _callees(entry))]
+    order = []
+    seen = {entry}
+    stack = [(entry, _callees(entry))]
     while stack:
         function, callees = stack[-1]
         callee = next((f for f in callees if f not in seen and f not in known), None)

@@ -3,20 +3,25 @@
 from xdsl.dialects.builtin import IntegerAttr
 from xdsl.dialects.func import FuncOp
 
-ALIASED, DONOR = "tf.aliasing_output", "jax.buffer_donor"
+ALIASED = "tf.aliasing_output"
+DONOR = "jax.buffer_donor"
 
 
 def donated(function: FuncOp) -> dict[int, int]:
     """The result that takes each donated argument: the one named, or the first free one alike."""
-    inputs, outputs = function.function_type.inputs.data, function.function_type.outputs.data
-    pairs, donors = {}, []
+    inputs = function.function_type.inputs.data
+    outputs = function.function_type.outputs.data
+    pairs = {}
+    donors = []
     for index, attributes in enumerate(function.arg_attrs or ()):
-        named, donor = attributes.data.get(ALIASED), attributes.data.get(DONOR)
+        named = attributes.data.get(ALIASED)
+        donor = attributes.data.get(DONOR)
         if isinstance(named, IntegerAttr) and 0 <= named.value.data < len(outputs):
             pairs[index] = named.value.data
         elif isinstance(donor, IntegerAttr) and donor.value.data:
             donors.append(index)
-    taken, free = set(pairs.values()), {}
+    taken = set(pairs.values())
+    free = {}
     for result in reversed(range(len(outputs)) if donors else ()):
         if result not in taken:
             free.setdefault(outputs[result], []).append(result)

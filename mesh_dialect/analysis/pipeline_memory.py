@@ -47,9 +47,11 @@ def _activations(pipeline: Pipeline) -> set[Slot]:
 
 
 def memory_by_stage(pipeline: Pipeline, task_peak: TaskPeak) -> dict[Stage, StageMemory]:
-    schedule, activations = pipeline.schedule, _activations(pipeline)
+    schedule = pipeline.schedule
+    activations = _activations(pipeline)
     memory = {stage: StageMemory() for stage in pipeline.stages}
-    held, in_flight = Counter[Stage](), Counter[Stage]()
+    held = Counter[Stage]()
+    in_flight = Counter[Stage]()
     sizes: dict[int, int] = {}
 
     def size(slot: Slot) -> int:

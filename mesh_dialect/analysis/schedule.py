@@ -143,7 +143,8 @@ class Schedule:
     @cached_property
     def released(self) -> list[list[Slot]]:
         """For each step, the slots that nothing needs after it. Constants are not listed."""
-        needed, released = set(self.results), []
+        needed = set(self.results)
+        released = []
         for step in reversed(self.steps):
             reads, writes = access_of(step)
             slots = dict.fromkeys(reads + writes)
@@ -204,7 +205,8 @@ class _Progress(NamedTuple):
 
 class _Unroller:
     def __init__(self, driver: FuncOp, fold: bool) -> None:
-        self.driver, self._may_fold = driver, fold
+        self.driver = driver
+        self._may_fold = fold
         self.folds: list[Fold] = []
         self.meshes: dict[str, Mesh] = {}
         self.steps: list[Step] = []
@@ -354,7 +356,8 @@ class _Unroller:
     def _checked_mesh(self, task: FuncOp) -> str:
         name = task_mesh(task)
         assert name is not None
-        own, subject = self.mesh(name), f"the task @{task.sym_name.data}"
+        own = self.mesh(name)
+        subject = f"the task @{task.sym_name.data}"
         for op in reachable_ops(task):
             if is_driver_op(op):
                 raise MeshError(f"only a driver may transfer or call tasks, not {subject}", op)
@@ -413,7 +416,8 @@ def unroll(driver: FuncOp, *, fold: bool = False) -> Schedule:
         Slot(argument.type, tensor.placement.mesh if tensor else None)
         for argument, tensor in zip(driver.args, interface.arguments, strict=True)
     )
-    results, end = unroller.run(driver.body.block, arguments), driver.get_return_op() or driver
+    results = unroller.run(driver.body.block, arguments)
+    end = driver.get_return_op() or driver
     for number, (slot, tensor) in enumerate(zip(results, interface.results, strict=True)):
         unroller.read(slot, tensor.placement.mesh if tensor else None, f"result {number}", end)
     unread = [Receive(op, slot) for slot, op in unroller.in_flight.items()]

@@ -31,7 +31,8 @@ from mesh_dialect.ir.types import is_dynamic
 from mesh_dialect.machine.machine import Machine
 
 FIGURES = ("bytes_sent", "collectives", "peak_bytes", "dot_flops", "convolution_flops")
-_SECONDS, _UNTIMED = "seconds", "untimed"
+_SECONDS = "seconds"
+_UNTIMED = "untimed"
 
 _Totals = dict[str, Any]
 """The figures that add up, by name. Those that are zero are left out."""
@@ -116,14 +117,17 @@ class Costs:
     """The costs of a module's functions. Each is walked once, so the time is linear in ops."""
 
     def __init__(self, machine: Machine | None = None) -> None:
-        self.machine, self.liveness = machine, Liveness()
+        self.machine = machine
+        self.liveness = Liveness()
         self._timer = machine and Timer(machine, self.liveness.lister, self.liveness.pipeline_of)
         self._bodies: dict[FuncOp, _Body] = {}
 
     def summary(self, function: FuncOp) -> Summary:
-        body, step = self._body(function), self._timer and self._timer.step(function)
+        body = self._body(function)
+        step = self._timer and self._timer.step(function)
         inexact = tuple(name for name in FIGURES if name in body.inexact)
-        pipeline, peak = self.liveness.pipeline_of(function), self.liveness.peak_bytes(function)
+        pipeline = self.liveness.pipeline_of(function)
+        peak = self.liveness.peak_bytes(function)
         stages = list(self._stages(pipeline, inexact, step)) if pipeline else []
         return _summary(body.totals, peak, inexact, step, stages)
 
@@ -133,9 +137,11 @@ class Costs:
         if step is None:
             free = dict.fromkeys(pipeline.crossings, TransferSeconds(0, 0))
             timeline = Timeline(pipeline, self._flops, free, overlap=1)
-            bars, duration = timeline.bars, timeline.seconds
+            bars = timeline.bars
+            duration = timeline.seconds
         else:
-            bars, duration = {stage: own.bars for stage, own in step.stages.items()}, step.seconds
+            bars = {stage: own.bars for stage, own in step.stages.items()}
+            duration = step.seconds
         for stage, memory in self.liveness.stages(pipeline.driver).items():
             totals = self._bodies[pipeline.driver].stages[stage]
             summary = _summary(totals, memory.peak_bytes, inexact, step and step.stages[stage])
@@ -184,10 +190,13 @@ class Costs:
 
     def _driver(self, body: _Body, pipeline: Pipeline) -> _Totals:
         # The devices of a stage run the same tasks, but need not send equal parts of a transfer.
-        sent, joined = Counter[int](), Counter[int]()
+        sent = Counter[int]()
+        joined = Counter[int]()
         body.stages = {stage: defaultdict(int) for stage in pipeline.stages}
         for crossing in pipeline.crossings:
-            op, runs, seconds = crossing.op, crossing.runs, crossing.seconds(self.machine)
+            op = crossing.op
+            runs = crossing.runs
+            seconds = crossing.seconds(self.machine)
             for device, size in crossing.bytes_by_device.items():
                 sent[device] += size * runs
                 joined[device] += crossing.collectives_by_device[device] * runs

@@ -109,7 +109,8 @@ def _step(loop: Operation, index: int) -> int | None:
     following = _source(terminator_of(loop.regions[-1]).operands[index])
     if not (operands := operands_of(following, "add", "subtract")):
         return None
-    (left, right), adds = operands, applies(following.owner, "add")
+    (left, right) = operands
+    adds = applies(following.owner, "add")
     if adds and _carry(loop, right) == index:
         left, right = right, left
     amount = _number(right)
@@ -121,7 +122,8 @@ def _step(loop: Operation, index: int) -> int | None:
 def progression(loop: Operation, index: int) -> tuple[int, int] | None:
     """The start and the step of the carried value `index`, if it is a counter."""
     carried = len(terminator_of(loop.regions[-1]).operands)
-    start, step = _number(loop.operands[index - carried]), _step(loop, index)
+    start = _number(loop.operands[index - carried])
+    step = _step(loop, index)
     return None if start is None or step is None else (start, step)
 
 
@@ -144,12 +146,14 @@ def _while_trips(loop: Operation) -> int | None:
     test = scalar_function(condition.owner)
     if test is None or test.function.name != "compare" or is_float(test.source):
         return None
-    (direction,), (counter, limit) = test.parameters[0], operands_of(condition)
+    (direction,) = test.parameters[0]
+    (counter, limit) = operands_of(condition)
     if (bound := _number(limit)) is None:
         counter, bound, direction = limit, _number(counter), _MIRRORED[direction]
     if bound is None or (index := _carry(loop, counter)) is None:
         return None
-    start, step = _number(loop.operands[index]), _step(loop, index)
+    start = _number(loop.operands[index])
+    step = _step(loop, index)
     if start is None or step is None or (trips := _count(start, direction, bound, step)) is None:
         return None
     last = start + trips * step

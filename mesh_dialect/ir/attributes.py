@@ -123,7 +123,8 @@ class ShardingAttr(Data[WrittenSharding]):
     @classmethod
     def parse_parameter(cls, parser: AttrParser) -> WrittenSharding:
         start = parser.pos
-        partial, kind = (), Reduction.SUM
+        partial = ()
+        kind = Reduction.SUM
         with parser.in_angle_brackets():
             mesh = parser.parse_symbol_name().data
             parser.parse_punctuation(",")

@@ -50,16 +50,20 @@ def blocks_of(
     attributes: Mapping[str, Attribute], mesh: Mesh, sharding: Sharding, shape: Shape
 ) -> dict[int, Blocks]:
     """For the dimensions that are not cut as usual. Raises a ValueError."""
-    halos, offsets, found = lists_in(attributes, HALO_SIZES), lists_in(attributes, OFFSETS), {}
+    halos = lists_in(attributes, HALO_SIZES)
+    offsets = lists_in(attributes, OFFSETS)
+    found = {}
     if halos and offsets:
         raise ValueError("a sharding takes halos or offsets, never both")
     for d in sorted({*halos, *offsets}):
         axes = sharding.split_of(d)
-        size, count = shape[d] if d < len(shape) else None, mesh.group_size(axes)
+        size = shape[d] if d < len(shape) else None
+        count = mesh.group_size(axes)
         if size is None or count is None or sharding.partial or sharding.has_unsplit_factor:
             raise ValueError(f"halos and offsets need known sizes, which dimension {d} lacks")
         usual = tuple(min(k * -(-size // count), size) for k in range(count + 1))
-        margins, bounds = halos.get(d, (0, 0)), offsets.get(d, usual)
+        margins = halos.get(d, (0, 0))
+        bounds = offsets.get(d, usual)
         if len(margins) != 2 or min(margins) < 0:
             raise ValueError(f"dimension {d} needs two halo sizes, neither of them negative")
         if any(margins) and size % count:

@@ -155,7 +155,8 @@ class CollectiveOp(OnMeshOp):
 
     def inferred_shape(self) -> Shape:
         """The most exact result shape that follows from the operand."""
-        cut, joined = self.cut_dimension, self.joined_dimension
+        cut = self.cut_dimension
+        joined = self.joined_dimension
         return shape_after(shape_of(self.input), cut, joined, self.group_size())
 
     def verify_(self) -> None:
@@ -176,13 +177,15 @@ class CollectiveOp(OnMeshOp):
         self._verify_shape(shape)
 
     def _verify_shape(self, shape: Shape) -> None:
-        cut, count = self.cut_dimension, self.group_size()
+        cut = self.cut_dimension
+        count = self.group_size()
         size = None if cut is None else shape[cut]
         if size and count and size % count and not self.JOIN_FIELD:
             raise VerifyException(
                 f"dimension {cut} has size {size}, which the group of {count} does not divide"
             )
-        expected, actual = self.inferred_shape(), shape_of(self.result)
+        expected = self.inferred_shape()
+        actual = shape_of(self.result)
         may_forget = bool(self.CUT_FIELD or self.JOIN_FIELD)
         if len(expected) != len(actual) or any(
             want != got and not (may_forget and got is None)
@@ -231,7 +234,8 @@ class CollectiveOp(OnMeshOp):
         start = parser.pos
         if cls._names_a_device():
             signature = parser.parse_function_type()
-            inputs, outputs = signature.inputs.data, signature.outputs.data
+            inputs = signature.inputs.data
+            outputs = signature.outputs.data
         else:
             inputs = outputs = (parser.parse_type(),)
             if "pairs" not in cls.FIELDS:

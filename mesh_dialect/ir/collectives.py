@@ -251,7 +251,8 @@ class ShiftOp(PureCollectiveOp):
     rotate = opt_prop_def(UnitAttr)
 
     def sends_to_self(self) -> bool:
-        size, offset = self.find_mesh().shape[self.shift_axis.value.data], self.offset.value.data
+        size = self.find_mesh().shape[self.shift_axis.value.data]
+        offset = self.offset.value.data
         return offset == 0 or (self.rotate is not None and size is not None and offset % size == 0)
 
     def verify_(self) -> None:
@@ -284,7 +285,8 @@ class CollectivePermuteOp(PureCollectiveOp):
     def sends_to_self(self) -> bool:
         if self.target_axes is None:
             return self.group_size() == 1
-        sizes, lists = self.find_mesh().shape, (self.axes, self.target_axes.get_values())
+        sizes = self.find_mesh().shape
+        lists = (self.axes, self.target_axes.get_values())
         source, target = ([axis for axis in axes if sizes[axis] != 1] for axes in lists)
         return source == target
 
@@ -305,7 +307,8 @@ class CollectivePermuteOp(PureCollectiveOp):
             return
         if self.pairs is None or self.target_axes is not None:
             raise VerifyException("expected either `target_axes` or `pairs`")
-        listed, count = self.pairs.get_values(), self.group_size()
+        listed = self.pairs.get_values()
+        count = self.group_size()
         if count is None:
             raise VerifyException("`pairs` needs mesh axes of known size")
         if len(listed) % 2 or any(not 0 <= position < count for position in listed):

@@ -64,9 +64,12 @@ class BoundaryOp(IRDLOperation):
         super().__init__(operands=[value], result_types=[type_], properties=properties)
 
     def verify_(self) -> None:
-        (name, sharding), types = self.shard.placement, (self.src.type, self.result.type)
-        outer, inner = types[self.GLOBAL_PORT], types[1 - self.GLOBAL_PORT]
-        mesh, shape = find_mesh(self, name), shape_of(outer)
+        (name, sharding) = self.shard.placement
+        types = (self.src.type, self.result.type)
+        outer = types[self.GLOBAL_PORT]
+        inner = types[1 - self.GLOBAL_PORT]
+        mesh = find_mesh(self, name)
+        shape = shape_of(outer)
         try:
             sharding.check(mesh, shape, f"@{name}")
         except ValueError as error:
@@ -88,10 +91,8 @@ class BoundaryOp(IRDLOperation):
         return op
 
     def print(self, printer: Printer) -> None:
-        sharding, types = (
-            f" {self.shard.placement}",
-            (" : ", self.src.type, " -> ", self.result.type),
-        )
+        sharding = f" {self.shard.placement}"
+        types = (" : ", self.src.type, " -> ", self.result.type)
         print_parts(printer, " ", self.operands, sharding, self.attributes, *types)
 
 

@@ -111,7 +111,8 @@ class MeshOp(IRDLOperation):
 
     def _build(self, parent: Mesh | None) -> Mesh:
         shape = from_sentinels(self.shape.get_values())
-        ids, offsets = self._numbers("device_ids", True), self._numbers("offsets", True)
+        ids = self._numbers("device_ids", True)
+        offsets = self._numbers("offsets", True)
         inherited = Mesh(shape)
         if parent is not None:
             if ids is not None:

@@ -45,7 +45,8 @@ def functions_of(module: Operation) -> dict[str, FuncOp]:
 
 def find_mesh_op(user: Operation, name: str) -> MeshOp:
     """The declaration of the mesh that `user` calls `name`."""
-    table, declared = _table_around(user), []
+    table = _table_around(user)
+    declared = []
     for op in table.regions[0].block.ops if table else ():
         if isinstance(op, MeshOp):
             if op.sym_name.data == name:

@@ -79,7 +79,8 @@ class _Group:
 
 def torus_sides(devices: int, dimensions: int) -> list[int]:
     """The shape closest to a cube, longest side first: the one that clouds hand out."""
-    factors, factor = [], 2
+    factors = []
+    factor = 2
     while devices > 1:
         while devices % factor and factor * factor <= devices:
             factor += 1
@@ -94,9 +95,12 @@ def torus_sides(devices: int, dimensions: int) -> list[int]:
 def _on_torus(level: Level, group: _Group, inner: int, collective: str) -> Link:
     """`inner` devices share each place of the torus."""
     places = ceil(min(level.devices or group.devices, group.devices) / inner)
-    links, hops, bisection = [], 0.0, inf
+    links = []
+    hops = 0.0
+    bisection = inf
     for side in torus_sides(places, level.torus):
-        members, spacing = group.within(inner * side) / group.within(inner), group.spacing(inner)
+        members = group.within(inner * side) / group.within(inner)
+        spacing = group.spacing(inner)
         inner *= side
         if members > 1:
             directions = 2 if side % level.wraps == 0 and members * spacing >= side else 1
@@ -114,7 +118,8 @@ def _on_switch(level: Level, group: _Group, inner: int, collective: str) -> Link
     """`inner` devices make one domain of the level below."""
     if collective in _POINT_TO_POINT:
         return Link(level.bandwidth, level.latency)
-    near, far = group.within(inner), group.within(level.devices or group.devices)
+    near = group.within(inner)
+    far = group.within(level.devices or group.devices)
     # Rings cross the level through the links of all near devices at once.
     share = (group.size - 1) / (group.size - near) * (1 if collective == "all_to_all" else near)
     return Link(level.bandwidth * share, level.latency * (far / near - 1))
@@ -124,12 +129,15 @@ def link_through(
     levels: Sequence[Level], mesh: Mesh, axes: Iterable[Axis], collective: str
 ) -> Link:
     """The slowest level that the group crosses sets the pace, and the hops of all add up."""
-    group, inner = _Group(mesh, axes), 1
-    bandwidth, latency = inf, 0.0
+    group = _Group(mesh, axes)
+    inner = 1
+    bandwidth = inf
+    latency = 0.0
     for level in levels:
         outer = level.devices or group.devices
         if group.within(outer) > group.within(inner):
             link = (_on_torus if level.torus else _on_switch)(level, group, inner, collective)
-            bandwidth, latency = min(bandwidth, link.bandwidth), latency + link.latency
+            bandwidth = min(bandwidth, link.bandwidth)
+            latency = latency + link.latency
         inner = outer
     return Link(bandwidth, latency)

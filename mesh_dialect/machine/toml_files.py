@@ -66,8 +66,10 @@ def _within(low: float, high: float, kind: type = float) -> Callable[[str], Any]
     return checked
 
 
-_BANDWIDTH, _FLOP_RATE = _positive(parse_bandwidth), _positive(parse_flop_rate)
-_EFFICIENCY, _COUNT = _within(0.001, 1), _within(1, MAX_DEVICES, int)
+_BANDWIDTH = _positive(parse_bandwidth)
+_FLOP_RATE = _positive(parse_flop_rate)
+_EFFICIENCY = _within(0.001, 1)
+_COUNT = _within(1, MAX_DEVICES, int)
 
 
 @dataclass

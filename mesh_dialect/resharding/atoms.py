@@ -7,7 +7,8 @@ from mesh_dialect.sharding.mesh import Axes, Axis, Mesh
 
 
 def prime_factors(number: int) -> list[int]:
-    factors, prime = [], 2
+    factors = []
+    prime = 2
     while prime * prime <= number:
         if number % prime:
             prime += 1

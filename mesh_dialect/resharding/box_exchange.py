@@ -146,9 +146,11 @@ def _scheduled(axes: Axes, boxes: list[Box], cell: Sequence[int], most: int) -> 
 
 def _group(mesh: Mesh, source: Sharding, target: Sharding, shape: Sequence[int]) -> Axes | None:
     """The axes along which boxes travel. Along the others, all groups do the same."""
-    apart, moving = list(source.partial), []
+    apart = list(source.partial)
+    moving = []
     for d, size in enumerate(shape):
-        old, new = source.split_of(d), target.split_of(d)
+        old = source.split_of(d)
+        new = target.split_of(d)
         shared = len(old) if old == new else 0
         if old != new and divides(mesh, old, size) and divides(mesh, new, size):
             while old[shared : shared + 1] == new[shared : shared + 1]:
@@ -173,7 +175,8 @@ def exchange_between(
     strides = [mesh.stride(axis) for axis in axes]
     positions = [sum(map(int.__mul__, digits, strides)) for digits in product(*steps)]
     # A tile is listed run by run, and each run is at least one box.
-    ends, most = (source, target), 2 * MOST_ROUNDS * devices
+    ends = (source, target)
+    most = 2 * MOST_ROUNDS * devices
     if any(prod(a.size for a in chain(*end.split) if a.is_unsplit) > most for end in ends):
         return None
     held, wanted = (

@@ -58,16 +58,20 @@ class _Overlap(NamedTuple):
 def _overlaps(held: Runs, wanted: Runs) -> Iterator[_Overlap]:
     i = j = source = target = 0
     while i < len(held) and j < len(wanted):
-        old, new = held[i], wanted[j]
-        first, stop = max(old.start, new.start), min(old.stop, new.stop)
+        old = held[i]
+        new = wanted[j]
+        first = max(old.start, new.start)
+        stop = min(old.stop, new.stop)
         if first < stop:
             yield _Overlap(
                 held, source + first - old.start, target + first - new.start, stop - first
             )
         if old.stop <= new.stop:
-            i, source = i + 1, source + len(old)
+            i = i + 1
+            source = source + len(old)
         else:
-            j, target = j + 1, target + len(new)
+            j = j + 1
+            target = target + len(new)
 
 
 def shared_elements(held: Tile, wanted: Tile) -> int:

@@ -151,7 +151,8 @@ def _candidates(space: Space, layout: Layout, keep_small: bool) -> Iterator[Move
 def direct_path(space: Space, keep_small: bool) -> list[Move] | None:
     """A correct plan without search. `keep_small` permutes rather than gathers early."""
     path: list[Move] = []
-    layout, seen = space.start, {space.start}
+    layout = space.start
+    seen = {space.start}
     while not space.is_goal(layout):
         moves = filter(None, _candidates(space, layout, keep_small))
         if (move := next((m for m in moves if m.layout not in seen), None)) is None:

@@ -79,18 +79,21 @@ class Exchange(NamedTuple):
 def _messages(tile: int, needs: Needs) -> Iterator[Message]:
     for receiver, rows in enumerate(needs.wanted):
         for holder in range(rows.start // tile, ceil_div(rows.stop, tile)) if rows else ():
-            start, stop = rows.start - holder * tile, rows.stop - holder * tile
+            start = rows.start - holder * tile
+            stop = rows.stop - holder * tile
             yield Message(receiver, holder, range(max(start, 0), min(stop, tile)))
 
 
 def _offset(message: Message, devices: int) -> int:
     """The short way around the ring."""
-    offset, half = message.receiver - message.holder, (devices - 1) // 2
+    offset = message.receiver - message.holder
+    half = (devices - 1) // 2
     return offset if 2 * abs(offset) <= devices else (offset + half) % devices - half
 
 
 def _round(messages: Sequence[Message], devices: int) -> Round:
-    first, length = _offset(messages[0], devices), max(len(each.rows) for each in messages)
+    first = _offset(messages[0], devices)
+    length = max(len(each.rows) for each in messages)
     alike = all((_offset(each, devices) - first) % devices == 0 for each in messages)
     covered = hull(each.rows for each in messages)
     if alike and first == 0:  # What stays costs nothing.
@@ -123,7 +126,8 @@ def _by_matching(messages: Iterable[Message], devices: int) -> list[Round]:
 
 def plan_exchange(tile: int, needs: Needs, shifts_only: bool) -> Exchange:
     """Shifts, whose code is the same for any number of devices, unless permutes save a third."""
-    devices, messages = len(needs.starts), list(_messages(tile, needs))
+    devices = len(needs.starts)
+    messages = list(_messages(tile, needs))
     rounds = tuple(_by_distance(messages, devices))
     shifts = Exchange(tile, needs, rounds, all(each.cut is not None for each in rounds))
     is_near = all(abs(each.holder - each.receiver) <= 1 for each in messages)

@@ -82,7 +82,8 @@ def same_tile_layouts(space: Space, layout: Layout) -> Iterator[Layout]:
 
 class _Search:
     def __init__(self, space: Space, to_beat: PathCost) -> None:
-        self.space, self.to_beat = space, to_beat
+        self.space = space
+        self.to_beat = to_beat
         self.tried = 0
         self.best: dict[Layout, PathCost] = {}
         self.came_from: dict[Layout, tuple[Layout, Move]] = {}
@@ -95,7 +96,8 @@ class _Search:
         heappush(self.heap, (estimate, -so_far[0], next(self.order), permute, layout, so_far))
 
     def relax(self, layout: Layout, so_far: PathCost, move: Move) -> None:
-        space, result = self.space, move.layout
+        space = self.space
+        result = move.layout
         if space.request.bounded and move.peak > space.largest_end:
             return
         reached = (so_far[0] + move.cost, so_far[1] + move.collectives, max(so_far[2], move.peak))
@@ -108,7 +110,8 @@ class _Search:
         self.best[result] = reached
         self.came_from[result] = (layout, move)
         if space.is_goal(result):
-            self.found, self.to_beat = result, reached
+            self.found = result
+            self.to_beat = reached
         else:
             self.push(result, reached, estimate, False)
 

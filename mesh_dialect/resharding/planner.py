@@ -27,7 +27,8 @@ ESTIMATE_BUDGET = 200
 """For a quick upper bound. It leaves axes whole, so it takes as long on any number of devices."""
 _LARGE_MESH_BUDGET = 6_000
 _MOST_ATOMS_TO_SEARCH = 6
-_MACHINE_BUDGET, _MOST_ATOMS_ON_A_MACHINE = 1_000, 3
+_MACHINE_BUDGET = 1_000
+_MOST_ATOMS_ON_A_MACHINE = 3
 """No path meets the lower bound on a machine's links, so every search there takes its budget."""
 _UNREACHABLE = 1 << 200
 
@@ -57,7 +58,8 @@ def plan_resharding(
         raise ValueError("sizes cannot be negative, and an element has at least one byte")
     for sharding in (source, target):
         check_plannable(mesh, sharding, shape)
-    source, target = source.normalized(mesh), target.normalized(mesh)
+    source = source.normalized(mesh)
+    target = target.normalized(mesh)
     machine = Machine.load(machine) if isinstance(machine, str) else machine
     options = portable, bound_memory, machine, exchange
     return plan(Request(mesh, source, target, shape, element_bytes, *options))
@@ -79,7 +81,8 @@ def check_plannable(mesh: Mesh, sharding: Sharding, shape: Shape | None = None) 
 @lru_cache(maxsize=1 << 16)
 def plan(request: Request, budget: int = SEARCH_BUDGET) -> Plan:
     """`plan_resharding` for shardings that are checked and normalized."""
-    source, target = request.source, request.target
+    source = request.source
+    target = request.target
     if source.kind == Reduction.SELECTION and target.partial and target.kind == Reduction.SUM:
         # The devices that lack an element hold the neutral element of a sum too.
         return plan(request._replace(source=Sharding(source.split, source.partial)), budget)
@@ -119,7 +122,8 @@ def _reshaping(request: Request, sharding: Sharding, shape: Shape, steps: bool =
 
 def _view(request: Request) -> Request | None:
     """The same request on a shape that has a new dimension after every unsplit factor."""
-    mesh, ends = request.mesh, (request.source, request.target)
+    mesh = request.mesh
+    ends = (request.source, request.target)
     if None in request.shape or not mesh.is_static:
         return None
     shape: list[int | None] = []

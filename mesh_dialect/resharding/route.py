@@ -137,7 +137,8 @@ class _Senders:
 
 def _relayed(held: dict[int, Tile], wanted: dict[int, Tile]) -> tuple[list[Box], list[Share]]:
     """Boxes from source tiles, and those of them that replicas pass on."""
-    holders, groups = replicas_by_tile(held), replicas_by_tile(wanted)
+    holders = replicas_by_tile(held)
+    groups = replicas_by_tile(wanted)
     # The first holder of a source tile stands for all, and so does the first of some replicas.
     first_holder = {device: devices[0] for devices in holders.values() for device in devices}
     senders = {devices[0]: _Senders(devices) for devices in holders.values()}
@@ -150,7 +151,8 @@ def _relayed(held: dict[int, Tile], wanted: dict[int, Tile]) -> tuple[list[Box],
 
     def spread(wanted: list[Box], senders: Mapping[int, _Senders], replicas: list[int]) -> None:
         # The fewest pieces that give every replica the same number.
-        count, turns = len(replicas) // gcd(len(wanted), len(replicas)), cycle(replicas)
+        count = len(replicas) // gcd(len(wanted), len(replicas))
+        turns = cycle(replicas)
         pieces = (piece for box in wanted for piece in _pieces(box, count))
         boxes.extend(sent := [senders[p.sender].send(p, next(turns)) for p in pieces])
         if sent and len(replicas) > 1:
@@ -190,10 +192,8 @@ def plan_route(
     An element crosses to one replica of its target tile, which relays it to the others, and it does
     not cross at all if one of them holds it. With `direct`, each replica is sent its own copy.
     """
-    held, wanted = (
-        tiles_by_device(source_mesh, source, shape),
-        tiles_by_device(target_mesh, target, shape),
-    )
+    held = tiles_by_device(source_mesh, source, shape)
+    wanted = tiles_by_device(target_mesh, target, shape)
     first, shares = (list(boxes_between(held, wanted)), []) if direct else _relayed(held, wanted)
     kept = tuple(box for box in first if box.sender == box.receiver)
     crossing = tuple(box for box in first if box.sender != box.receiver)

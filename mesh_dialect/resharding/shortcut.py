@@ -38,13 +38,15 @@ def with_exchange(request: Request, found: Plan) -> Plan:
         return found
     count, source = start
     old, new = (_known(local_shape(mesh, end, shape)) for end in (source, target))
-    rest, is_by_time = found.steps[count:], is_timed(mesh, request.machine)
+    rest = found.steps[count:]
+    is_by_time = is_timed(mesh, request.machine)
     least = (prod(new) - prod(map(min, old, new))) * element_bytes
     if sum(step.bytes_sent for step in rest) <= least and not is_by_time:
         return found
     if (exchange := exchange_between(mesh, source, target, _known(shape))) is None:
         return found
-    sent, rounds = Fraction(exchange.elements * element_bytes), len(exchange.sent)
+    sent = Fraction(exchange.elements * element_bytes)
+    rounds = len(exchange.sent)
     last = Step("exchange", exchange.axes, shape, target, (*new,), sent, rounds, exchange=exchange)
     steps = *found.steps[:count], last
     ends = _known(local_shape(mesh, request.source, shape)), new

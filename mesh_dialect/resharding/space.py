@@ -84,7 +84,8 @@ class Space:
 
     def __init__(self, request: Request, atoms: Axes) -> None:
         mesh, source, target, shape = request[:4]
-        self.request, self.atoms = request, atoms
+        self.request = request
+        self.atoms = atoms
         self.sizes = [mesh.axis_size(atom) or NOMINAL_AXIS for atom in atoms]
         self.devices = prod(self.sizes)
         self.shape = [NOMINAL_DIMENSION if size is None else size for size in shape]
@@ -209,7 +210,8 @@ class Space:
         self, name: str, layout: Layout, group: Atoms, cuts: Changes = (), joins: Changes = ()
     ) -> Move | None:
         """The collective `name` over `group`, with the realignments that uneven sizes need."""
-        split, lengths = list(layout.split), list(self.lengths(layout))
+        split = list(layout.split)
+        lengths = list(self.lengths(layout))
         before: list[Realignment] = []
         after: list[Realignment] = []
         for d, atoms in cuts:
@@ -236,7 +238,8 @@ class Space:
                 after.append(step)
 
         numerator, denominator = share_sent(name, self.parts(group))
-        sent, partial = numerator * operand * self.devices // denominator, layout.partial
+        sent = numerator * operand * self.devices // denominator
+        partial = layout.partial
         if name == "to_partial":
             partial = tuple(sorted(partial + group))
         elif name in ("all_reduce", "reduce_scatter"):

@@ -43,7 +43,8 @@ def _merge_slices(space: Space, path: list[Move]) -> list[Move]:
 
 class _Writer:
     def __init__(self, space: Space) -> None:
-        self.space, self.request = space, space.request
+        self.space = space
+        self.request = space.request
         self.layout = space.start
         self.lengths = list(space.lengths(space.start))
         self.kind = self.request.source.kind
@@ -56,7 +57,8 @@ class _Writer:
         return tuple((d, self.axes(atoms)) for d, atoms in changes)
 
     def add(self, name: str, group: Atoms, layout: Layout, **fields: object) -> None:
-        mesh, shape = self.request.mesh, self.request.shape
+        mesh = self.request.mesh
+        shape = self.request.shape
         self.layout = layout
         sharding = Sharding(map(self.axes, layout.split), self.axes(layout.partial), self.kind)
         tile = tuple(
@@ -80,7 +82,8 @@ class _Writer:
             self.lengths[d] = -(-self.lengths[d] // space.parts(atoms))
         for d, atoms in move.joins:
             self.lengths[d] *= space.parts(atoms)
-        group, target = move.group, ()
+        group = move.group
+        target = ()
         if move.name == "collective_permute":
             group, target = space.permuted_atoms(self.layout, move.layout)
         if move.name == "to_partial":

@@ -44,7 +44,8 @@ class _Traffic:
     """For how long each device sends and receives, in messages that all start together."""
 
     def __init__(self, element_bytes: int) -> None:
-        self._element_bytes, self._latency = element_bytes, 0.0
+        self._element_bytes = element_bytes
+        self._latency = 0.0
         self._sending: dict[int, float] = defaultdict(float)
         self._receiving: dict[int, float] = defaultdict(float)
 
@@ -92,7 +93,8 @@ def seconds_of(
     if not between:
         return None
     within = between if machine else _slowest_link(meshes[1]) or between
-    first, second = _Traffic(element_bytes), _Traffic(element_bytes)
+    first = _Traffic(element_bytes)
+    second = _Traffic(element_bytes)
     for box in crossing:
         first.add_box(box, between)
     for share in relay:

@@ -119,7 +119,8 @@ class Mesh:
         if not all(0 <= value < math.inf for value in self.latencies or ()):
             raise ValueError("latencies must be finite and not negative")
         # Costs multiply and divide these figures, and must stay finite.
-        low, high = 1 / MAX_LINK_FIGURE, MAX_LINK_FIGURE
+        low = 1 / MAX_LINK_FIGURE
+        high = MAX_LINK_FIGURE
         if not all(low <= value <= high for value in self.bandwidths or ()):
             raise ValueError(f"bandwidths must lie within {low:g} and {high:g}, the limits")
         if not all(value <= high for value in self.latencies or ()):

@@ -37,7 +37,8 @@ def held_runs(mesh: Mesh, axes: Axes, size: int, position: int) -> tuple[range, 
         length = ceil_div(size, mesh.group_size(axes) or 1)
         start = mesh.index_along(axes, position) * length
         return (range(min(start, size), min(start + length, size)),)
-    starts, length = [0], size
+    starts = [0]
+    length = size
     for axis in axes:
         length //= mesh.axis_size(axis) or 1
         steps = range(axis.size) if axis.is_unsplit else [mesh.index_along([axis], position)]

@@ -58,7 +58,8 @@ def claim_within(limits: SpecLimits | None, claim: ShardOp | None) -> ShardOp | 
     """An annotation that the caller cannot follow holds only inside the function."""
     if limits is None or claim is None:
         return claim
-    mesh, sharding = find_mesh(claim, claim.placement.mesh), claim.placement.sharding
+    mesh = find_mesh(claim, claim.placement.mesh)
+    sharding = claim.placement.sharding
     return claim if is_within(limits, mesh, sharding, shape_of(claim.src)) else None
 
 

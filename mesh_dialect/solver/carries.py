@@ -12,7 +12,8 @@ def bypass_unchanged_carries(loop: Operation) -> None:
         if len(link.sources) != 2:
             continue
         (_, entry), (terminator, place) = link.sources
-        aliases, handovers = list(link.targets), [link.sources[1]]
+        aliases = list(link.targets)
+        handovers = [link.sources[1]]
         for other in links:  # scf.while passes a value through both of its regions.
             (op, index), *rest = other.sources
             if not rest and op.operands[index] in link.targets:

@@ -84,7 +84,8 @@ class Absorbed(NamedTuple):
 
     def set_inputs(self, last: Operation, inputs: Sequence[SSAValue]) -> None:
         """The new inputs are made right ahead of `last`, so the other ops move there."""
-        ops, block = self.ops(last), last.parent
+        ops = self.ops(last)
+        block = last.parent
         assert block is not None
         for op in reversed(ops[1:]):
             block.insert_op_before(block.detach_op(op), last)
@@ -227,7 +228,8 @@ class ChainFinder:
         """Takes those of `pointwise` that feed nothing else, and no movement but `start`."""
         found: _Found = {}
         uses: _Found = {start: []}
-        pending, computing = [(-self.order[start], start)], {start}
+        pending = [(-self.order[start], start)]
+        computing = {start}
         takes_unknown_sizes = is_dynamic(start.results)
         while pending:
             _, op = heappop(pending)
@@ -257,7 +259,8 @@ class ChainFinder:
         """With the pointwise ops that the chain's own movements feed, and those of either kind."""
         fed: set[Operation] = set()
         for op in reversed(self._behind(last, self.shifted)):
-            layers, follows = self.layers(op), any(value.owner in fed for value in op.operands)
+            layers = self.layers(op)
+            follows = any(value.owner in fed for value in op.operands)
             if layers and (follows or self._moves(op, layers)):
                 fed.add(op)
         return self._behind(last, fed), fed
@@ -371,7 +374,8 @@ class ChainFinder:
         for user, i in unread:
             old = user.operands[i]
             Rewriter.insert_op(blank := EmptyOp([], old.type), InsertPoint.before(user))
-            blank.location, user.operands[i] = user.location, blank.tensor
+            blank.location = user.location
+            user.operands[i] = blank.tensor
             self.order[blank] = self.order[user] - 1 / (2 + len(self.order)) ** 2
             erase_behind([old], user.parent)
         return bool(unread)

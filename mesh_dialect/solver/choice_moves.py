@@ -99,7 +99,8 @@ def guessed_rise(assignment: Assignment, offer: Assignment) -> int:
 
 def try_every_choice(mover: Mover) -> bool:
     """Returns whether anything changed."""
-    budget, changed = tuning.CHOICE_BUDGET, False
+    budget = tuning.CHOICE_BUDGET
+    changed = False
     for proposal in offers(mover.problem, mover.assignment):
         changed |= bool(mover.apply(proposal))
         if (budget := budget - len(proposal)) < 0:

@@ -28,8 +28,12 @@ class Signature:
         self, costs: CostModel, rule: Rule, operands: int, ports: Sequence[Tensor]
     ) -> None:
         """Raises a ValueError if the rule does not describe these tensors."""
-        self.costs, self.mesh, self.rule = costs, costs.mesh, rule
-        self.operands, self.ports, self._pinned = operands, ports, dict(rule.pinned)
+        self.costs = costs
+        self.mesh = costs.mesh
+        self.rule = rule
+        self.operands = operands
+        self.ports = ports
+        self._pinned = dict(rule.pinned)
         listed = [*rule.operands, *[None] * (operands - len(rule.operands)), *rule.results]
         if len(listed) != len(ports):
             raise ValueError("it has another number of operands or results")
@@ -81,7 +85,8 @@ class Signature:
         return self._choices[key]
 
     def _takes(self, factor: int, axes: Axes) -> bool:
-        mesh, size = self.mesh, self.sizes[factor]
+        mesh = self.mesh
+        size = self.sizes[factor]
         needs_sizes = self.static_only or factor in self.rule.static
         if factor in self.whole or (needs_sizes and mesh.group_size(axes) is None):
             return False
@@ -91,7 +96,8 @@ class Signature:
         return not (is_padded(mesh, known, size) and (factor in self.must_divide or known != axes))
 
     def _build(self, shares: Shares, kind: Reduction) -> Choice | None:
-        rule, mesh = self.rule, self.mesh
+        rule = self.rule
+        mesh = self.mesh
         every = [axis for axes in shares for axis in axes]
         if any(a.clashes_with(b) for a, b in combinations(every, 2)):
             return None
@@ -131,7 +137,8 @@ class Signature:
                 return None
             shardings.append(sharding)
         for port, pinned in rule.pinned:
-            rank, free = len(self.dimensions[port]), shardings[port]
+            rank = len(self.dimensions[port])
+            free = shardings[port]
             split = (pinned.split_of(d) + free.split_of(d) for d in range(rank))
             shardings[port] = Sharding(split, pinned.partial, pinned.kind)
         return Choice(self, shares, kind, shardings)
@@ -171,7 +178,8 @@ class Signature:
             for d, axes in enumerate(sharding.split[: len(self.dimensions[port])]):
                 for factor, share in self.distributed(port, d, axes):
                     shares[factor] = shares[factor] or share
-        kind, taken = Reduction.SUM, [axis for axes in shares for axis in axes]
+        kind = Reduction.SUM
+        taken = [axis for axes in shares for axis in axes]
         inputs = {p: s for p, s in given.items() if p < self.operands} or given
         for axis in sorted({a for s in inputs.values() for a in s.partial}):
             holders = {p for p, s in inputs.items() if _holds(s.partial, axis)}
@@ -207,7 +215,8 @@ def _continues(start: Axes, axes: Axes) -> bool:
     """Whether `axes` cut the blocks of `start` further."""
     if not start or len(start) > len(axes) or start[:-1] != axes[: len(start) - 1]:
         return not start
-    last, other = start[-1], axes[len(start) - 1]
+    last = start[-1]
+    other = axes[len(start) - 1]
     is_major_part = last[:2] == other[:2] and bool(last.size) and other.size % last.size == 0
     return last == other or is_major_part
 
@@ -218,7 +227,10 @@ class Choice:
     def __init__(
         self, signature: Signature, shares: Shares, kind: Reduction, shardings: list[Sharding]
     ) -> None:
-        self.signature, self.shares, self.kind, self.shardings = signature, shares, kind, shardings
+        self.signature = signature
+        self.shares = shares
+        self.kind = kind
+        self.shardings = shardings
         self.ids: list[ShardingId] = [signature.costs.id_of(sharding) for sharding in shardings]
         self.axes = tuple(axis for axes in shares for axis in axes if not axis.is_unsplit)
         self.work = prod(
@@ -313,7 +325,8 @@ class Choice:
         """With the operands of the rule's `linear[way]` partial along `axis`."""
         key = "passing", way, axis, kind
         if key not in self._neighbours:
-            shares, first = self._without([axis]), self.signature.factors
+            shares = self._without([axis])
+            first = self.signature.factors
             if kind != self.kind:
                 shares[first:] = [()] * (len(shares) - first)
             shares[first + way] = merge_axes(

@@ -73,9 +73,11 @@ class CostModel:
 
     def change(self, source: ShardingId, target: ShardingId) -> _Change:
         if (known := self._changes.get((source, target))) is None:
-            old, new = self.shardings[source], self.shardings[target]
+            old = self.shardings[source]
+            new = self.shardings[target]
             reduced = tuple(a for a in old.partial if not any(map(a.clashes_with, new.partial)))
-            leaving, is_disjoint = [], False
+            leaving = []
+            is_disjoint = False
             for d, axes in enumerate(old.split):
                 kept = sum(takewhile(bool, map(eq, axes, new.split_of(d))))
                 leaving += (a for a in axes[kept:] if not any(map(a.clashes_with, new.partial)))
@@ -105,7 +107,9 @@ class Tensor:
     def __init__(
         self, costs: CostModel, shape: Shape, element_bytes: int, manual: tuple[int, ...]
     ) -> None:
-        self.costs, self.shape, self.element_bytes = costs, shape, element_bytes
+        self.costs = costs
+        self.shape = shape
+        self.element_bytes = element_bytes
         self.manual = manual
         """The mesh axes along which devices hold unrelated values, so that nothing may use them."""
         self._costs: dict[tuple[ShardingId, ShardingId], int] = {}
@@ -192,7 +196,8 @@ class Tensor:
 
     def _least_cost(self, source: ShardingId, target: ShardingId) -> int:
         """Of one collective that moves only what devices lack, over the links of all its axes."""
-        costs, tile = self.costs, self.tile_bytes(target)
+        costs = self.costs
+        tile = self.tile_bytes(target)
         terms, axes, is_disjoint = costs.change(source, target)
         if costs.shardings[target].partial:
             return 0
@@ -209,13 +214,16 @@ class Tensor:
     def scratch_bytes(self, source: ShardingId, target: ShardingId) -> int:
         """What a reshard holds at its fullest, beyond its operand and its result."""
         if (scratch := self._scratch.get((source, target))) is None:
-            most, held, operand = 0, 0, self.tile_bytes(source)
+            most = 0
+            held = 0
+            operand = self.tile_bytes(source)
             for step in plan(self.request(source, target), self.costs.budget).steps:
                 if step.collectives:
                     result = known_product(step.tile) * self.element_bytes
                     dimension = max((d for d, _ in (*step.cuts, *step.joins)), default=0)
                     copied = collective_scratch(step.name, dimension, operand, result)
-                    most, held = max(most, held + result + copied), result
+                    most = max(most, held + result + copied)
+                    held = result
                 operand = known_product(step.tile) * self.element_bytes
             scratch = self._scratch[source, target] = max(most - self.tile_bytes(target), 0)
         return scratch

@@ -23,7 +23,7 @@ from mesh_dialect.rules.rule import ADDITIVE, ALL_KINDS, Linear, Rule
 from mesh_dialect.runtime.constants import Evaluator
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.solver.choices import Choice
-from mesh_dialect.solver.graph import Graph, Node, Role, Value
+from mesh_dialect.solver.graph import Graph, Node, NodeRole, Value
 
 if TYPE_CHECKING:
     from numpy import ndarray
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _ARITHMETIC = ALL_KINDS - {Reduction.SELECTION}
 _ROUNDING = ADDITIVE | {Reduction.PRODUCT}
 _SUM = Reduction.SUM
-_INTERFACE = Role.ARGUMENT, Role.RESULT
+_INTERFACE = NodeRole.ARGUMENT, NodeRole.RESULT
 _LEAST_NORMAL = 2.0**-126
 """Of f32 and bf16. Narrower types are widened for arithmetic, and so have nothing to flush."""
 
@@ -74,7 +74,8 @@ def _grow(
     affected: Callable[[Value], Iterable[Value]],
 ) -> None:
     """Until nothing more belongs, since a loop carries values around."""
-    pending, refused = candidates[::-1], set[Value]()
+    pending = candidates[::-1]
+    refused = set[Value]()
     while pending:
         if belongs(value := pending.pop()):
             members.add(value)
@@ -104,7 +105,8 @@ def _takes_partial(node: Node, way: Linear, copied: set[Value]) -> bool:
 
 def _is_exposed(exposed: set[Value], value: Value) -> bool:
     for node, port, _, _, _ in value.readers:
-        rule, passes_on = node.signature.rule, False
+        rule = node.signature.rule
+        passes_on = False
         for way in rule.linear:
             if port in way.operands and _SUM in way.kinds:
                 if way.kinds == ADDITIVE and (rule.reduced or len(way.operands) > 1):
@@ -119,10 +121,11 @@ def _is_exposed(exposed: set[Value], value: Value) -> bool:
 def _is_copied(copied: set[Value], of_sums: bool, value: Value) -> bool:
     node = value.producer
     assert node is not None
-    rule, kinds = node.signature.rule, ADDITIVE if of_sums else _ARITHMETIC
+    rule = node.signature.rule
+    kinds = ADDITIVE if of_sums else _ARITHMETIC
     if node.fixed and node.fixed.shardings[0].partial:
         return node.fixed.shardings[0].kind not in kinds
-    if node.role is Role.ARGUMENT:
+    if node.role is NodeRole.ARGUMENT:
         return True
     if rule.reduced and not kinds.isdisjoint(rule.kinds):
         kept = rule.partly_updated
@@ -150,19 +153,20 @@ def constrain_partial_floats(graph: Graph, constants: Evaluator) -> None:
     floats = [value for value in graph.values if id(value.ssa.type) in types]
     exactness = _Exactness(floats, constants)
     for node in {value.producer: None for value in floats}:
-        if node is None or node.role not in (Role.COMPUTE, Role.LINK):
+        if node is None or node.role not in (NodeRole.COMPUTE, NodeRole.LINK):
             continue
         if node.signature.rule.linear or node.signature.rule.partly_updated is not None:
             node.constrain(partial(exactness.allows, node))
     tiny = {type_ for type_, example in examples.items() if is_tiny_float(element_of(example))}
     for node in {value.producer for value in floats if id(value.ssa.type) in tiny}:
-        if node is not None and node.role is Role.COMPUTE:
+        if node is not None and node.role is NodeRole.COMPUTE:
             node.constrain(_rounds_no_parts)
 
 
 class _Exactness:
     def __init__(self, floats: list[Value], constants: Evaluator) -> None:
-        self.constants, self._floats = constants, floats
+        self.constants = constants
+        self._floats = floats
         self._copies: dict[bool, set[Value]] = {}
 
     @cached_property

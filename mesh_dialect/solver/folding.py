@@ -37,7 +37,8 @@ def _numbered(keys: Iterable[Hashable]) -> list[int]:
 
 def _colours(problem: Problem) -> tuple[list[int], list[int]]:
     """Colour refinement, for the nodes and then the values: equal if alike up to some distance."""
-    nodes, values = problem.graph.nodes, problem.graph.values
+    nodes = problem.graph.nodes
+    values = problem.graph.values
     node_index = {node: i for i, node in enumerate(nodes)}
     value_index = {value: i for i, value in enumerate(values)}
     ends = [[node_index[node] for node, _ in value.ends] for value in values]
@@ -68,7 +69,9 @@ def fold(problem: Problem) -> Folding:
     classes: dict[int, list[Node]] = {}
     for node, colour in zip(graph.nodes, node_colours, strict=True):
         classes.setdefault(colour, []).append(node)
-    folded, stand_ins, propagated = Graph(graph.root, steps=graph.steps), {}, {}
+    folded = Graph(graph.root, steps=graph.steps)
+    stand_ins = {}
+    propagated = {}
     for members in classes.values():
         first = members[0]
         constraints = tuple(dict.fromkeys(own for node in members for own in node.constraints))
@@ -91,7 +94,7 @@ def fold(problem: Problem) -> Folding:
             readers=readers,
             rearranged_by=(),
             count=len(members),
-            usages={},
+            footprints={},
         )
         for node, port in ends:
             node.links.append((port, value))

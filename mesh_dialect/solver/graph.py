@@ -20,7 +20,7 @@ from mesh_dialect.solver.costs import Route, ShardingId, Tensor
 from mesh_dialect.solver.instances import Instance
 
 
-class Role(Enum):
+class NodeRole(Enum):
     COMPUTE = auto()
     FALLBACK = auto()
     """An op without a rule."""
@@ -32,7 +32,7 @@ class Role(Enum):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Span:
+class Stretch:
     """A stretch of time. Each op is one step, and the reshards ahead of it are another."""
 
     first: int
@@ -44,13 +44,13 @@ class Place(NamedTuple):
 
     trips: int = 1
     branches: int = 0
-    loops: tuple[Span, ...] = ()
+    loops: tuple[Stretch, ...] = ()
     """Outermost first."""
 
 
 @dataclass(eq=False, repr=False, slots=True)
 class Node:
-    role: Role
+    role: NodeRole
     op: Operation
     signature: Signature
     trips: int
@@ -101,7 +101,7 @@ class Reader(NamedTuple):
     port: int
     place: Place
     time: int
-    held: Span
+    held: Stretch
     """For how long it needs a copy that is made ahead of the loops around it."""
 
 
@@ -133,8 +133,8 @@ class Value:
     readers: list[Reader] = field(default_factory=list)
     ends: list[tuple[Node, int]] = field(default_factory=list)
     """The producer and every user, also those that only take its shape."""
-    usages: dict[object, Any] = field(default_factory=dict)
-    """What `memory.usage_for` has found."""
+    footprints: dict[object, Any] = field(default_factory=dict)
+    """What `holdings.footprint_for` has found."""
 
     def source(self, assignment: Assignment) -> ShardingId:
         assert self.producer is not None

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import COLLECTIVE, ShardingId
 from mesh_dialect.solver.graph import Assignment, Node, Reader, Value
-from mesh_dialect.solver.holdings import MemoryPrice, usage_for, usage_of, waiting_source
+from mesh_dialect.solver.holdings import MemoryPrice, footprint_for, footprint_of, waiting_source
 from mesh_dialect.solver.min_cut import BinaryProblem
 from mesh_dialect.solver.problem import Problem
 
@@ -70,9 +70,12 @@ class Mover:
             proposal = {node: own for node, own in proposal.items() if node is not self.pinned}
         if not proposal or (key := (tuple(proposal), tuple(proposal.values()))) in self._fruitless:
             return []
-        costs, plans_made, islands = self.problem.costs, None, []
+        costs = self.problem.costs
+        plans_made = None
+        islands = []
         while plans_made != costs.plans_made:
-            chosen, plans_made = self._cut(proposal), costs.plans_made
+            chosen = self._cut(proposal)
+            plans_made = costs.plans_made
             # The cut only estimates what sharing copies saves.
             islands = [island for island in _islands(chosen) if self._saves(island, proposal)]
         changed = [node for island in islands for node in self._take(island, proposal)]
@@ -81,7 +84,8 @@ class Mover:
         return changed
 
     def _saves(self, island: list[Node], proposal: Assignment) -> bool:
-        values, old = _values_of(island), {node: self.assignment[node] for node in island}
+        values = _values_of(island)
+        old = {node: self.assignment[node] for node in island}
         before = self._cost(island, values)
         self.assignment.update((node, proposal[node]) for node in island)
         after = self._cost(island, values)
@@ -96,7 +100,8 @@ class Mover:
             self._fruitless.clear()
             return island
         self.assignment.update(old)
-        half, by_time = len(island) // 2, sorted(island, key=lambda node: node.time)
+        half = len(island) // 2
+        by_time = sorted(island, key=lambda node: node.time)
         parts = (by_time[:half], by_time[half:]) if half else ()
         return [node for part in parts for node in self.apply({n: proposal[n] for n in part})]
 
@@ -106,7 +111,9 @@ class Mover:
 
     def of_memory(self, value: Value) -> int:
         price = self.prices.memory
-        return value.count * price.of_usage(usage_of(value, self.assignment)) if price else 0
+        return (
+            value.count * price.of_footprint(footprint_of(value, self.assignment)) if price else 0
+        )
 
     def _cost(self, nodes: Iterable[Node], values: Iterable[Value]) -> int:
         total = sum(self._of_op(node, self.assignment[node]) for node in nodes)
@@ -114,8 +121,10 @@ class Mover:
 
     def _cut(self, proposal: Assignment) -> list[Node]:
         """The ops that should take their offer."""
-        nodes, assignment = list(proposal), self.assignment
-        index, cut = {node: i for i, node in enumerate(nodes)}, BinaryProblem(len(nodes))
+        nodes = list(proposal)
+        assignment = self.assignment
+        index = {node: i for i, node in enumerate(nodes)}
+        cut = BinaryProblem(len(nodes))
         for i, (node, choice) in enumerate(proposal.items()):
             old = assignment[node]
             if choice.cost or old.cost or node.kernel_cost or self.prices.work:
@@ -124,13 +133,15 @@ class Mover:
         for value in _values_of(nodes):
             producer = value.producer
             assert producer is not None
-            p, old = index.get(producer), assignment[producer].ids[value.port]
+            p = index.get(producer)
+            old = assignment[producer].ids[value.port]
             new = old if p is None else proposal[producer].ids[value.port]
             if len(value.readers) != 1:
                 self._add_shared(cut, value, p, (old, new), proposal, index)
                 continue
             reader, port, _, _, _ = value.readers[0]
-            q, now = index.get(reader), assignment[reader].ids[port]
+            q = index.get(reader)
+            now = assignment[reader].ids[port]
             then = now if q is None else proposal[reader].ids[port]
             if old == new and now == then:
                 continue
@@ -157,7 +168,9 @@ class Mover:
     def _holding(
         self, value: Value, source: ShardingId, target: ShardingId, readers: list[Reader]
     ) -> int:
-        return value.count * self.prices.memory.of_usage(usage_for(value, source, target, readers))
+        return value.count * self.prices.memory.of_footprint(
+            footprint_for(value, source, target, readers)
+        )
 
     def _waiting(self, value: Value, source: ShardingId) -> int:
         return value.count * self.prices.memory.of(waiting_source(value, source))
@@ -172,8 +185,11 @@ class Mover:
         index: dict[Node, int],
     ) -> None:
         """A tensor with several readers. Each sharding that some want is paid for once."""
-        tensor, weight, (old, new) = value.tensor, value.place.trips * value.count, sources
-        is_priced, guess = bool(self.prices.memory), tensor.guess
+        tensor = value.tensor
+        weight = value.place.trips * value.count
+        (old, new) = sources
+        is_priced = bool(self.prices.memory)
+        guess = tensor.guess
         staying: dict[ShardingId, list[Reader]] = {}
         wanting: dict[tuple[ShardingId, bool], list[Reader]] = {}
         for reader in value.readers:
@@ -198,10 +214,12 @@ class Mover:
         for (target, switched), readers in wanting.items():
             if target in staying:
                 continue
-            before, after = guess(old, target), guess(new, target)
+            before = guess(old, target)
+            after = guess(new, target)
             for copy in staying:
                 before, after = min(before, near := guess(copy, target)), min(after, near)
-            before, after = before * weight, after * weight
+            before = before * weight
+            after = after * weight
             if is_priced:
                 before += self._holding(value, old, target, readers)
                 after += self._holding(value, new, target, readers)

@@ -23,12 +23,12 @@ class Drop(NamedTuple):
     freed: list[Holding]
 
 
-class Usage(NamedTuple):
+class Footprint(NamedTuple):
     holdings: list[Holding]
     drops: list[Drop]
 
 
-_NOTHING = Usage([], [])
+_NOTHING = Footprint([], [])
 
 
 class MemoryPrice:
@@ -41,45 +41,49 @@ class MemoryPrice:
         return self._until[-1] > 0
 
     def of(self, holdings: Iterable[Holding]) -> int:
-        until, total = self._until, 0
+        until = self._until
+        total = 0
         for size, first, last in holdings:
             if first <= last:
                 total += size * (until[last + 1] - until[first])
         return total
 
-    def of_usage(self, usage: Usage) -> int:
+    def of_footprint(self, footprint: Footprint) -> int:
         """With each copy dropped wherever that pays."""
-        total = self.of(usage.holdings)
-        for cost, freed in usage.drops:
+        total = self.of(footprint.holdings)
+        for cost, freed in footprint.drops:
             total -= max(self.of(freed) - cost, 0)
         return total
 
 
-def copy_usage(
+def copy_footprint(
     value: Value, source: ShardingId, target: ShardingId, readers: list[Reader], exact: bool = True
-) -> Usage:
+) -> Footprint:
     """Of the copy that serves `readers`. A partial value is reduced at once, others when needed."""
-    tensor, is_partial = value.tensor, value.tensor.costs.shardings[source].partial
-    size, last = tensor.tile_bytes(target), max(reader.held.last for reader in readers)
+    tensor = value.tensor
+    is_partial = value.tensor.costs.shardings[source].partial
+    size = tensor.tile_bytes(target)
+    last = max(reader.held.last for reader in readers)
     made = min(value.born + 1, readers[0].held.first) if is_partial else readers[0].held.first
     scratch = Holding(tensor.scratch_bytes(source, target) if exact else 0, made, made)
-    usage = Usage([Holding(size, made, last), scratch], [])
+    footprint = Footprint([Holding(size, made, last), scratch], [])
     # Gathering again needs the source, which an argument or an alias has anyway.
     saving = size - tensor.tile_bytes(source) * (not value.is_alias and not value.kept_until)
     if is_partial or size <= tensor.tile_bytes(source):
-        return usage
-    each, reached = (tensor.cost if exact else tensor.guess)(source, target), readers[0].held.first
+        return footprint
+    each = (tensor.cost if exact else tensor.guess)(source, target)
+    reached = readers[0].held.first
     for (first, last), group in groupby(readers, lambda r: (r.held.first, r.held.last)):
         if first > reached + 1:
             freed = Holding(saving, reached + 1, first - 1)
-            usage.drops.append(Drop(each * value.place.trips, [freed]))
+            footprint.drops.append(Drop(each * value.place.trips, [freed]))
         reached = max(reached, last)
         inside = {r.time: r.place.trips for r in group if r.place.loops != value.place.loops}
         if inside:  # It can be gathered in each trip, for each use.
             between = pairwise([first - 1, *inside, last + 2])
             spans = [Holding(saving, before + 1, after - 2) for before, after in between]
-            usage.drops.append(Drop(each * (sum(inside.values()) - value.place.trips), spans))
-    return usage
+            footprint.drops.append(Drop(each * (sum(inside.values()) - value.place.trips), spans))
+    return footprint
 
 
 def source_holding(value: Value, source: ShardingId, last: int) -> list[Holding]:
@@ -91,8 +95,9 @@ def source_holding(value: Value, source: ShardingId, last: int) -> list[Holding]
     return holdings
 
 
-def usage_of(value: Value, assignment: Assignment) -> Usage:
-    source, needed_until = value.source(assignment), value.born
+def footprint_of(value: Value, assignment: Assignment) -> Footprint:
+    source = value.source(assignment)
+    needed_until = value.born
     by_target: dict[ShardingId, list[Reader]] = {}
     for reader in value.readers:
         if (target := assignment[reader.node].ids[reader.port]) != source:
@@ -101,18 +106,18 @@ def usage_of(value: Value, assignment: Assignment) -> Usage:
             needed_until = reader.held.last
     if value.is_fused and not by_target and not value.rearranged_by:
         return _NOTHING
-    usage = Usage([], [])
+    footprint = Footprint([], [])
     for target, readers in by_target.items():
-        holdings, drops = copy_usage(value, source, target, readers)
-        usage.holdings.extend(holdings)
-        usage.drops.extend(drops)
+        holdings, drops = copy_footprint(value, source, target, readers)
+        footprint.holdings.extend(holdings)
+        footprint.drops.extend(drops)
         needed_until = max(needed_until, holdings[0].first)
     for node, port, _, time, _ in value.rearranged_by:
         size = value.tensor.tile_bytes(assignment[node].ids[port])
-        usage.holdings.append(Holding(size, time, time))
+        footprint.holdings.append(Holding(size, time, time))
     if by_target or not value.is_fused:
-        usage.holdings.extend(source_holding(value, source, needed_until))
-    return usage
+        footprint.holdings.extend(source_holding(value, source, needed_until))
+    return footprint
 
 
 def waiting_source(value: Value, source: ShardingId) -> list[Holding]:
@@ -121,18 +126,20 @@ def waiting_source(value: Value, source: ShardingId) -> list[Holding]:
     return source_holding(value, source, value.readers[0].held.first if waits else value.born)
 
 
-def usage_for(value: Value, source: ShardingId, target: ShardingId, readers: list[Reader]) -> Usage:
+def footprint_for(
+    value: Value, source: ShardingId, target: ShardingId, readers: list[Reader]
+) -> Footprint:
     """What `readers` add to the waiting source. It asks the planner nothing new."""
     exact = value.tensor.is_planned(source, target)
     key = source, target, exact, readers is value.readers or tuple(map(id, readers))
-    if (usage := value.usages.get(key)) is None:
+    if (footprint := value.footprints.get(key)) is None:
         if source != target:
-            usage = copy_usage(value, source, target, readers, exact)
+            footprint = copy_footprint(value, source, target, readers, exact)
         else:
             last = max(reader.held.last for reader in readers)
             held = [] if value.is_fused else source_holding(value, source, last)
-            usage = Usage(
+            footprint = Footprint(
                 held + [Holding(-n, *span) for n, *span in waiting_source(value, source)], []
             )
-        value.usages[key] = usage
-    return usage
+        value.footprints[key] = footprint
+    return footprint

@@ -88,7 +88,8 @@ def _has_rule_of_its_form(op: Operation) -> bool:
 
 class Instances:
     def __init__(self, costs: CostModel) -> None:
-        self.costs, self.constants = costs, Evaluator()
+        self.costs = costs
+        self.constants = Evaluator()
         self._instances: dict[Operation, Instance | None] = {}
         self._by_form: ByForm[Instance] = ByForm()
         self._has_manual_axes = False
@@ -99,7 +100,8 @@ class Instances:
         self._tensors: dict[object, tuple[Attribute, Tensor]] = {}
 
     def tensor(self, value: SSAValue) -> Tensor:
-        type_, manual = value.type, manual_axes(value)
+        type_ = value.type
+        manual = manual_axes(value)
         key = id(type_), manual
         if (known := self._tensors.get(key)) is None:  # Hashing a type takes longer.
             self._has_manual_axes |= bool(manual)

@@ -27,7 +27,9 @@ class BinaryProblem:
 
     def add_pair(self, p: int, q: int, neither: int, only_p: int, only_q: int, both: int) -> None:
         """A pair that is better off disagreeing than a cut can express is overcharged for that."""
-        only_p, only_q, both = only_p - neither, only_q - neither, both - neither
+        only_p = only_p - neither
+        only_q = only_q - neither
+        both = both - neither
         if p == q:
             self.surplus[p] -= both
             return
@@ -40,7 +42,8 @@ class BinaryProblem:
             share = only_p
         self.surplus[p] -= share
         self.surplus[q] -= both - share
-        forward, backward = only_p - share, only_q - both + share
+        forward = only_p - share
+        backward = only_q - both + share
         if forward or backward > 0:
             self._connect(p, q, forward, backward if backward > 0 else 0)
 
@@ -72,7 +75,8 @@ class BinaryProblem:
         """The nodes that surplus can flow to, nearest first, and the arc by which it arrives."""
         reached = [node for node, amount in enumerate(self.surplus) if amount > 0]
         arrivals = dict.fromkeys(reached, -1)
-        head, room = self.head, self.room
+        head = self.head
+        room = self.room
         for node in reached:
             for arc in self.arcs[node]:
                 if room[arc] and head[arc] not in arrivals:
@@ -88,7 +92,8 @@ class BinaryProblem:
 
     def _share_out(self, reached: list[int], arrivals: dict[int, int]) -> None:
         """One large surplus serves the many small deficits below it."""
-        surplus, head = self.surplus, self.head
+        surplus = self.surplus
+        head = self.head
         wanted = {node: max(-surplus[node], 0) for node in reached}
         for node in reversed(reached):
             if (arc := arrivals[node]) >= 0 and wanted[node]:
@@ -100,7 +105,10 @@ class BinaryProblem:
 
     def _gather_in(self) -> None:
         """Many small surpluses flow together toward the nearest deficit."""
-        surplus, arcs, head, room = self.surplus, self.arcs, self.head, self.room
+        surplus = self.surplus
+        arcs = self.arcs
+        head = self.head
+        room = self.room
         order = [node for node, amount in enumerate(surplus) if amount < 0]
         distance = dict.fromkeys(order, 0)
         for node in order:

@@ -14,7 +14,7 @@ from mesh_dialect.ir.types import shape_of
 from mesh_dialect.sharding.tiles import local_shape
 from mesh_dialect.solver.choices import Choice, Signature
 from mesh_dialect.solver.costs import ShardingId
-from mesh_dialect.solver.graph import Assignment, Frame, Node, Role, Value
+from mesh_dialect.solver.graph import Assignment, Frame, Node, NodeRole, Value
 from mesh_dialect.solver.instances import Instance
 from mesh_dialect.solver.outline import Copy, Operand, OpLine, Outline, PlainLine, ReshardLine
 from mesh_dialect.solver.problem import Problem
@@ -156,7 +156,7 @@ class _Placer:
         node = value.producer
         assert node is not None
         claim = node.op
-        is_claimed = node.role is Role.ARGUMENT and node.fixed and isinstance(claim, ShardOp)
+        is_claimed = node.role is NodeRole.ARGUMENT and node.fixed and isinstance(claim, ShardOp)
         if is_claimed and claim.placement != copy.placement:  # pyright: ignore[reportAttributeAccessIssue]
             own = self._new_copy(value, copy.sharding)
             copy.placement = claim.placement  # pyright: ignore[reportAttributeAccessIssue]
@@ -244,7 +244,7 @@ class _Placer:
             if is_nested and value.readers and wanted not in self._surely_wanted(value):
                 home = _branch_around(user, home)
             copy = self._copy(ssa, wanted, home)
-        if node.role is Role.RESULT and node.fixed:
+        if node.role is NodeRole.RESULT and node.fixed:
             claim = ssa.owner
             if isinstance(claim, ShardOp) and claim.placement != copy.placement:
                 result = Copy(copy.value, wanted, claim.placement)

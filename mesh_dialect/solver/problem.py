@@ -18,7 +18,7 @@ from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import CostModel, ShardingId
 from mesh_dialect.solver.exactness import constrain_partial_floats
 from mesh_dialect.solver.fragments import Fragments
-from mesh_dialect.solver.graph import Assignment, Graph, Node, Role, Value
+from mesh_dialect.solver.graph import Assignment, Graph, Node, NodeRole, Value
 from mesh_dialect.solver.options import Options
 from mesh_dialect.solver.reading import GraphReader
 from mesh_dialect.solver.restating import home_mesh
@@ -63,7 +63,8 @@ class Problem:
 
     def least_bytes(self) -> int:
         """Less than any solution holds: what annotations leave open is split over all devices."""
-        costs, changes = self.costs, [0] * (self.graph.steps + 2)
+        costs = self.costs
+        changes = [0] * (self.graph.steps + 2)
         devices = costs.parts(tuple(map(Axis, range(costs.mesh.rank))))
         for value in self.graph.values:
             if value.is_alias or value.is_fused:
@@ -126,7 +127,7 @@ def _keep_the_point_of_splits(graph: Graph, propagated: Assignment) -> float:
             if not node.signature.costs.options.memory_limit:  # A stated limit does its work.
                 _keep_weight_in_place(node, propagated)
     # Reading the arguments and writing the results takes that much anyway.
-    ends = (node for node in graph.nodes if node.role in (Role.ARGUMENT, Role.RESULT))
+    ends = (node for node in graph.nodes if node.role in (NodeRole.ARGUMENT, NodeRole.RESULT))
     touched = sum(prod(node.signature.ports[0].tile(propagated[node].ids[0])) for node in ends)
     return tuning.WORK_SLACK * work_of(propagated) + touched
 
@@ -134,8 +135,8 @@ def _keep_the_point_of_splits(graph: Graph, propagated: Assignment) -> float:
 def _argument_behind(value: Value) -> list[Value]:
     """`value` back to the argument of which it is a rearranged copy, or nothing if it is none."""
     chain = [value]
-    while (node := value.producer) is not None and node.role is not Role.ARGUMENT:
-        passes_on = node.role is not Role.COMPUTE or node.signature.rule.repeats == 0
+    while (node := value.producer) is not None and node.role is not NodeRole.ARGUMENT:
+        passes_on = node.role is not NodeRole.COMPUTE or node.signature.rule.repeats == 0
         if not passes_on or (source := node.ports[0]) is None:
             return []
         chain.append(value := source)
@@ -166,7 +167,8 @@ def _keep_weight_in_place(node: Node, propagated: Assignment) -> None:
         return
     for user, value in zip((node, *(value.producer for value in chain)), chain, strict=False):
         assert user is not None
-        port, source = user.ports.index(value), value.source(propagated)
+        port = user.ports.index(value)
+        source = value.source(propagated)
         user.constrain(partial(_reads_in_place, value, source, port))
 
 

@@ -43,10 +43,10 @@ from mesh_dialect.solver.graph import (
     Frame,
     Graph,
     Node,
+    NodeRole,
     Place,
     Reader,
-    Role,
-    Span,
+    Stretch,
     Value,
 )
 from mesh_dialect.solver.instances import Instance, Instances
@@ -78,7 +78,8 @@ def _only_block(function: FuncOp) -> Block:
 
 def _work_port(op: Operation, instance: Instance, inputs: dict[int, Value]) -> int | None:
     """The largest tensor of an op that reduces, the piece of an update, or else the result."""
-    rule, ports = instance.rule, instance.signature.ports
+    rule = instance.rule
+    ports = instance.signature.ports
     if rule.heavy:
         return None
     if rule.localize and not instance.absorbed and isinstance(update := describe(op), Update):
@@ -90,7 +91,8 @@ def _work_port(op: Operation, instance: Instance, inputs: dict[int, Value]) -> i
 
 class GraphReader:
     def __init__(self, calls: CallGraph, root: FuncOp, costs: CostModel) -> None:
-        self.calls, self.costs = calls, costs
+        self.calls = calls
+        self.costs = costs
         self.graph = Graph(Frame(root))
         self.instances = Instances(costs)
         self.claims: Assignment = {}
@@ -101,7 +103,8 @@ class GraphReader:
         """By the id of an instance."""
 
     def read(self) -> Graph:
-        frame, place = self.graph.root, Place()
+        frame = self.graph.root
+        place = Place()
         block = _only_block(frame.function)
         reachable_ops(frame.function)  # It refuses at once the calls that are too many to expand.
         returned = terminator_of(frame.function.body)
@@ -110,24 +113,28 @@ class GraphReader:
             claim_within(limits.get(number), v.owner) if isinstance(v.owner, ShardOp) else None
             for number, v in enumerate(returned.operands, len(block.args))
         ]
-        partners, tied = donated(frame.function), {}
+        partners = donated(frame.function)
+        tied = {}
         for argument in filter(is_tensor, block.args):
             claim = claim_within(limits.get(argument.index), producer_claim(argument))
             i = partners.get(argument.index)
             if i is None or not can_share_sharding(
                 argument, claim, returned.operands[i], claims[i]
             ):
-                node = self._interface(Role.ARGUMENT, claim or frame.function, [], argument, claim)
+                node = self._interface(
+                    NodeRole.ARGUMENT, claim or frame.function, [], argument, claim
+                )
             else:  # Its buffer becomes the result's, so one node decides for both.
-                op, claim = claim or frame.function, claim or claims[i]
-                node = tied[i] = self._interface(Role.ARGUMENT, op, [argument], argument, claim)
+                op = claim or frame.function
+                claim = claim or claims[i]
+                node = tied[i] = self._interface(NodeRole.ARGUMENT, op, [argument], argument, claim)
             self._limit(node, limits.get(argument.index))
             self._define(frame, argument, node, len(node.ports) - 1, place)
         self._block(frame, block, place)
         for i, result in enumerate(returned.operands):
             if is_tensor(result):
                 node = tied.get(i) or self._interface(
-                    Role.RESULT, returned, [result], result, claims[i]
+                    NodeRole.RESULT, returned, [result], result, claims[i]
                 )
                 self._limit(node, limits.get(len(block.args) + i))
                 self._feed(frame, (returned, i), node, 0, place)
@@ -135,12 +142,13 @@ class GraphReader:
 
     def _limit(self, node: Node, limits: SpecLimits | None) -> None:
         if limits is not None:
-            mesh, shape = self.costs.mesh, node.signature.ports[-1].shape
+            mesh = self.costs.mesh
+            shape = node.signature.ports[-1].shape
             node.constrain(lambda choice: is_within(limits, mesh, choice.shardings[-1], shape))
 
     def _interface(
         self,
-        role: Role,
+        role: NodeRole,
         op: Operation,
         sources: list[SSAValue],
         value: SSAValue,
@@ -154,7 +162,7 @@ class GraphReader:
 
     def _pass_through(
         self,
-        role: Role,
+        role: NodeRole,
         op: Operation,
         sources: Sequence[SSAValue],
         targets: Sequence[SSAValue],
@@ -166,7 +174,7 @@ class GraphReader:
         instance = Instance(rule, self.instances.signature(rule, sources, targets), True)
         return self._node(role, op, instance, place)
 
-    def _node(self, role: Role, op: Operation, instance: Instance, place: Place) -> Node:
+    def _node(self, role: NodeRole, op: Operation, instance: Instance, place: Place) -> Node:
         signature = instance.signature
         node = Node(
             role, op, signature, place.trips, self.graph.steps, [None] * len(signature.ports)
@@ -190,7 +198,7 @@ class GraphReader:
         port: int,
         place: Place,
         reads: bool = True,
-        held: Span | None = None,
+        held: Stretch | None = None,
     ) -> None:
         node.ports[port] = value
         if value.producer is not None:
@@ -199,12 +207,19 @@ class GraphReader:
             if reads:
                 self._read(value, node, port, place, held)
 
-    def _read(self, value: Value, node: Node, port: int, place: Place, held: Span | None) -> None:
-        now, depth = self.graph.steps, len(value.place.loops)
-        span = place.loops[depth] if len(place.loops) > depth else held or Span(now - 1, now)
+    def _read(
+        self, value: Value, node: Node, port: int, place: Place, held: Stretch | None
+    ) -> None:
+        now = self.graph.steps
+        depth = len(value.place.loops)
+        span = place.loops[depth] if len(place.loops) > depth else held or Stretch(now - 1, now)
         value.readers.append(Reader(node, port, place, now, span))
         # What is annotated for users is a copy of the operand, and may be gathered again from it.
-        if value.is_alias and (annotation := value.producer) and annotation.role is Role.ANNOTATION:
+        if (
+            value.is_alias
+            and (annotation := value.producer)
+            and annotation.role is NodeRole.ANNOTATION
+        ):
             assert annotation.ports[0] is not None
             self._read(annotation.ports[0], annotation, 0, place, held)
 
@@ -214,7 +229,13 @@ class GraphReader:
         return value
 
     def _feed(
-        self, frame: Frame, use: Use, node: Node, port: int, place: Place, held: Span | None = None
+        self,
+        frame: Frame,
+        use: Use,
+        node: Node,
+        port: int,
+        place: Place,
+        held: Stretch | None = None,
     ) -> None:
         frame.uses[use] = node, port
         value = self._value(frame, use[0].operands[use[1]], use[0])
@@ -229,7 +250,8 @@ class GraphReader:
             if (choice := node.signature.fit([sharding] * len(node.ports))) is None:
                 raise MeshError("the sharding names a mesh axis that is manual here", op)
             known = self._claimed[key] = choice, sharding, mesh is self.costs.mesh
-        (choice, sharding, is_on_home_mesh), open_dimensions = known, op.open_dimensions
+        (choice, sharding, is_on_home_mesh) = known
+        open_dimensions = op.open_dimensions
         self.claims[node] = choice
         if open_dimensions and is_on_home_mesh:
             node.constrain(lambda other: extends(other.shardings[0], sharding, open_dimensions))
@@ -265,21 +287,25 @@ class GraphReader:
 
     def _annotation(self, frame: Frame, op: ShardOp, place: Place) -> None:
         check_producer_claims(op)
-        node = frame.nodes[op] = self._pass_through(Role.ANNOTATION, op, [op.src], [op.src], place)
+        node = frame.nodes[op] = self._pass_through(
+            NodeRole.ANNOTATION, op, [op.src], [op.src], place
+        )
         self._constrain(node, op)
         source = self._value(frame, op.src, op)
         self._use(source, node, 0, place, reads=op.result.first_use is not None or not op.for_users)
         self.graph.steps += 1
         value = self._define(frame, op.result, node, 1, place)
-        value.splat, value.is_alias = source.splat, op.for_users and source.producer is not None
+        value.splat = source.splat
+        value.is_alias = op.for_users and source.producer is not None
 
     def _call(self, frame: Frame, call: CallOp, callee: FuncOp, place: Place) -> None:
         inner = frame.callees[call] = Frame(callee, self.graph.steps)
         frame.times[call] = self.graph.steps
-        block, running = callee.body.block, Span(self.graph.steps - 1, 0)
+        block = callee.body.block
+        running = Stretch(self.graph.steps - 1, 0)
         for i, argument in enumerate(block.args):
             if is_tensor(argument):
-                node = self._pass_through(Role.LINK, call, [argument], [argument], place)
+                node = self._pass_through(NodeRole.LINK, call, [argument], [argument], place)
                 self._feed(frame, (call, i), node, 0, place, running)
                 self._define(inner, argument, node, 1, place).is_alias = True
         self._block(inner, block, place)
@@ -287,7 +313,7 @@ class GraphReader:
         assert block.last_op is not None
         for i, result in enumerate(call.results):
             if is_tensor(result):
-                node = self._pass_through(Role.LINK, call, [result], [result], place)
+                node = self._pass_through(NodeRole.LINK, call, [result], [result], place)
                 self._feed(inner, (block.last_op, i), node, 0, place)
                 self._define(frame, result, node, 1, place).born += 1
         self.graph.steps += 1
@@ -295,7 +321,7 @@ class GraphReader:
     def _control(self, frame: Frame, op: Operation, links: list[Link], place: Place) -> None:
         inside = place._replace(branches=place.branches + 1)
         start = frame.times[op] = self.graph.steps
-        running = Span(start - 1, 0)
+        running = Stretch(start - 1, 0)
         if is_loop(op):
             trips = self._trip_count(op)
             trips = guessed_trips(op) if trips is None else max(trips, 1)
@@ -303,7 +329,7 @@ class GraphReader:
         nodes = []
         for sources, targets in links:
             entering = [user.operands[i] for user, i in sources]
-            nodes.append(node := self._pass_through(Role.LINK, op, entering, targets, place))
+            nodes.append(node := self._pass_through(NodeRole.LINK, op, entering, targets, place))
             for port, use in enumerate(sources):
                 if use[0] is op:
                     self._feed(frame, use, node, port, place)
@@ -326,7 +352,7 @@ class GraphReader:
         for user in (op, *filter(None, (block.last_op for block in blocks))):
             for i, operand in enumerate(user.operands):
                 if is_tensor(operand) and (user, i) not in frame.uses:
-                    node = self._pass_through(Role.LINK, op, [operand], [operand], place)
+                    node = self._pass_through(NodeRole.LINK, op, [operand], [operand], place)
                     node.fixed = node.signature.replicated
                     self._feed(frame, (user, i), node, 0, place if user is op else inside)
         running.last = self.graph.steps
@@ -340,12 +366,16 @@ class GraphReader:
         if (instance := self.instances.of(op)) is None:
             return
         frame.instances[op], rule, inputs = instance, instance.rule, instance.inputs(op)
-        values, depth, is_constant = {}, 1, True
+        values = {}
+        depth = 1
+        is_constant = True
         for port, ssa in enumerate(inputs):
             if is_tensor(ssa):
                 value = values[port] = self._value(frame, ssa, op)
-                depth, is_constant = max(depth, value.depth + 1), is_constant and not value.producer
-        splat, source = rule.splat, rule.repeats
+                depth = max(depth, value.depth + 1)
+                is_constant = is_constant and not value.producer
+        splat = rule.splat
+        source = rule.repeats
         if source is not None and source in values:
             splat = instance.splat(op, {source: values[source].splat})
         if (
@@ -360,7 +390,7 @@ class GraphReader:
             tensor = instance.signature.ports[-1]
             frame.values[result] = Value(result, tensor, None, 0, place, 0, splat, depth)
             return
-        role = Role.COMPUTE if instance.has_rule else Role.FALLBACK
+        role = NodeRole.COMPUTE if instance.has_rule else NodeRole.FALLBACK
         node = frame.nodes[op] = self._node(role, op, instance, place)
         if id(instance) not in self._work_ports:
             self._work_ports[id(instance)] = _work_port(op, instance, values)

@@ -137,7 +137,8 @@ class _Drops:
         data = _data(line)
         if len(data) != 1 or len(line.results) != 1 or type(line.results[0]) is not Copy:
             return None
-        source, result = data[0], line.results[0]
+        source = data[0]
+        result = line.results[0]
         chain = chains.get(source)
         if source.placement.sharding.partial:
             return None

@@ -25,7 +25,8 @@ def _describe(name: str, mesh: Mesh) -> str:
 
 
 def check_same_devices(op: Operation, first: str, second: str) -> None:
-    here, there = find_mesh(op, first), find_mesh(op, second)
+    here = find_mesh(op, first)
+    there = find_mesh(op, second)
     if first != second and not same_devices(here, there):
         raise MeshError(
             f"cannot move data between {_describe(first, here)} and {_describe(second, there)}: "
@@ -49,7 +50,8 @@ def _parts_at(home: Mesh, stride: int, size: int) -> list[Axis] | None:
     parts = []
     for number, length in enumerate(home.static_shape):
         inner = home.stride(Axis(number))
-        low, high = max(inner, stride), min(inner * length, stride * size)
+        low = max(inner, stride)
+        high = min(inner * length, stride * size)
         if low < high:
             if (
                 low % inner
@@ -73,10 +75,8 @@ def _exactly(home: Mesh, other: Mesh, axis: Axis) -> list[Axis] | None:
     parts: list[Axis] = []
     for atom in prime_atoms(other, (axis,)):
         digits = [other.index_along([atom], position_of[device]) for device in home.devices]
-        stride, size = (
-            next(p for p, digit in enumerate(digits) if digit),
-            other.axis_size(atom) or 1,
-        )
+        stride = next(p for p, digit in enumerate(digits) if digit)
+        size = other.axis_size(atom) or 1
         regular = stride and all(digit == p // stride % size for p, digit in enumerate(digits))
         if not regular or (found := _parts_at(home, stride, size)) is None:
             return None

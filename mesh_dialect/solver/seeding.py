@@ -8,7 +8,7 @@ from mesh_dialect.sharding.mesh import Axes
 from mesh_dialect.sharding.sharding import Sharding
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import COLLECTIVE
-from mesh_dialect.solver.graph import Assignment, Graph, Node, Role, Value
+from mesh_dialect.solver.graph import Assignment, Graph, Node, NodeRole, Value
 
 _Dimension = tuple[Value, int]
 _Split = tuple[Value, int, Axes]
@@ -16,12 +16,17 @@ _Split = tuple[Value, int, Axes]
 
 def _annotation_at(node: Node, port: int, claims: Assignment) -> Sharding | None:
     """What an annotation right beside the op says of this operand or result."""
-    value, is_operand = node.ports[port], port < node.signature.operands
+    value = node.ports[port]
+    is_operand = port < node.signature.operands
     if value is None or value.producer is None or port in node.signature.rule.unread:
         return None
     for other, other_port in value.ends[:1] if is_operand else value.ends[1:]:
         op = other.op
-        if other.role is Role.ANNOTATION and isinstance(op, ShardOp) and op.for_users == is_operand:
+        if (
+            other.role is NodeRole.ANNOTATION
+            and isinstance(op, ShardOp)
+            and op.for_users == is_operand
+        ):
             return claims[other].shardings[other_port]
     return None
 
@@ -36,7 +41,8 @@ def _with(node: Node, choice: Choice, port: int, sharding: Sharding) -> Choice:
 
 def _serve_users(node: Node, operands: dict[int, Sharding]) -> Choice:
     """From now on, what is annotated for this user moves no more than the op makes it."""
-    ports, costs = node.signature.ports, node.signature.costs
+    ports = node.signature.ports
+    costs = node.signature.costs
 
     def moved(choice: Choice) -> int:
         given = ((port, costs.id_of(sharding)) for port, sharding in operands.items())
@@ -45,7 +51,8 @@ def _serve_users(node: Node, operands: dict[int, Sharding]) -> Choice:
 
     candidates = []
     for first in operands:
-        choice, order = node.signature.replicated, (first, *operands)
+        choice = node.signature.replicated
+        order = (first, *operands)
         for port in order:
             choice = _with(node, choice, port, operands[port])
         candidates.append(choice)
@@ -115,7 +122,8 @@ class DimensionClasses:
         return dimension
 
     def _join(self, first: _Dimension, second: _Dimension) -> None:
-        first, second = self._find(first), self._find(second)
+        first = self._find(first)
+        second = self._find(second)
         if first != second:
             self._parent[second] = first
 

@@ -16,7 +16,7 @@ from mesh_dialect.cost.listing import Item, called_listings
 from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.solver.choices import Choice
-from mesh_dialect.solver.graph import Graph, Node, Reader, Role, Span, Value
+from mesh_dialect.solver.graph import Graph, Node, NodeRole, Reader, Stretch, Value
 
 Items = dict[Operation, Item]
 
@@ -39,17 +39,17 @@ def account_for_buffers(graph: Graph, items: Items) -> None:
             graph.root.values[argument].kept_until = graph.steps
     kernels = []
     for node in reversed(graph.nodes):
-        if node.role is Role.COMPUTE and items[node.op].is_free:
+        if node.role is NodeRole.COMPUTE and items[node.op].is_free:
             for value in node.results():
                 value.is_fused = True
                 _hold_operands(node, value)
-        elif node.role is Role.COMPUTE:
+        elif node.role is NodeRole.COMPUTE:
             kernels.append(node)
-        elif node.role is Role.LINK and is_loop(node.op):
+        elif node.role is NodeRole.LINK and is_loop(node.op):
             if any(unchanged_carry(value.ssa) for value in node.results()):
                 for value in node.results():
                     value.is_alias = True
-        elif node.role is Role.ANNOTATION:
+        elif node.role is NodeRole.ANNOTATION:
             _account_for_annotation(node, items)
     for node in kernels:
         _account_for_kernel(node, items[node.op])
@@ -60,7 +60,7 @@ def _account_for_annotation(node: Node, items: Items) -> None:
     source = node.ports[0]
     if source is None or source.producer is None:
         return
-    is_argument = source.producer.role is Role.ARGUMENT
+    is_argument = source.producer.role is NodeRole.ARGUMENT
     if not is_argument and not _is_fused(source.ssa, items):
         return
     for value in node.results():
@@ -100,7 +100,7 @@ def _hold_operands(node: Node, fused: Value) -> None:
         readers = operand.readers if port < node.signature.operands else ()
         for i, (user, own, place, time, held) in enumerate(readers):
             if user is node and held.last < last:
-                operand.readers[i] = Reader(node, own, place, time, Span(held.first, last))
+                operand.readers[i] = Reader(node, own, place, time, Stretch(held.first, last))
 
 
 class _KernelPart(NamedTuple):
@@ -135,11 +135,15 @@ class _KernelPart(NamedTuple):
 def time_kernels(graph: Graph, items: Items) -> None:
     timer = cache(lambda part: cache(part.cost))
     for node in graph.nodes:
-        if node.role in (Role.COMPUTE, Role.FALLBACK):
+        if node.role in (NodeRole.COMPUTE, NodeRole.FALLBACK):
             chain = [items[op] for op in (node.op, *node.absorbed)]
             if not all(item.work.is_pointer for item in chain):
                 node.kernel_cost = timer(_part_of(node, chain))
-        elif node.role in (Role.LINK, Role.RESULT) and (fed := node.ports[0]) and not fed.producer:
+        elif (
+            node.role in (NodeRole.LINK, NodeRole.RESULT)
+            and (fed := node.ports[0])
+            and not fed.producer
+        ):
             # A constant is written out to cross a call or a loop.
             node.kernel_cost = timer(_KernelPart(0, 0, "", (0,), None))
 

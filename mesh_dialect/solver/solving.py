@@ -139,12 +139,16 @@ class _Search:
             best = self._better(best, other, limit)
         return best
 
+    def _quickest_first(self, limit: float) -> list[Assignment]:
+        """The candidates. Those that must drop copies to fit take longer to finish."""
+        if self.priced and limit < inf and self._peak_of_cheapest > limit:
+            return [*self.priced, self.cheapest, self.problem.propagated]
+        return self.candidates
+
     def _free_candidate(self, limit: float) -> Assignment | None:
         """One that keeps to the bounds, as cheaply as the assignment that ignores them."""
         bar = self.problem.summed_cost(self.cheapest) + BYTE
-        # The first wins. Dropping copies takes time, so one that needs that waits for the others.
-        waits = self.priced and limit < inf and self._peak_of_cheapest > limit
-        for each in [*self.priced, *self.candidates[:2]] if waits else self.candidates:
+        for each in self._quickest_first(limit):
             if self.problem.summed_cost(each) >= bar or not self._fits(each, limit):
                 continue
             if limit == inf or self._judged(each, limit)[1] < bar:  # With its repeated gathers.
@@ -222,7 +226,8 @@ class _Search:
             if limit < inf and self._rank(best, limit).excess_bytes:
                 ladders = [[Prices()], self.prices[-1:]]
             elif guessed_rise(best, offer) <= self.problem.summed_cost(best) * tuning.HOPELESS_RISE:
-                ladders = [[Prices(), *self.prices[::-2][::-1]]]
+                every_other_price = self.prices[(len(self.prices) + 1) % 2 :: 2]  # With the last.
+                ladders = [[Prices(), *every_other_price]]
             else:
                 continue
             for ladder in ladders:
@@ -251,9 +256,10 @@ class _Search:
         last = self.cheapest
         solution = self.solution(last, inf)
         first_peak = solution.peak_bytes
-        # In round 0, all of the work or the memory costs a small part of what the solution does.
-        spending = max(self.problem.summed_cost(last), BYTE * first_peak // tuning.LEAST_SPENDING)
-        spending = spending * tuning.PRICE_STEP**rounds.start // tuning.PRICE_STEP**2
+        # What all of the work, or of the memory, costs in a round. In round 0 it is a small part of
+        # the solution's own cost.
+        own_cost = max(self.problem.summed_cost(last), BYTE * first_peak // tuning.LEAST_SPENDING)
+        spending = own_cost * tuning.PRICE_STEP**rounds.start // tuning.PRICE_STEP**2
         by_step = [0] * (self.whole.graph.steps + 2)
         work_price = 0
         self.prices = []

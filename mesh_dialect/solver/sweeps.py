@@ -22,7 +22,8 @@ from mesh_dialect.solver.partial_moves import carry_partials, postpone_reduction
 def _gains_from_splits(mover: Mover, value: Value) -> bool:
     """Whether smaller tiles of `value` would cost less, in time or at the mover's prices."""
     assert value.producer is not None
-    node, prices = value.producer, mover.prices
+    node = value.producer
+    prices = mover.prices
     choice = mover.assignment[node]
     return bool(node.compute(choice) or prices.work * node.work(choice) or mover.of_memory(value))
 

@@ -36,7 +36,7 @@ PRICE_STEP = 4
 """By how much the price of work or memory rises while a solution breaks the bound on it."""
 PRICE_ROUNDS = 8
 LEAST_SPENDING = 64
-"""A solution that sends next to nothing is priced as if it sent one in this many of its bytes."""
+"""Prices are a share of the cost, which counts as at least the peak bytes divided by this."""
 PRICED_SHARE_OF_PEAK = 0.75
 PRICED_SHARE_OF_LIMIT = 0.95
 """Memory gets a price at the steps that hold more than both."""
@@ -53,7 +53,7 @@ RESTART_BUDGET = 1_000
 OVERLAP_BUDGET = 1_000
 """Ops in all the solutions that are scheduled only because they may overlap better."""
 HOPELESS_RISE = 1
-"""An offer is not forced if it adds so many times the solution's cost."""
+"""An offer is forced only if the cost that it adds is at most so many times the present cost."""
 POLISH_BUDGET = 20_000
 """Ops in all the solutions that are finished while changes that the prices forced are undone."""
 SOLUTIONS_KEPT = 4

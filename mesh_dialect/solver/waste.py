@@ -12,7 +12,7 @@ from mesh_dialect.rules.rule import UNKNOWN_SIZE
 from mesh_dialect.runtime.constants import Evaluator
 from mesh_dialect.sharding.mesh import Axes, Axis
 from mesh_dialect.solver import tuning
-from mesh_dialect.solver.graph import Assignment, Node, Role
+from mesh_dialect.solver.graph import Assignment, Node, NodeRole
 from mesh_dialect.solver.solution import Solution
 
 
@@ -24,7 +24,8 @@ def _repeated_work(solution: Solution) -> list[MeshWarning]:
     """One warning, at the op that wastes most, if a device's work could be far less."""
     costs = solution.problem.costs
     devices = costs.parts(tuple(map(Axis, range(costs.mesh.rank))))
-    work, repeated = 0, {}
+    work = 0
+    repeated = {}
     for node, choice in solution.assignment.items():
         heavy = choice.work * node.trips if node.signature.rule.heavy else 0
         own = node.work(choice) + heavy // tuning.MULTIPLY_ADDS_PER_OPERATION
@@ -59,9 +60,9 @@ def _undone_splits(solution: Solution) -> list[MeshWarning]:
         node, port, dimension, _ = loss
         if node.op in messages:
             continue
-        if node.role is Role.FALLBACK:
+        if node.role is NodeRole.FALLBACK:
             messages[node.op] = _without_rule(node.op)
-        elif node.role is Role.COMPUTE and (cause := _cause(loss, solution.assignment)):
+        elif node.role is NodeRole.COMPUTE and (cause := _cause(loss, solution.assignment)):
             messages[node.op] = (
                 f"{name_of(node.op)} cannot keep dimension {dimension} of operand {port} on its "
                 f"devices, which costs communication: {cause}"
@@ -109,7 +110,8 @@ def _lacking(axes: Axes, kept: Axes) -> Axes:
 
 def _losses(solution: Solution) -> list[_Loss]:
     """The solver may gather early, such as ahead of a loop, so a loss is followed downstream."""
-    assignment, costs = solution.assignment, solution.problem.costs
+    assignment = solution.assignment
+    costs = solution.problem.costs
     losses = []
     for value in solution.problem.graph.values:
         source = value.source(assignment)
@@ -131,8 +133,9 @@ def _losses(solution: Solution) -> list[_Loss]:
 
 def _passed_on(loss: _Loss, assignment: Assignment) -> Iterator[_Loss]:
     """To the readers of that dimension, unless the node has a use of its own for the axes."""
-    node, choice = loss.node, assignment[loss.node]
-    if node.role not in (Role.COMPUTE, Role.LINK):
+    node = loss.node
+    choice = assignment[loss.node]
+    if node.role not in (NodeRole.COMPUTE, NodeRole.LINK):
         return
     signature = node.signature
     # An elementwise op gains nothing when an axis moves to another dimension of its operand.
@@ -158,9 +161,10 @@ def _splits_at_gaps(solution: Solution) -> Iterator[_Loss]:
 
 
 def _fallbacks_on_partial_values(solution: Solution) -> Iterator[Node]:
-    assignment, costs = solution.assignment, solution.problem.costs
+    assignment = solution.assignment
+    costs = solution.problem.costs
     for node in solution.problem.graph.nodes:
-        if node.role is Role.FALLBACK:
+        if node.role is NodeRole.FALLBACK:
             operands = (value for port, value in node.links if port < node.signature.operands)
             if any(costs.shardings[value.source(assignment)].partial for value in operands):
                 yield node

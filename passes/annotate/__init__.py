@@ -32,7 +32,7 @@ from mesh_dialect.ir.types import as_tensor_type, is_tensor, shape_of
 from mesh_dialect.passes.annotate.from_python import reads_annotated
 from mesh_dialect.passes.annotate.layer_dealing import NUMBER, deal, layer_number
 from mesh_dialect.passes.annotate.naming import entry_function, matches, selected, value_names
-from mesh_dialect.passes.annotate.plan_file import SIDES, Entry, Plan, plan_from, read_plan
+from mesh_dialect.passes.annotate.plan_file import SIDES, Entry, PlanFile, plan_from, read_plan
 from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.sharding.sharding import REPLICATED
 
@@ -42,7 +42,8 @@ def _lift_constants(function: FuncOp, patterns: Sequence[str]) -> list[list[str]
 
     Returns their names. Each keeps its value as an attribute, for runs that do not supply it.
     """
-    block, lifted = function.body.block, []
+    block = function.body.block
+    lifted = []
     attributes = list(function.arg_attrs or [DictionaryAttr({})] * len(block.args))
     for op in [op for op in block.ops if len(op.results) == 1 and is_tensor(op.results[0])]:
         if isinstance(op, ShardOp) or (value := constant_attr(op.results[0])) is None:
@@ -93,7 +94,7 @@ def _matched(
 
 
 def _choose(
-    plan: Plan, side: str, values: Sequence[SSAValue], names: list[list[str]]
+    plan: PlanFile, side: str, values: Sequence[SSAValue], names: list[list[str]]
 ) -> dict[int, _Choice]:
     """The first entry that gives a value a mesh decides that, and likewise for its sharding."""
     meshes: dict[int, str] = {}
@@ -117,11 +118,12 @@ def _choose(
     return dict(sorted(chosen.items()))
 
 
-def _declare_meshes(module: ModuleOp, plan: Plan) -> None:
+def _declare_meshes(module: ModuleOp, plan: PlanFile) -> None:
     entries = [entry for own in plan.entries.values() for entry in own]
     is_named = any(plan.mesh_name in entry.meshes or not plan.sub_meshes for entry in entries)
     meshes = {plan.mesh_name: plan.mesh} if is_named else {}
-    start, taken = InsertPoint.at_start(module.body.block), symbol_names(module)
+    start = InsertPoint.at_start(module.body.block)
+    taken = symbol_names(module)
     for name, mesh in {**meshes, **plan.sub_meshes}.items():
         if name not in taken:
             Rewriter.insert_op(MeshOp(name, mesh), start)
@@ -147,7 +149,7 @@ def _donate(function: FuncOp, arguments: list[int], results: list[int]) -> None:
     function.arg_attrs = ArrayAttr(attributes)
 
 
-def annotate(module: ModuleOp, plan: Plan) -> None:
+def annotate(module: ModuleOp, plan: PlanFile) -> None:
     function = entry_function(module, plan.function, plan.place)
     if is_partitioned(function):
         name = function.sym_name.data
@@ -166,7 +168,8 @@ def annotate(module: ModuleOp, plan: Plan) -> None:
     ]
     unmatched = [p for p in patterns if not any(matches(p, own) for own in argument_names)]
     argument_names += _lift_constants(function, unmatched)
-    first, results = block.first_op or terminator, list(terminator.operands)
+    first = block.first_op or terminator
+    results = list(terminator.operands)
     for tie in plan.ties:
         with errors_at(tie.place):
             arguments = selected(tie.arguments, "argument", block.args, argument_names)
@@ -179,7 +182,8 @@ def annotate(module: ModuleOp, plan: Plan) -> None:
         )
     for i, choice in _choose(plan, "result", results, result_names).items():
         block.insert_op_before(op := choice.annotation(terminator.operands[i], True), terminator)
-        op.location, terminator.operands[i] = terminator.location, op.result
+        op.location = terminator.location
+        terminator.operands[i] = op.result
 
 
 def refuse_to_replace_applied_plan(path: str, module: ModuleOp) -> None:

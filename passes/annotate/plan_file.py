@@ -63,7 +63,7 @@ class Tie:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlanFile:
     place: Position
     function: str | None
     mesh_name: str
@@ -79,7 +79,8 @@ def sharding_in(table: Mapping[str, Any], mesh: Mesh) -> Sharding:
     def axes(key: str, entry: Any) -> list[int]:
         return [mesh.axis_number(axis) for axis in listed({key: entry}, key, int, str) or ()]
 
-    written, kind = table.get("sharding"), text_at(table, "kind") or "sum"
+    written = table.get("sharding")
+    kind = text_at(table, "kind") or "sum"
     if kind not in tuple(Reduction):
         raise ValueError(f"unknown kind {kind!r}; the kinds are {', '.join(Reduction)}")
     if isinstance(written, str) and "partial" not in table:
@@ -103,17 +104,16 @@ def read_entry(
     """`whole` is the name of `mesh`, for an entry that may choose between it and `sub_meshes`."""
     keys = "position", "name", *_SHARDING_KEYS, "mesh", "layers"
     table = known_keys(table, f"[[{side}]]", *keys)
-    positions, patterns = listed(table, "position", int), listed(table, "name", str)
+    positions = listed(table, "position", int)
+    patterns = listed(table, "name", str)
     if not positions and not patterns:
         raise ValueError(f"an [[{side}]] needs a `position` or a `name`")
     if "mesh" in table and not sub_meshes:
         raise ValueError(
             "`mesh` needs sub-meshes: a `stage_axis` in [mesh], or [[sub_mesh]] tables"
         )
-    meshes, layers = (
-        meshes_named(table, sub_meshes, whole),
-        tuple(listed(table, "layers", int) or ()),
-    )
+    meshes = meshes_named(table, sub_meshes, whole)
+    layers = tuple(listed(table, "layers", int) or ())
     if len(meshes) > 1 and (positions or any(NUMBER not in each for each in patterns or ())):
         raise ValueError(
             f"to deal layers to several meshes, put `{NUMBER}` for their number in `name`"
@@ -154,7 +154,7 @@ def _names(table: dict[str, Any], key: str, folder: Path) -> list[str]:
     return listed({key: found}, key, str) or []
 
 
-def read_plan(file: str) -> Plan:
+def read_plan(file: str) -> PlanFile:
     start = Position(file, 1, 1)
     with errors_at(start):
         text = read_text(Path(file))
@@ -168,7 +168,7 @@ def read_plan(file: str) -> Plan:
     return _plan(parse_toml(text, file), start, headers, Path(file).parent)
 
 
-def plan_from(document: dict[str, Any]) -> Plan:
+def plan_from(document: dict[str, Any]) -> PlanFile:
     """An error names its table, as `plan['argument'][2]`, in place of a file."""
     document = as_toml(document)
 
@@ -185,11 +185,12 @@ def _plan(
     start: Position,
     headers: Callable[[str], Iterator[Position]],
     folder: Path,
-) -> Plan:
+) -> PlanFile:
     """`headers` gives the places of the tables of one name."""
 
     def tables(name: str) -> Iterator[tuple[Any, Position]]:
-        places, found = headers(name), document.get(name, [])
+        places = headers(name)
+        found = document.get(name, [])
         return (
             (table, next(places, start))
             for table in (found if isinstance(found, list) else [found])
@@ -209,7 +210,8 @@ def _plan(
         document["mesh"] = {"shape": 1}  # Nothing will name it.
     with errors_at(next(headers("mesh"), start)):
         table = known_keys(document.get("mesh", {}), "[mesh]", *MESH_KEYS, "stage_axis")
-        mesh_name, mesh = text_at(table, "name") or "mesh", read_mesh(table)
+        mesh_name = text_at(table, "name") or "mesh"
+        mesh = read_mesh(table)
         if len(axes := listed(table, "stage_axis", int, str) or []) > 1:
             raise ValueError("`stage_axis` must be one axis")
         sub_meshes = stages_along(mesh, axes[0]) if axes else {}
@@ -227,4 +229,4 @@ def _plan(
                 entries[side].append(read_entry(table, side, mesh, place, *known))
     if not any(entries.values()) and not ties:
         raise MeshError("the plan has no [[argument]] and no [[result]]", start)
-    return Plan(start, function, mesh_name, mesh, names, entries, tuple(ties), sub_meshes)
+    return PlanFile(start, function, mesh_name, mesh, names, entries, tuple(ties), sub_meshes)

@@ -29,14 +29,16 @@ def read_mesh(table: dict[str, Any]) -> Mesh:
 
 def stages_along(whole: Mesh, axis: int | str) -> dict[str, Mesh]:
     """A sub-mesh for each index along `axis`, without that axis."""
-    number, stages = whole.axis_number(axis), {}
+    number = whole.axis_number(axis)
+    stages = {}
     prefix = whole.axis_names[number] if whole.axis_names else "stage"
 
     def others(entries: Any) -> Any:
         return (entries and [*entries[:number], *entries[number + 1 :]]) or None
 
     for index in range(whole.static_shape[number]):
-        offsets, shape = [0] * whole.rank, list(whole.static_shape)
+        offsets = [0] * whole.rank
+        shape = list(whole.static_shape)
         offsets[number], shape[number] = index, 1
         stages[f"{prefix}{index}"] = Mesh(
             others(shape) or [1],
@@ -50,7 +52,8 @@ def stages_along(whole: Mesh, axis: int | str) -> dict[str, Mesh]:
 
 def read_sub_mesh(table: Any, whole: Mesh | None) -> tuple[str, Mesh]:
     table = known_keys(table, "[[sub_mesh]]", *MESH_KEYS, "offsets")
-    name, offsets = text_at(table, "name"), listed(table, "offsets", int)
+    name = text_at(table, "name")
+    offsets = listed(table, "offsets", int)
     if not name or "shape" not in table or ("device_ids" in table) == (offsets is not None):
         raise ValueError("a [[sub_mesh]] needs a `name`, a `shape`, and `device_ids` or `offsets`")
     if offsets is None:

@@ -68,8 +68,8 @@ def autoshard(
             raise MeshError(explain_failure(program, trials, annotated.figures, advice), function)
     if is_dynamic(function.args):
         warn(
-            "a `?` size counts as 1 in the times and the memory by which the plan was chosen; "
-            "give the arguments their real sizes for a plan that suits them",
+            "a `?` size counts as 1 in the times and the memory by which the solution was chosen; "
+            "give the arguments their real sizes for a solution that suits them",
             function,
         )
     meshes = meshes_of(annotated.copy.module)
@@ -79,7 +79,8 @@ def autoshard(
 
 
 def _warn_of_inner_annotations(found: Found, files: str) -> None:
-    plain, best = found.without_inner, found.annotated.figures
+    plain = found.without_inner
+    best = found.annotated.figures
     if plain.excess_bytes or plain.seconds > best.seconds * tuning.SAME_TIME:
         warn(
             f"{files} cannot hold the annotations inside the function; without them a step takes "
@@ -105,7 +106,7 @@ class AutoshardPass(PartitioningPass):
     """Chooses a mesh and every sharding, for the least estimated step time within memory.
 
     It adds the few annotations from which `mesh-partition`, given the same options, finds that
-    plan. Those that the program has are kept. It prints the best meshes to standard error.
+    solution. Those that the program has are kept. It prints the best meshes to standard error.
     """
 
     name = "mesh-autoshard"

@@ -16,7 +16,7 @@ from mesh_dialect.ir.interface import Interface
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.autoshard import tuning
-from mesh_dialect.passes.autoshard.copies import Copy, Program
+from mesh_dialect.passes.autoshard.copies import ModuleCopy, Program
 from mesh_dialect.passes.autoshard.trials import Figures, Trial, figures_of
 from mesh_dialect.progress import Progress
 from mesh_dialect.sharding.mesh import Mesh
@@ -26,9 +26,12 @@ from mesh_dialect.solver.restating import home_mesh
 
 
 def _annotate_definition(value: SSAValue, placement: Placement) -> None:
-    uses, owner, op = list(value.uses), value.owner, ShardOp(value, placement)
+    uses = list(value.uses)
+    owner = value.owner
+    op = ShardOp(value, placement)
     at = owner.parent_op() if isinstance(owner, Block) else owner
-    op.location, op.result.name_hint = at.location if at else op.location, value.name_hint
+    op.location = at.location if at else op.location
+    op.result.name_hint = value.name_hint
     here = InsertPoint.at_start(owner) if isinstance(owner, Block) else InsertPoint.after(owner)
     Rewriter.insert_op(op, here)
     for use in uses:
@@ -42,14 +45,16 @@ class Annotations:
     """Of the user's module: the arguments, then any values inside."""
     results: dict[int, Sharding]
 
-    def write(self, copy: Copy) -> None:
+    def write(self, copy: ModuleCopy) -> None:
         """Annotates the values of `copy` that have no annotation yet."""
-        name, end = copy.declare(self.mesh).sym_name.data, terminator_of(copy.function.body)
+        name = copy.declare(self.mesh).sym_name.data
+        end = terminator_of(copy.function.body)
         for i, sharding in self.results.items():
             if not isinstance(end.operands[i].owner, ShardOp):
                 op = ShardOp(end.operands[i], Placement(name, sharding), for_users=True)
                 Rewriter.insert_op(op, InsertPoint.before(end))
-                op.location, end.operands[i] = end.location, op.result
+                op.location = end.location
+                end.operands[i] = op.result
         own = {origin: value for value, origin in copy.origins.items()}
         for value, sharding in reversed(self.values.items()):
             if value in own and not producer_claim(value) and not _is_stated(own[value]):
@@ -68,7 +73,7 @@ class Annotated:
     """The user's module with annotations, and what partitioning it gives."""
 
     annotations: Annotations
-    copy: Copy
+    copy: ModuleCopy
     figures: Figures
     interface: Interface
     placements: dict[SSAValue, Placement]
@@ -85,7 +90,8 @@ def _of_interface(function: FuncOp, trial: Trial) -> Annotations:
     shaped_values = {value: own for value, own in values.items() if shape_of(value)}
     shaped_results = {i: own for i, own in results.items() if shape_of(outputs[i])}
     if shaped_values or shaped_results:
-        values, results = shaped_values, shaped_results
+        values = shaped_values
+        results = shaped_results
     return Annotations(trial.mesh, values, results)
 
 

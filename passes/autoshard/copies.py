@@ -35,7 +35,7 @@ from mesh_dialect.sharding.mesh import Mesh, Shape, same_devices
 from mesh_dialect.sharding.sharding import Sharding, divides
 from mesh_dialect.solver.call_graph import CallGraph
 from mesh_dialect.solver.choices import Choice
-from mesh_dialect.solver.graph import Frame, Role
+from mesh_dialect.solver.graph import Frame, NodeRole
 from mesh_dialect.solver.problem import Problem, build_problem
 from mesh_dialect.solver.restating import restate_on_mesh
 from mesh_dialect.solver.solution import Solution
@@ -50,7 +50,7 @@ def _payload_ops(entry: FuncOp) -> Iterator[Operation]:
 
 
 @dataclass(frozen=True)
-class Copy:
+class ModuleCopy:
     """A module that may be changed."""
 
     module: ModuleOp
@@ -59,29 +59,32 @@ class Copy:
     """From each value that the user wrote to that value in the user's module."""
 
     @staticmethod
-    def of(function: FuncOp, original: FuncOp | None = None) -> "Copy":
+    def of(function: FuncOp, original: FuncOp | None = None) -> "ModuleCopy":
         """`original` is the user's, where that is another lowering of the same program."""
-        module, original = function.parent_op(), original or function
+        module = function.parent_op()
+        original = original or function
         assert isinstance(module, ModuleOp)
         own, theirs = ([*_payload_ops(each)] for each in (function, original))
         if [op.name for op in own] != [op.name for op in theirs]:
-            own, theirs = [function], [original]
+            own = [function]
+            theirs = [original]
         pairs = (
             zip(defined_by(a), defined_by(b), strict=False)
             for a, b in zip(own, theirs, strict=True)
         )
-        return Copy(module, function, dict(chain.from_iterable(pairs)))
+        return ModuleCopy(module, function, dict(chain.from_iterable(pairs)))
 
-    def cloned(self) -> "Copy":
+    def cloned(self) -> "ModuleCopy":
         copies: dict[SSAValue, SSAValue] = {}
         module = clone(self.module, copies)
         origins = {new: self.origins[old] for old, new in copies.items() if old in self.origins}
-        return Copy(module, find_function(module, self.function.sym_name.data), origins)
+        return ModuleCopy(module, find_function(module, self.function.sym_name.data), origins)
 
-    def prepared(self) -> "Copy":
+    def prepared(self) -> "ModuleCopy":
         """A clone of the function and its callees alone, as the solver reads them."""
         copy = self.cloned()
-        functions, pending = defined_functions(copy.module), [copy.function.sym_name.data]
+        functions = defined_functions(copy.module)
+        pending = [copy.function.sym_name.data]
         while pending:
             if function := functions.pop(pending.pop(), None):
                 pending += symbols_used_by(function)
@@ -156,7 +159,9 @@ class Program:
         if is_partitioned(function) or SHARDINGS in function.attributes:
             name = function.sym_name.data
             raise MeshError(f"@{name} is already partitioned; give the original", function)
-        self.original, self.options, self.is_even = Copy.of(function), options, is_even
+        self.original = ModuleCopy.of(function)
+        self.options = options
+        self.is_even = is_even
         self.base = self.original.prepared()
         self.lister = Lister()
         CallGraph(self.base.module).roots()  # It refuses per-device code.
@@ -181,7 +186,8 @@ class Program:
     def _annotated_mesh(self, devices: int | None) -> Mesh | None:
         first = None
         for (mesh, _), op in self._stated.items():
-            name, first = f"@{op.shard.placement.mesh}", first or mesh
+            name = f"@{op.shard.placement.mesh}"
+            first = first or mesh
             if not mesh.is_static:
                 message = f"cannot estimate a step on {name}, whose shape has a `?`"
                 raise MeshError(f"{message}; give the mesh its sizes", op)
@@ -223,11 +229,11 @@ class Program:
         shape = choice.signature.ports[-1].shape if self.is_even else ()
         return suits_callers(choice.signature.mesh, choice.shardings[-1], shape)
 
-    def problem(self, copy: Copy, declaration: MeshOp) -> Problem:
+    def problem(self, copy: ModuleCopy, declaration: MeshOp) -> Problem:
         options = self.options.for_solver._replace(mesh=declaration, is_rough=True)
         problem = build_problem(CallGraph(copy.module), copy.function, options, self.lister)
         for node in problem.graph.nodes:
-            if node.role in (Role.ARGUMENT, Role.RESULT) and node.fixed is None:
+            if node.role in (NodeRole.ARGUMENT, NodeRole.RESULT) and node.fixed is None:
                 node.constrain(self._suits_callers)
                 if not node.allows(problem.propagated[node]):
                     problem.propagated[node] = node.signature.replicated

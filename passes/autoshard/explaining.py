@@ -12,10 +12,11 @@ from mesh_dialect.passes.autoshard.copies import Program
 from mesh_dialect.passes.autoshard.trials import Figures, Trial
 from mesh_dialect.sharding.mesh import Mesh, format_shape
 from mesh_dialect.solver.graph import Value
-from mesh_dialect.solver.holdings import usage_of
+from mesh_dialect.solver.holdings import footprint_of
 from mesh_dialect.units import format_bytes, format_seconds
 
-_MESHES_SHOWN, _TENSORS_SHOWN = 5, 5
+_MESHES_SHOWN = 5
+_TENSORS_SHOWN = 5
 _NOTABLE_WAITING = 0.2
 """Of the step time."""
 _NOTABLE_EXTRA_COMPUTE = 1.1
@@ -46,21 +47,26 @@ def _meshes(trials: Sequence[Trial], first: Figures) -> list[str]:
     listed = [first, *(trial.figures for trial in trials[1:_MESHES_SHOWN])]
     least = min(figures.compute_seconds for figures in listed)
     for trial, figures in zip(trials, listed, strict=False):
-        step, compute = figures.seconds, figures.compute_seconds
+        step = figures.seconds
+        compute = figures.compute_seconds
         times = map(format_seconds, (step, compute, max(step - compute, 0)))
-        memory, bound = format_bytes(figures.peak_bytes), _bound(trial.mesh, figures, least)
+        memory = format_bytes(figures.peak_bytes)
+        bound = _bound(trial.mesh, figures, least)
         rows.append((format_shape(trial.mesh.shape), *times, memory, bound))
     return _table(rows, (0, 5))
 
 
 def _setting(program: Program) -> str:
-    machine, limit, count = program.options.target, program.options.limit, program.devices
+    machine = program.options.target
+    limit = program.options.limit
+    count = program.devices
     assert machine is not None and limit is not None
     return f"{count} {machine.name} device{'s' * (count > 1)} of {format_bytes(limit)}"
 
 
 def explain_choice(program: Program, trials: Sequence[Trial], chosen: Figures) -> str:
-    name, shape = program.original.function.sym_name.data, format_shape(trials[0].mesh.shape)
+    name = program.original.function.sym_name.data
+    shape = format_shape(trials[0].mesh.shape)
     title = f"@{name} on {_setting(program)} takes mesh {shape}. Estimates for each device:"
     return "\n".join([title, *_meshes(trials, chosen)])
 
@@ -72,7 +78,7 @@ def _largest_at_peak(program: Program, trial: Trial) -> list[str]:
     by_step = solution.bytes_by_step()
     peak = by_step.index(max(by_step))
     for value in graph.values:
-        holdings, drops = usage_of(value, solution.assignment)
+        holdings, drops = footprint_of(value, solution.assignment)
         freed = (each for drop in drops for each in drop.freed)
         held[value] = sum(size for size, first, last in holdings if first <= peak <= last)
         held[value] -= sum(size for size, first, last in freed if first <= peak <= last)
@@ -81,7 +87,8 @@ def _largest_at_peak(program: Program, trial: Trial) -> list[str]:
     arguments = dict[SSAValue, list[str]](zip(graph.root.function.args, names, strict=True))
     for value, size in (+held).most_common(_TENSORS_SHOWN):
         assert value.producer is not None
-        ssa, op = value.ssa, value.producer.op
+        ssa = value.ssa
+        op = value.producer.op
         source = f"from {name_of(op)} at {place_of(op)}"
         if ssa in arguments and graph.root.values.get(ssa) is value:
             source = f"argument {arguments[ssa][0]!r}"
@@ -91,10 +98,11 @@ def _largest_at_peak(program: Program, trial: Trial) -> list[str]:
 
 
 def explain_failure(program: Program, trials: Sequence[Trial], chosen: Figures, advice: str) -> str:
-    name, shape = program.original.function.sym_name.data, format_shape(trials[0].mesh.shape)
+    name = program.original.function.sym_name.data
+    shape = format_shape(trials[0].mesh.shape)
     return "\n".join(
         [
-            f"no plan that we found fits @{name} on {_setting(program)}: the least memory is "
+            f"no solution that we found fits @{name} on {_setting(program)}: the least memory is "
             f"{format_bytes(chosen.peak_bytes)}, on mesh {shape}; {advice}",
             *_meshes(trials, chosen),
             "The largest tensors at the peak, on one device:",

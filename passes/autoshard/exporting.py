@@ -97,7 +97,8 @@ class Shardings:
             for i, tensor in self._tensors(side):
                 if _is_annotated(values[i], side):
                     continue
-                name, sharding = names[i][0], tensor.placement.sharding
+                name = names[i][0]
+                sharding = tensor.placement.sharding
                 is_unique = sum(matches(name, own) for own in names) == 1
                 spec = [[] if axes is None else axes for axes in self.spec_of(sharding)]
                 if not mesh.axis_names:

@@ -101,12 +101,13 @@ class _Search:
                 self._solve_from(mesh)
         if not (meshes := [mesh for mesh in meshes if mesh not in self.trials]):
             return
-        best, machine = self._ranked()[0], self.program.options.target
+        best = self._ranked()[0]
+        machine = self.program.options.target
         assert machine is not None
         shape = shape_of_mesh(best.mesh)
         is_small = len(meshes) * self._effort(rank) <= tuning.SMALL_BUDGET
         probes = self._meshes(refinements(shape, machine)) if self._may_refine(rank) else []
-        for mesh in dict.fromkeys(probes + meshes * is_small):
+        for mesh in dict.fromkeys(probes + meshes) if is_small else dict.fromkeys(probes):
             if is_small or self._can_afford(rank):
                 self._solve_from(mesh, self._starts(rank))
             if is_small and self.ops <= tuning.MOST_OPS_TO_START_AFRESH:
@@ -124,8 +125,10 @@ class _Search:
 
     def _starts(self, rank: int) -> list[Trial]:
         """The best solution of this rank, and the best of a lower one."""
-        by_rank = {min(rank - len(shape_of_mesh(t.mesh)), 1): t for t in self._ranked()[::-1]}
-        return list(by_rank.values())
+        ranked = self._ranked()
+        alike = [trial for trial in ranked if len(shape_of_mesh(trial.mesh)) == rank]
+        coarser = [trial for trial in ranked if len(shape_of_mesh(trial.mesh)) < rank]
+        return [*coarser[:1], *alike[:1]]
 
     def _climb(self, rank: int) -> None:
         """While the best solution is cheaper on a mesh like its own, that mesh is solved."""

@@ -41,9 +41,12 @@ def _domains(machine: Machine, devices: int) -> Iterator[int]:
 
 def refinements(shape: MeshShape, machine: Machine) -> list[MeshShape]:
     """With one axis cut in two: where the links change, or else evenly; then a least part off."""
-    at_links, even, least = [], [], []
+    at_links = []
+    even = []
+    least = []
     for i, size in reversed([*enumerate(shape)]):
-        stride, parts = prod(shape[i + 1 :]), _divisors(size)
+        stride = prod(shape[i + 1 :])
+        parts = _divisors(size)
         cut = {part: (*shape[:i], size // part, part, *shape[i + 1 :]) for part in parts}
         at_links += (cut[p] for p in parts if p * stride in _domains(machine, prod(shape)))
         even += (cut[part] for part in parts[len(parts) // 2 :][:1])

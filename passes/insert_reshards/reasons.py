@@ -4,14 +4,15 @@ from xdsl.ir import BlockArgument, Operation
 
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.cause import place_of
-from mesh_dialect.solver.graph import Node, Role
+from mesh_dialect.solver.graph import Node, NodeRole
 from mesh_dialect.solver.solution import Solution
 
 
 class Reasons:
     def __init__(self, solution: Solution) -> None:
-        nodes, assignment = solution.problem.graph.nodes, solution.assignment
-        self._origins = origins = {node: node for node in nodes if node.role is Role.ANNOTATION}
+        nodes = solution.problem.graph.nodes
+        assignment = solution.assignment
+        self._origins = origins = {node: node for node in nodes if node.role is NodeRole.ANNOTATION}
         # The nearest annotation along unchanged splits, along any unchanged sharding, or at all.
         for least_likeness in (2, 1, 0):
             reached = list(origins)
@@ -33,28 +34,31 @@ class Reasons:
         return f", following {_annotation(origin.op)}" if origin else ""
 
     def for_operand(self, node: Node, port: int) -> str:
-        name, place = _short_name(node), place_of(node.op)
+        name = _short_name(node)
+        place = place_of(node.op)
         match node.role:
-            case Role.ANNOTATION:
+            case NodeRole.ANNOTATION:
                 return f"{_annotation(node.op)} asks for it"
-            case Role.ARGUMENT:
+            case NodeRole.ARGUMENT:
                 return "the result takes the place of a donated argument, and so its sharding"
-            case Role.RESULT:
+            case NodeRole.RESULT:
                 return f"the result at {place} is returned like that{self._following(node)}"
-            case Role.FALLBACK:
+            case NodeRole.FALLBACK:
                 return f"{name} at {place} has no rule, so it runs replicated"
-            case Role.LINK:
+            case NodeRole.LINK:
                 return f"{name} at {place} takes it like that{self._following(node)}"
         return f"{name} at {place} needs it for operand {port}{self._following(node)}"
 
     def for_exchange(self, node: Node) -> str:
-        name, place = _short_name(node), place_of(node.op)
+        name = _short_name(node)
+        place = place_of(node.op)
         return f"{name} at {place} works across a split dimension{self._following(node)}"
 
 
 def _annotation(op: Operation) -> str:
     """JAX has the shardings of all arguments on one line."""
-    value, place = op.operands[0], place_of(op)
+    value = op.operands[0]
+    place = place_of(op)
     if isinstance(value, BlockArgument) and place == place_of(op.parent_op()):
         return f"the annotation of argument {value.index} at {place}"
     return f"the annotation at {place}"

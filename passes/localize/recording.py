@@ -49,7 +49,8 @@ def record(
     Scalars are left out since a builder shares them within a block.
     """
     numbers = {value: i for i, value in enumerate(inputs)}
-    steps, count = [], len(inputs)
+    steps = []
+    count = len(inputs)
     for op in ops:
         is_closed = form_of(op) is not None and numbers.keys() >= set(op.operands)
         if not is_closed or not all(map(is_tensor, op.results)):

@@ -140,7 +140,8 @@ class DeviceWriter:
             return self.build.block.add_op(clone(op, self.local))
         if form is None or REASON in op.attributes or _has_located_body(op):
             return self._compute(op, instance)
-        inputs, block = instance.inputs(op), self.build.block
+        inputs = instance.inputs(op)
+        block = self.build.block
         tiles = [*map(self.local.get, inputs)]
         ids = [*map(id, tiles)]  # In x * x, nothing would show which operand a copy uses.
         key = *form, *map(self.placements.get, inputs), *map(ids.index, ids)
@@ -156,7 +157,8 @@ class DeviceWriter:
         self._recordings[key] = record(_ops_behind(last, block), tiles, results)
 
     def _note_splats(self, op: Operation, instance: Instance, inputs: list[SSAValue]) -> None:
-        splat, port = instance.rule.splat, instance.rule.repeats
+        splat = instance.rule.splat
+        port = instance.rule.repeats
         if port is not None and is_tensor(inputs[port]):
             splat = instance.splat(op, {port: self.splats.get(inputs[port])})
         if splat is not None:

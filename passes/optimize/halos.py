@@ -18,7 +18,8 @@ def _starts(op: object) -> list[int] | None:
     """If `op` cuts a block from a known place."""
     if not isinstance(op, Operation) or op.name != "tensor.extract_slice" or len(op.operands) > 1:
         return None
-    source, result = op.operands[0], op.results[0]
+    source = op.operands[0]
+    result = op.results[0]
     if is_dynamic([source, result]) or len(shape_of(source)) != len(shape_of(result)):
         return None
     starts, _, strides = slice_lists(op, ())

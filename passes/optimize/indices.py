@@ -51,7 +51,8 @@ class Indices:
     """The index values of a program on the mesh `name`."""
 
     def __init__(self, name: str, mesh: Mesh) -> None:
-        self.name, self.mesh = name, mesh
+        self.name = name
+        self.mesh = mesh
         self._unknowns: dict[object, int] = {}
         self._polynomials: dict[SSAValue, Polynomial] = {}
         self._numbers: dict[SSAValue, ndarray | None] = {}
@@ -82,7 +83,8 @@ class Indices:
 
     def divided(self, a: Polynomial, b: Polynomial, remainder: bool = False) -> Polynomial:
         """Of sizes, which are not negative, so that signedness does not matter."""
-        x, y = number_of(a), number_of(b)
+        x = number_of(a)
+        y = number_of(b)
         if x is not None and y is not None and x >= 0 and y > 0:
             return constant(divmod(x, y)[remainder])
         if y == 1:

@@ -102,7 +102,8 @@ def keep_own_piece(op: CollectiveOp) -> Revisit:
     """all_gather, then the same slice -> nothing. Along another dimension -> all_to_all."""
     if not isinstance(op, ops.AllGatherOp):
         return None
-    users, joined = _users(op), op.gather_axis.value.data
+    users = _users(op)
+    joined = op.gather_axis.value.data
     for user in users:
         dimension = own_slice_dimension(user, op)
         if dimension == joined:
@@ -189,7 +190,8 @@ def combine_before_reducing(op: CollectiveOp) -> Revisit:
     """add(all_reduce(a), all_reduce(b)) -> all_reduce(add(a, b)), for any op that is linear so."""
     if not isinstance(op, ops.AllReduceOp | ops.ReduceScatterOp) or len(users := _users(op)) != 1:
         return None
-    user, element = users[0], element_of(op.result)
+    user = users[0]
+    element = element_of(op.result)
     if element_of(op.input) != element or [r.type for r in user.results] != [op.result.type]:
         return None
     if op.kind == Reduction.AVERAGE and not is_float(element):

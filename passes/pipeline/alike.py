@@ -11,7 +11,9 @@ from mesh_dialect.solver.solving import solve
 
 def _likeness(problem: Problem, options: PartitioningPass) -> Hashable:
     """Equal for two stages that differ only in their devices."""
-    mesh, graph, machine = problem.costs.mesh, problem.graph, options.target
+    mesh = problem.costs.mesh
+    graph = problem.graph
+    machine = options.target
     links = tuple(machine.link(mesh, [axis]) for axis in range(mesh.rank)) if machine else ()
     numbers = {value: number for number, value in enumerate(graph.values)}
     nodes = tuple(

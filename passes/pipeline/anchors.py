@@ -124,7 +124,8 @@ class Anchors:
             for operand, result in zip(op.operands, op.results, strict=True):
                 self.forward(operand, result)
             return
-        inputs, contents = inputs_of(op), self.contents(op)
+        inputs = inputs_of(op)
+        contents = self.contents(op)
         if (stated := self._stated_stage(op, inputs)) is not None:
             self.pinned[op] = stated
         is_major = contents.is_heavy or isinstance(describe(op), Gather)
@@ -159,7 +160,8 @@ class Anchors:
         return self.stages[names[0]] if names else None
 
     def _merged_history(self, inputs: Sequence[SSAValue]) -> _History:
-        latest, weights = _History(), 0
+        latest = _History()
+        weights = 0
         for history in filter(None, map(self._histories.get, inputs)):
             weights |= history.weights
             latest = history if history.time > latest.time else latest
@@ -210,7 +212,8 @@ class Anchors:
         """
         if not history.weights & weight.bit:
             return weight.stage
-        applied_on, is_forward = self._applied_on[weight.bit], history.forward_of & weight.bit
+        applied_on = self._applied_on[weight.bit]
+        is_forward = history.forward_of & weight.bit
         if len(applied_on) == 1 and (history.stage in applied_on or not is_forward):
             return next(iter(applied_on))
         is_here = is_forward or history.stage in applied_on
@@ -244,7 +247,8 @@ class Anchors:
 
     def _note_update(self, op: Operation) -> None:
         """A weight that an optimizer has changed is a weight still."""
-        old, new = op.operands[0], op.results[0]
+        old = op.operands[0]
+        new = op.results[0]
         weight = self.weights.get(old)
         if weight and weight.bit & self._multiplied and old.type == new.type:
             self.forward(old, new)

@@ -15,13 +15,13 @@ from mesh_dialect.ir.shard_op import ReshardOp
 from mesh_dialect.ir.shardings import ENTRY, SHARDINGS, defined_by, placements_in
 from mesh_dialect.ir.symbols import find_mesh
 from mesh_dialect.ir.types import is_tensor
-from mesh_dialect.passes.pipeline.assignment import (
+from mesh_dialect.passes.pipeline.loops import carries_of, end_of
+from mesh_dialect.passes.pipeline.outlining import count_calls
+from mesh_dialect.passes.pipeline.stage_assignment import (
     marked_task,
     refuse_between_stages,
     static_meshes,
 )
-from mesh_dialect.passes.pipeline.loops import carries_of, end_of
-from mesh_dialect.passes.pipeline.outlining import count_calls
 from mesh_dialect.sharding.mesh import same_devices
 from mesh_dialect.solver.annotations import check_placement
 

@@ -26,7 +26,9 @@ class _Labelling:
     def __init__(
         self, pinned: Sequence[int | None], nets: Sequence[Net], low: Container[int]
     ) -> None:
-        self.pinned, self.nets, self.low = pinned, nets, low
+        self.pinned = pinned
+        self.nets = nets
+        self.low = low
         self.nets_at: list[list[int]] = [[] for _ in pinned]
         for number, net in enumerate(nets):
             for node in net.members:
@@ -35,7 +37,8 @@ class _Labelling:
 
     def _first_guess(self) -> list[int]:
         """A node follows its nearest labelled neighbour, in sweeps along the order of the nodes."""
-        labels, order = list(self.pinned), list(range(len(self.pinned)))
+        labels = list(self.pinned)
+        order = list(range(len(self.pinned)))
         nearest: dict[int, tuple[int, int]] = {}
         time = 0
         while True:
@@ -56,7 +59,9 @@ class _Labelling:
 
     def _offered(self, label: int) -> list[int]:
         frontier = [node for node, own in enumerate(self.labels) if own == label]
-        nodes, nets, offered = set(frontier), set[int](), []
+        nodes = set(frontier)
+        nets = set[int]()
+        offered = []
         for _ in range(_REACH):
             reached = []
             for net in (net for node in frontier for net in self.nets_at[node]):
@@ -76,7 +81,8 @@ class _Labelling:
         for node in filter(self.low.__contains__, offered):
             problem.add_cost(variables[node], label - self.labels[node])
         for net in sorted({net for node in offered for net in self.nets_at[node]}):
-            members, weight = self.nets[net].members, self.nets[net].weight * _ABOVE_TIES
+            members = self.nets[net].members
+            weight = self.nets[net].weight * _ABOVE_TIES
             groups: dict[int, list[int | None]] = {}
             for node in members:
                 groups.setdefault(self.labels[node], []).append(variables.get(node))

@@ -54,7 +54,8 @@ class Driver:
         return self.stages[self.placements[op.src].mesh] != self.stages[op.placement.mesh]
 
     def _cheapest_way(self, op: ReshardOp) -> TransferPlan:
-        (here, source), (there, target) = self.placements[op.src], op.placement
+        (here, source) = self.placements[op.src]
+        (there, target) = op.placement
         ends = find_mesh(op, here), source, find_mesh(op, there), target
         with errors_at(op):
             size = byte_size(element_of(op.src))
@@ -62,7 +63,8 @@ class Driver:
 
     def _make_ends_whole(self, op: ReshardOp) -> None:
         """A partial value is reduced before it leaves, and made partial after it has arrived."""
-        source, target = self.placements[op.src], op.placement
+        source = self.placements[op.src]
+        target = op.placement
         if not source.sharding.partial and not target.sharding.partial:
             return
         way = self._cheapest_way(op)

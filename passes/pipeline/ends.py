@@ -64,8 +64,11 @@ class Ends:
         if wanted and not is_sender:
             return annotated_like(wanted, value, False)
         name = self.stages.names[crossing.sender if is_sender else crossing.receiver]
-        other = self._solved.get(crossing.step + is_sender, wanted.placement if wanted else None)
-        mesh, sharding, is_closed = self.stages.meshes[name], REPLICATED, False
+        other_step = crossing.step + 1 if is_sender else crossing.step
+        other = self._solved.get(other_step, wanted.placement if wanted else None)
+        mesh = self.stages.meshes[name]
+        sharding = REPLICATED
+        is_closed = False
         if other is not None:
             sharding = _translated(other.sharding, self.stages.meshes[other.mesh], mesh)
             is_closed = is_sender and self.stages.meshes[other.mesh].shape == mesh.shape
@@ -84,7 +87,8 @@ class Ends:
                 build = builder_at(crossing.reader.location, body)
                 value = build.value(self._hint(crossing, is_sender, body))
                 build.add(ReturnOp() if is_sender else ReturnOp(value))
-                name = crossing.stubs[not is_sender]
+                send, receive = crossing.stubs
+                name = send if is_sender else receive
                 block.add_op(private_function(name, body, crossing.reader.location))
 
     def keep_arrivals_split(self, problem: Problem) -> None:
@@ -96,10 +100,8 @@ class Ends:
         unknown = {c.step + 1 for c in self.crossings if c.step not in self._solved}
         for call in (call for call in frame.callees if step_of(call) in unknown):
             (node,) = frame.callees[call].nodes.values()
-            least, dimensions = (
-                problem.propagated[node].shardings[0],
-                range(len(shape_of(call.results[0]))),
-            )
+            least = problem.propagated[node].shardings[0]
+            dimensions = range(len(shape_of(call.results[0])))
             node.constrain(partial(_is_as_fine, least, dimensions))
 
     def record(self, part: Part, solution: Solution) -> None:

@@ -75,7 +75,8 @@ class Flattener:
     def _inline_calls(self, block: Block) -> None:
         op = block.first_op
         while op is not None:
-            callee, previous = callee_of(op), op.prev_op
+            callee = callee_of(op)
+            previous = op.prev_op
             if (
                 callee is None
                 or len(callee.body.blocks) > 1
@@ -111,7 +112,8 @@ class Flattener:
             op = op.next_op
 
     def _visit_loop(self, loop: scf.ForOp) -> None:
-        anchors, body = self.anchors, loop.body.block
+        anchors = self.anchors
+        body = loop.body.block
         anchors.given.add(body.args[0])
         anchors.varying.update(body.args)
         for carry in carries_of(loop):

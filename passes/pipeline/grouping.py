@@ -70,7 +70,8 @@ class Grouping:
                 yield producer, crosses
 
     def _group(self, block: Block) -> None:
-        layout, steps = self.layout, self.steps.setdefault(block, [])
+        layout = self.layout
+        steps = self.steps.setdefault(block, [])
         latest: dict[int, Task] = {}
         current: set[Task] = set()
         ops = [op for op in list(block.ops)[:-1] if op not in layout.cheap]
@@ -81,7 +82,8 @@ class Grouping:
             if isinstance(op, scf.ForOp) and op.body.block in layout.trips:
                 self._group(op.body.block)
                 steps.append(op)
-                latest, current = {}, set()
+                latest = {}
+                current = set()
             elif not self._settle_annotation(op):
                 stage = layout.stage[op]
                 sources = (s for each in with_its_region(op) for s in self.sources(each, stage))
@@ -105,7 +107,8 @@ class Grouping:
         """False for what needs a task like any op."""
         if not isinstance(op, ShardOp):
             return False
-        stage, producer = self.layout.stage[op], op.src.owner
+        stage = self.layout.stage[op]
+        producer = op.src.owner
         task = self.task_of.get(producer) if isinstance(producer, Operation) else None
         if task and task.stage == stage and not op.for_users and producer.parent is op.parent:
             self._add(op, task)
@@ -136,13 +139,15 @@ class Grouping:
 
         Otherwise the next trip of that task would have to wait for a later one.
         """
-        layout, steps = self.layout, self.steps[loop.body.block]
+        layout = self.layout
+        steps = self.steps[loop.body.block]
         readers: dict[SSAValue, Task] = {}
         for task in (step for step in reversed(steps) if isinstance(step, Task)):
             readers.update((value, task) for op in task.ops for value in layout.needs(op))
         order = {op: number for number, op in enumerate(ops)}
         for carry in layout.carries(loop):
-            reader, writer = readers.get(carry.argument), carry.yielded.owner
+            reader = readers.get(carry.argument)
+            writer = carry.yielded.owner
             if reader and isinstance(writer, Operation) and writer in self.task_of:
                 moved = self._movable(writer, reader)
                 for op in moved:
@@ -156,7 +161,8 @@ class Grouping:
         """The ops that must join `target` for `op` to be in it. Nothing if they cannot."""
         if target not in self.task_of[op].ancestors:
             return []
-        moved, seen = [op], {op}
+        moved = [op]
+        seen = {op}
         for each in moved:
             if self.task_of[each].stage != target.stage:
                 return []

@@ -51,4 +51,5 @@ class InFlight:
                 value = frame.values.get(result)
                 if steps and value is not None and value.place.loops:
                     value.in_flight = self.tables[steps[0]].others_in_flight(steps)
-                    value.in_flight += self._senders_run_ahead and step_of(call) in self._arrivals
+                    if self._senders_run_ahead and step_of(call) in self._arrivals:
+                        value.in_flight += 1

@@ -48,9 +48,11 @@ class Layout:
 
     def runs(self, value: SSAValue) -> int:
         """How often it is defined."""
-        block, count = block_of(value), 1
+        block = block_of(value)
+        count = 1
         while block is not None and block in self.trips:
-            count, block = count * self.trips[block], block.parent_block()
+            count = count * self.trips[block]
+            block = block.parent_block()
         return count
 
     def is_everywhere(self, value: SSAValue) -> bool:

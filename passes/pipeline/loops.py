@@ -58,8 +58,10 @@ def append_loop(
 
 def with_carries(loop: scf.ForOp, kept: Sequence[int], added: Sequence[SSAValue]) -> scf.ForOp:
     """`added` start new carries, whose arguments and yields the body has at its end already."""
-    body, count = loop.body.block, len(loop.results)
-    end, staying = end_of(body), {*kept, *range(count, count + len(added))}
+    body = loop.body.block
+    count = len(loop.results)
+    end = end_of(body)
+    staying = {*kept, *range(count, count + len(added))}
     end.operands = [value for i, value in enumerate(end.operands) if i in staying]
     for argument in [a for a in body.args[1:] if a.index - 1 not in staying]:
         body.erase_arg(argument)
@@ -124,10 +126,13 @@ def _copy_into(target: Block, source: Block, arguments: Sequence[SSAValue]) -> l
 
 def count_from_zero(loop: Operation, trips: int) -> scf.ForOp:
     """Replaces `loop`. Its counters are computed from the trip's number, which every stage has."""
-    form, initial, counters = loop_of(loop), _initial_values(loop), dict(_counters(loop))
+    form = loop_of(loop)
+    initial = _initial_values(loop)
+    counters = dict(_counters(loop))
     assert form is not None
     body = Block(arg_types=[INDEX, *(value.type for value in initial)])
-    inside, outside = builder_at(loop.location, body), builder_at(loop.location)
+    inside = builder_at(loop.location, body)
+    outside = builder_at(loop.location)
     old_arguments = loop.regions[0].block.args[form.is_counted :]
     for new, old in zip(body.args[1:], old_arguments, strict=True):
         new.name_hint = old.name_hint

@@ -21,7 +21,6 @@ from mesh_dialect.ir.shardings import (
 )
 from mesh_dialect.ir.tasks import STAGE, STAGES
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.passes.pipeline.assignment import mark_call
 from mesh_dialect.passes.pipeline.loops import append_loop, builder_at, end_of
 from mesh_dialect.passes.pipeline.projection import (
     NO_INLINE,
@@ -31,6 +30,7 @@ from mesh_dialect.passes.pipeline.projection import (
     Projection,
     step_of,
 )
+from mesh_dialect.passes.pipeline.stage_assignment import mark_call
 from mesh_dialect.rules.local.scalars import INDEX
 
 
@@ -52,10 +52,13 @@ class _Merger:
         """The arguments that are there only for the solver."""
 
     def merge(self) -> None:
-        root, old = self.root, self.root.body.block
-        block, results = Block(arg_types=old.arg_types), {}
+        root = self.root
+        old = self.root.body.block
+        block = Block(arg_types=old.arg_types)
+        results = {}
         for new, argument in zip(block.args, old.args, strict=True):
-            new.name_hint, new.location = argument.name_hint, argument.location
+            new.name_hint = argument.name_hint
+            new.location = argument.location
         for part in self.parts:
             for position, argument in zip(part.arguments, part.function.args, strict=False):
                 self._rename(argument, block.args[position])
@@ -109,7 +112,8 @@ class _Merger:
 
     def _add_call(self, step: int, call: CallOp, part: int, target: Block) -> None:
         if step in self.crossings:
-            value, call.operands = call.operands[0], []
+            value = call.operands[0]
+            call.operands = []
             # The transfer itself can deliver any sharding.
             while isinstance(op := value.owner, ReshardOp) and value.first_use is None:
                 if op in self._arrivals:
@@ -126,20 +130,24 @@ class _Merger:
             _move([call], target)
 
     def _receive(self, crossing: Crossing, call: CallOp, target: Block) -> None:
-        value, received = self._sent[crossing.step], call.results[0]
+        value = self._sent[crossing.step]
+        received = call.results[0]
         if self.entries:
-            ends, place = (self.placements[value], self.placements[received]), place_of(call)
+            ends = (self.placements[value], self.placements[received])
+            place = place_of(call)
             reader = "the annotation" if isinstance(crossing.reader.op, ShardOp) else "the op"
             cause = Cause(
                 place, shape_of(value), *ends, f"{reader} at {place} is on @{ends[1].mesh}"
             )
             value = builder_at(cause.location(), target).value(ReshardOp(value, ends[1]))
-            value.name_hint, self.placements[value] = received.name_hint, ends[1]
+            value.name_hint = received.name_hint
+            self.placements[value] = ends[1]
             self._arrivals.add(value.owner)
         received.replace_all_uses_with(value)
 
     def _add_loop(self, loops: list[Operation], target: Block) -> None:
-        bodies, body = [loop.regions[0].block for loop in loops], Block(arg_types=[INDEX])
+        bodies = [loop.regions[0].block for loop in loops]
+        body = Block(arg_types=[INDEX])
         for old in bodies:
             self._rename(old.args[0], body.args[0])
             for argument in old.args[1:]:

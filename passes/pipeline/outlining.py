@@ -86,7 +86,8 @@ def absorb(
 
     Returns the new call, and the values that its results replace.
     """
-    task, ops = task_of(call), [*before, call, *after]
+    task = task_of(call)
+    ops = [*before, call, *after]
     inside = set(ops)
     inputs = [*dict.fromkeys(v for op in ops for v in op.operands if v.owner not in inside)]
     outputs: list[SSAValue] = [

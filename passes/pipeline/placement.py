@@ -45,7 +45,8 @@ def _why_stuck(value: SSAValue) -> str | None:
 
 
 def _cut(layout: Layout) -> None:
-    anchors, function = layout.anchors, layout.function
+    anchors = layout.anchors
+    function = layout.function
     nodes = list(layout.nodes(function.body.block))
     pins: dict[Node, int] = {**anchors.pinned}
     for argument, claim in layout.claims.items():
@@ -100,7 +101,8 @@ def _box(layout: Layout, scalar: SSAValue) -> None:
     box = tensor.FromElementsOp.create(
         operands=[scalar], result_types=[tensor_type((), scalar.type)]
     )
-    owner, uses = scalar.owner, [use for use in scalar.uses if use.operation is not box]
+    owner = scalar.owner
+    uses = [use for use in scalar.uses if use.operation is not box]
     is_result = isinstance(owner, Operation)
     Rewriter.insert_op(
         box, InsertPoint.after(owner) if is_result else InsertPoint.at_start(block_of(scalar))
@@ -111,7 +113,8 @@ def _box(layout: Layout, scalar: SSAValue) -> None:
     layout.stage[box] = layout.stage_of(scalar)
     layout.make_cheap(number)
     for use in uses:
-        user, value = use.operation, number.result
+        user = use.operation
+        value = number.result
         if (carry := _carry_fed_by(layout, user, use.index)) is not None:
             Rewriter.insert_op(copy := number.clone(), InsertPoint.before(user))
             layout.stage[copy], value = layout.stage[carry], copy.result

@@ -27,10 +27,10 @@ from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.spec_limits import read_spec_limits, write_spec_limits
 from mesh_dialect.ir.symbols import unused_name
 from mesh_dialect.ir.types import is_dynamic, is_tensor
-from mesh_dialect.passes.pipeline.assignment import Assignment
 from mesh_dialect.passes.pipeline.layout import block_of
 from mesh_dialect.passes.pipeline.loops import append_loop, builder_at, carries_of, end_of
 from mesh_dialect.passes.pipeline.outlining import annotated_like, task_of
+from mesh_dialect.passes.pipeline.stage_assignment import StageAssignment
 from mesh_dialect.rules.local.scalars import INDEX
 
 STEP = "mesh.step"
@@ -76,7 +76,7 @@ class Part:
 
 
 class Projection:
-    def __init__(self, assignment: Assignment, taken_names: set[str]) -> None:
+    def __init__(self, assignment: StageAssignment, taken_names: set[str]) -> None:
         self.assignment = assignment
         self.function = assignment.function
         self.stages = assignment.stages

@@ -16,7 +16,9 @@ from mesh_dialect.rules.registry import is_repeatable
 
 class _Body:
     def __init__(self, layout: Layout, loop: scf.ForOp, ops: Sequence[Operation]) -> None:
-        self.layout, self.ops, self.carries = layout, ops, layout.carries(loop)
+        self.layout = layout
+        self.ops = ops
+        self.carries = layout.carries(loop)
         self.needs = {
             op: [value for each in with_its_region(op) for value in layout.needs(each)]
             for op in ops
@@ -74,7 +76,8 @@ def reordered(layout: Layout, loop: scf.ForOp, ops: Sequence[Operation]) -> list
     """`ops` are those of the body that have a stage. Each still follows what it needs."""
     body = _Body(layout, loop, ops)
     postponed = body.postponed()
-    advanced, waiting = body.advanced(postponed), set(postponed)
+    advanced = body.advanced(postponed)
+    waiting = set(postponed)
     order = [op for op in ops if op in advanced]
     for op in ops:
         if op not in advanced and op not in postponed:

@@ -97,7 +97,9 @@ class _Body:
         return None
 
     def _describe(self, carry: Carry, reader: CallOp, operand: SSAValue, writer: CallOp) -> str:
-        reading, writing, written = task_of(reader), task_of(writer), _origin(carry.yielded)
+        reading = task_of(reader)
+        writing = task_of(writer)
+        written = _origin(carry.yielded)
         assert isinstance(written, OpResult)
         uses = list(reading.args[list(reader.operands).index(operand)].uses)
         maker = end_of(writing.body.block).operands[written.index].owner
@@ -111,7 +113,8 @@ class _Body:
 
 def _name(carry: Carry) -> str:
     """JAX names only the arguments of the function."""
-    first, hint = _origin(carry.initial), carry.argument.name_hint
+    first = _origin(carry.initial)
+    hint = carry.argument.name_hint
     if isinstance(first, BlockArgument) and isinstance(first.location, NameLoc):
         return f"the carried value {first.location.desc.data}"
     is_named = hint and not hint.startswith("iterArg")
@@ -127,7 +130,8 @@ def _with_transfers(
     for step in steps:
         due = len(pending)
         if isinstance(step, CallOp):
-            stage, operands = stages[task_mesh(task_of(step)) or ""], set(step.operands)
+            stage = stages[task_mesh(task_of(step)) or ""]
+            operands = set(step.operands)
             while due and (last := pending[due - 1]).result not in operands:
                 if stages[last.source.mesh] == stage:
                     break

@@ -24,7 +24,6 @@ from mesh_dialect.ir.tasks import STAGES
 from mesh_dialect.ir.types import tensor_type
 from mesh_dialect.passes.partitioning_pass import MEMORY_LIMIT, PartitioningPass
 from mesh_dialect.passes.pipeline.alike import AlikeStages
-from mesh_dialect.passes.pipeline.assignment import Assignment
 from mesh_dialect.passes.pipeline.ends import Ends
 from mesh_dialect.passes.pipeline.in_flight import InFlight
 from mesh_dialect.passes.pipeline.loops import end_of
@@ -34,6 +33,7 @@ from mesh_dialect.passes.pipeline.projection import (
     Projection,
     step_of,
 )
+from mesh_dialect.passes.pipeline.stage_assignment import StageAssignment
 from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.sharding.sharding import REPLICATED
 from mesh_dialect.solver.solution import Solution
@@ -43,11 +43,14 @@ Solved = tuple[ModuleOp, list[Solution]]
 
 class _StagedFunction:
     def __init__(self, projection: Projection, module: ModuleOp, options: PartitioningPass) -> None:
-        self.projection, self.module, self.options = projection, module, options
+        self.projection = projection
+        self.module = module
+        self.options = options
         self.stages = projection.stages
         self.parts = projection.parts
         self.modules = {part: self._module_of(part) for part in self.parts}
-        self._ends, self._alike = Ends(projection), AlikeStages(options)
+        self._ends = Ends(projection)
+        self._alike = AlikeStages(options)
         self._in_flight = InFlight(projection, options.schedule)
 
     def _module_of(self, part: Part) -> ModuleOp:
@@ -93,7 +96,8 @@ class _StagedFunction:
             yield self.modules[part], [solution]
 
     def finish(self, following: Operation) -> None:
-        root, block = self.projection.function, self.module.body.block
+        root = self.projection.function
+        block = self.module.body.block
         stubs = {name for crossing in self.projection.crossings for name in crossing.stubs}
         taken = symbol_names(self.module) | {root.sym_name.data}
         for part, module in self.modules.items():
@@ -123,7 +127,7 @@ def solved_parts(module: ModuleOp, options: PartitioningPass) -> Iterator[Solved
     for inner in modules_in(module):
         roots = [f for f in defined_functions(inner).values() if STAGES in f.attributes]
         names = symbol_names(inner)
-        projections = [Projection(Assignment(root), names) for root in roots]
+        projections = [Projection(StageAssignment(root), names) for root in roots]
         callees = {callee for root in roots for callee in callees_first(root)} - set(roots)
         staged = [_StagedFunction(each, inner, options) for each in projections]
         # Until its stages are solved, a function is only a declaration.

@@ -109,7 +109,8 @@ def _added_terms(carry: Carry, loop: scf.ForOp, constants: Evaluator) -> list[_T
     """Nothing unless the carry is only added to."""
     if not carry.argument.has_one_use() or is_dynamic([carry.argument]):
         return []
-    terms, own = _terms(_Term(carry.yielded), loop, constants), _Term(carry.argument)
+    terms = _terms(_Term(carry.yielded), loop, constants)
+    own = _Term(carry.argument)
     is_sum = own in terms and _is_addition(carry.yielded.owner)  # pyright: ignore[reportArgumentType]
     return [term for term in terms if term != own] if is_sum else []
 
@@ -122,7 +123,8 @@ def _like(op: Operation, operands: dict[int, SSAValue], place: InsertPoint) -> O
 
 
 def _zero_before(loop: Operation, like: SSAValue) -> SSAValue:
-    build, element = builder_at(loop.location), element_of(like)
+    build = builder_at(loop.location)
+    element = element_of(like)
     number = neutral_element(Reduction.SUM, element)
     if is_tensor(like):
         zero = build.value(arith.ConstantOp(splat(number, like.type)))  # pyright: ignore[reportArgumentType]

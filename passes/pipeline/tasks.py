@@ -9,11 +9,11 @@ from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import unused_name
 from mesh_dialect.passes.pipeline.anchors import inputs_of
-from mesh_dialect.passes.pipeline.assignment import mark_call, mark_function, mark_loop
 from mesh_dialect.passes.pipeline.grouping import Grouping, Task
 from mesh_dialect.passes.pipeline.layout import Layout, block_of, is_manual
 from mesh_dialect.passes.pipeline.loops import append_loop, builder_at, end_of
 from mesh_dialect.passes.pipeline.outlining import annotated_like, private_function
+from mesh_dialect.passes.pipeline.stage_assignment import mark_call, mark_function, mark_loop
 from mesh_dialect.rules.local.scalars import INDEX
 
 

@@ -28,7 +28,8 @@ from mesh_dialect.tools.report.timeline import moments_of
 def _group(op: CollectiveOp | TransferOp) -> str:
     if isinstance(op, TransferOp):
         return f"from @{op.source.mesh} to @{op.target.mesh}"
-    mesh, size = op.find_mesh(), op.group_size()
+    mesh = op.find_mesh()
+    size = op.group_size()
     if mesh.axis_names:
         axes = ", ".join(mesh.axis_names[number] for number in op.axes)
     else:
@@ -56,7 +57,8 @@ class Describer:
 
     def __init__(self, source: SourceText, module: ModuleOp, machine: Machine | None) -> None:
         """`module` is as it was read. Its causes are changed to name lines of `source`."""
-        self.source, self.costs = source, Costs(machine)
+        self.source = source
+        self.costs = Costs(machine)
         self._origins = source.origins(module)
         functions = defined_functions(module).values()
         self._given_names = {f.sym_name.data for f in functions if is_partitioned(f)}
@@ -81,7 +83,8 @@ class Describer:
         for cause, run in groupby(transfers, _cause_without_place):
             for steps in _reshardings(list(run)):
                 for number, transfer in enumerate(steps, 1):
-                    op, runs = transfer.op, transfers[transfer]
+                    op = transfer.op
+                    runs = transfers[transfer]
                     line, origin = self._line(op)
                     crosses = isinstance(op, TransferOp)
                     yield Collective(
@@ -110,7 +113,8 @@ class Describer:
         return list(dict.fromkeys(notes))
 
     def function(self, function: FuncOp) -> Function:
-        transfers, interface = self.costs.transfers(function), read_interface(function)
+        transfers = self.costs.transfers(function)
+        interface = read_interface(function)
         collectives = sorted(self._collectives(transfers), key=lambda c: -c.bytes_sent)
         summary = self.costs.summary(function)
         sending = {transfer.op for transfer in transfers}

@@ -88,7 +88,8 @@ def _machine_remarks(summary: Summary, machine: Machine) -> dict[str, str]:
 
 def remarks(function: Function, machine: Machine | None) -> dict[str, str]:
     """What to say beside a figure."""
-    summary, peak = function.summary, function.peak
+    summary = function.summary
+    peak = function.peak
     where = (
         f", on line {peak.line}" if peak and peak.line and peak.bytes == summary.peak_bytes else ""
     )

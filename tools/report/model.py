@@ -48,7 +48,9 @@ class Collective:
     def resharding(self) -> str:
         if self.cause is None or self.cause.source == self.cause.target:  # As in a halo exchange.
             return self.local_types
-        shape, source, target = self.cause.shape, self.cause.source, self.cause.target
+        shape = self.cause.shape
+        source = self.cause.source
+        target = self.cause.target
         ends = (
             (source.sharding, target.sharding) if source.mesh == target.mesh else (source, target)
         )

@@ -55,7 +55,8 @@ def _span(size: int | None, count: int, index: int) -> str:
     if size is None:
         return ":" if count == 1 else f"{index + 1} of {count}"
     length = ceil_div(size, count)
-    start, stop = min(index * length, size), min((index + 1) * length, size)
+    start = min(index * length, size)
+    stop = min((index + 1) * length, size)
     return f"{start}:{stop}" if stop > start else "empty"
 
 
@@ -64,7 +65,8 @@ def _listed(entries: Iterable[str], count: int, most: int, separator: str) -> st
 
 
 def _holders(mesh: Mesh, sharding: Sharding, replicas: Axes, first: int) -> str:
-    pieces, copies = _count(mesh, sharding.partial), _count(mesh, replicas)
+    pieces = _count(mesh, sharding.partial)
+    copies = _count(mesh, replicas)
 
     def piece(index: int) -> str:
         start = first + _offset(mesh, sharding.partial, index)
@@ -92,7 +94,8 @@ def draw(mesh: Mesh, sharding: Sharding, shape: Shape) -> Picture | None:
     else:
         whole = [d for d in (len(shape) - 1, 0) if d not in split]
         shown = sorted(split + whole[: max(0, 2 - len(split))])
-    down, across = shown[:-1], shown[-1:]
+    down = shown[:-1]
+    across = shown[-1:]
     counts = {d: _count(mesh, sharding.split_of(d)) for d in shown}
     replicas = tuple(unused_axes(mesh, sharding.axes))
 
@@ -105,7 +108,8 @@ def draw(mesh: Mesh, sharding: Sharding, shape: Shape) -> Picture | None:
             found.append((label, sum(_offset(mesh, sharding.split_of(d), i) for d, i in places)))
         return found
 
-    rows, columns = strips(down, _MOST_ROWS), strips(across, _MOST_COLUMNS)
+    rows = strips(down, _MOST_ROWS)
+    columns = strips(across, _MOST_COLUMNS)
     cells = tuple(
         tuple(
             Cell(
@@ -115,7 +119,8 @@ def draw(mesh: Mesh, sharding: Sharding, shape: Shape) -> Picture | None:
         )
         for row, top in rows
     )
-    drawn, tiles = len(rows) * len(columns), math.prod(counts.values())
+    drawn = len(rows) * len(columns)
+    tiles = math.prod(counts.values())
     return Picture(
         _name(down),
         _name(across),

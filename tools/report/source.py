@@ -24,7 +24,9 @@ _CARRY = re.compile(rf"{_SKIPPED}|({_NAME})\s*=")
 
 class SourceText:
     def __init__(self, name: str, text: str) -> None:
-        self.name, self.text, self.lines = name, text, text.split("\n")
+        self.name = name
+        self.text = text
+        self.lines = text.split("\n")
         self._starts = [0, *accumulate(len(line) + 1 for line in self.lines)]
 
     def line_of(self, op: Operation) -> int | None:
@@ -45,7 +47,8 @@ class SourceText:
 
     def lines_of_caused(self, function: FuncOp) -> dict[Operation, int]:
         """The lines of the collectives whose location holds their cause, and so no position."""
-        found, line = {}, self.line_of(function) or 0
+        found = {}
+        line = self.line_of(function) or 0
         for op in function.walk():
             if own := self.line_of(op):
                 line = max(line, own)

@@ -69,22 +69,29 @@ def _grouped(bars: Sequence[Bar], narrowest: float) -> Iterator[list[Bar]]:
 def drawn_bars(own: StageSummary, line_of: Callable[[Operation], int | None]) -> list[DrawnBar]:
     repeated = [task.sym_name.data for task, runs in own.stage.tasks.items() if runs > 1]
     kinds = {name: ("first", "second")[number % 2] for number, name in enumerate(repeated)}
-    drawn, runs, is_counted = [], Counter[str](), True
+    drawn = []
+    runs = Counter[str]()
+    is_counted = True
     for group in _grouped(own.bars, own.duration * _NARROWEST):
         runs.update(b.op.callee.string_value() for b in group if isinstance(b.op, CallOp))
-        op, start = group[0].op, group[0].start
+        op = group[0].op
+        start = group[0].start
         length = group[-1].start + group[-1].seconds - start
         busy = sum(bar.busy_seconds for bar in group) / (length or 1)
         if op is None or len(group) > 1:
-            op, kind, text = None, "several", f"several tasks, busy for {busy:.0%}"
+            op = None
+            kind = "several"
+            text = f"several tasks, busy for {busy:.0%}"
             is_counted &= all(bar.op for bar in group)
         elif isinstance(op, CallOp):
             name = op.callee.string_value()
             kind = kinds.get(name, "other")
             text = f"@{name}" + f", run {runs[name]}" * (name in kinds and is_counted)
         else:
-            kind, text = "transfer", op.name
+            kind = "transfer"
+            text = op.name
         text += f", {format_seconds(length)}" if own.summary.step else ""
-        left, width = round(start / own.duration, 5), round(length / own.duration, 5)
+        left = round(start / own.duration, 5)
+        width = round(length / own.duration, 5)
         drawn.append(DrawnBar(left, width, round(busy, 3), kind, text, op and line_of(op)))
     return drawn

@@ -67,7 +67,8 @@ def _stages(function: Function) -> RenderableType:
 
 
 def _entry(report: Report, alike: Sequence[Collective]) -> RenderableType:
-    first, runs = alike[0], sum(each.runs for each in alike)
+    first = alike[0]
+    runs = sum(each.runs for each in alike)
     details = [first.group]
     if runs > 1:
         details.append(f"{runs:,} times")
@@ -89,7 +90,8 @@ def _entry(report: Report, alike: Sequence[Collective]) -> RenderableType:
 
 def _collectives(report: Report, function: Function, top: int) -> RenderableType:
     """If not all fit, those that are alike share an entry, so that the list covers more."""
-    collectives, total = function.collectives, bytes_of(function.collectives) or 1
+    collectives = function.collectives
+    total = bytes_of(function.collectives) or 1
     entries = function.alike() if len(collectives) > top else [[each] for each in collectives]
     table = Table.grid(padding=(1, 2, 0, 0), collapse_padding=False, expand=True)
     table.add_column(justify="right", no_wrap=True, style="bold")

@@ -38,7 +38,8 @@ def _pieces(step: StepTime) -> Iterator[_Piece]:
     while stack:
         body, origin, scale = stack.pop()
         for span in body.spans:
-            start, length = origin + span.start * scale, span.seconds * scale
+            start = origin + span.start * scale
+            length = span.seconds * scale
             if span.body is not None and length > 1:
                 stack.append((span.body, start, length / span.body.seconds))
             elif length:
@@ -56,7 +57,8 @@ def _shares(span: Span) -> tuple[float, float]:
 def moments_of(step: StepTime, line_of: Callable[[Operation], int | None]) -> list[Moment]:
     if not 0 < step.seconds < float("inf"):
         return []
-    computing, sending = [0.0] * _MOMENTS, [0.0] * _MOMENTS
+    computing = [0.0] * _MOMENTS
+    sending = [0.0] * _MOMENTS
     longest: dict[int, tuple[float, Span]] = {}
     for span, start, end in _pieces(step):
         computes, sends = _shares(span)

@@ -45,7 +45,8 @@ def named_values(source: SourceText, module: ModuleOp) -> list[Named]:
 def placed_values(
     named: Iterable[Named], tensors: Tensors
 ) -> tuple[list[Value], list[tuple[str, int]]]:
-    values, unplaced = [], []
+    values = []
+    unplaced = []
     for function, value, name, line, _ in named:
         for shape, placement in tensors.get(value, ()):
             values.append(Value(function, name, line, shape, str(element_of(value)), placement))
@@ -79,7 +80,8 @@ def tensors_in_stages(named: Iterable[Named], tensors: Tensors, module: ModuleOp
 
 def recorded_tensors(function: FuncOp) -> dict[SSAValue, GlobalTensor]:
     """What a partitioned function still knows of its values: its arguments and its results."""
-    interface, returned = read_interface(function), function.get_return_op()
+    interface = read_interface(function)
+    returned = function.get_return_op()
     if interface is None:
         return {}
     values = (*function.args, *(returned.operands if returned else ()))

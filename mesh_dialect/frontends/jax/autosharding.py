@@ -18,7 +18,7 @@ from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.frontends.jax.program import Program, Replacement, partition_pass_for
 from mesh_dialect.passes.autoshard import autoshard
-from mesh_dialect.passes.autoshard.copies import Copy
+from mesh_dialect.passes.autoshard.copies import ModuleCopy
 from mesh_dialect.passes.support.importing import convert_annotations
 from mesh_dialect.sharding.mesh import Mesh
 
@@ -117,7 +117,7 @@ class AutoshardedProgram(Program):
         main = find_function(module, "main")
         partition = partition_pass_for(listed[0], options)
         if mesh:  # JAX declares a mesh only if an op or an argument that is read names it.
-            Copy.of(main).declare(Mesh(mesh.axis_sizes, axis_names=map(str, mesh.axis_names)))
+            ModuleCopy.of(main).declare(Mesh(mesh.axis_sizes, axis_names=map(str, mesh.axis_names)))
         # JAX cannot combine arrays on different meshes.
         found = autoshard(main, len(listed), partition, is_even=True, keeps_mesh=True)
         self.explanation = found.explanation
@@ -133,7 +133,7 @@ class AutoshardedProgram(Program):
             stated[place] = stated[place] or NamedSharding(mesh, PartitionSpec(*specs[number]))
 
         def annotate(again: ModuleOp) -> None:
-            found.annotated.annotations.write(Copy.of(find_function(again, "main"), main))
+            found.annotated.annotations.write(ModuleCopy.of(find_function(again, "main"), main))
 
         # JAX takes its devices from the arguments that are read, or else from the context.
         with jax.set_mesh(mesh) if not read and trace_state_clean() else nullcontext():

@@ -26,7 +26,8 @@ def _result_types(*operands: Any, program: Program) -> Any:
 
 def _lower(ctx: Any, *operands: Any, program: Program) -> Any:
     assert program.manual is not None
-    outer, callbacks = ctx.module_context, program.facts["host_callbacks"]
+    outer = ctx.module_context
+    callbacks = program.facts["host_callbacks"]
     # A callback goes by its place in the module's list.
     text = re.sub(
         r"(?<=backend_config = \{index = )\d+",

@@ -25,7 +25,8 @@ Annotate = Callable[[ModuleOp], None]
 
 def annotate(function: FuncOp, number: int, placement: Placement) -> None:
     """`number` counts the arguments, then the results."""
-    end, count = function.get_return_op(), len(function.args)
+    end = function.get_return_op()
+    count = len(function.args)
     assert end is not None
     is_result = number >= count
     value = end.operands[number - count] if is_result else function.args[number]

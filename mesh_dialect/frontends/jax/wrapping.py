@@ -43,7 +43,8 @@ def _across_partitions(module: ModuleOp) -> None:
 
 class ManualProgram:
     def __init__(self, module: ModuleOp, devices: int, platform: str) -> None:
-        function, meshes = find_function(module, "main"), meshes_of(module)
+        function = find_function(module, "main")
+        meshes = meshes_of(module)
         interface = read_interface(function)
         assert interface is not None
         home = meshes[interface.meshes[0]]
@@ -124,6 +125,8 @@ class ManualProgram:
             meshes.append(declaration := _SDY["mesh"].create(properties=fields))
         module, main = self._functions(data_of(declaration, "sym_name"))
         module.body.block.insert_ops_before(meshes, module.body.block.first_op or main)
-        theirs, module.attributes = find_function(original, "main"), dict(original.attributes)
-        main.arg_attrs, main.res_attrs = theirs.arg_attrs, theirs.res_attrs
+        theirs = find_function(original, "main")
+        module.attributes = dict(original.attributes)
+        main.arg_attrs = theirs.arg_attrs
+        main.res_attrs = theirs.res_attrs
         return print_module(module, debuginfo=True)

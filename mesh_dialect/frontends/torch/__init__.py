@@ -9,7 +9,7 @@ from mesh_dialect.backends.choice import BACKENDS
 from mesh_dialect.diagnostics import MeshError, Position, errors_at
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.passes.annotate.naming import matches
-from mesh_dialect.passes.annotate.plan_file import Entry, Plan, read_entry
+from mesh_dialect.passes.annotate.plan_file import Entry, PlanFile, read_entry
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.sharding.mesh import Mesh
 
@@ -31,10 +31,10 @@ def _by_first_names(entry: Entry, names: list[list[str]]) -> Entry:
     return replace(entry, patterns=[], positions=positions)
 
 
-def _plan(mesh: Mesh, entries: list[Entry], names: list[list[str]]) -> Plan:
+def _plan(mesh: Mesh, entries: list[Entry], names: list[list[str]]) -> PlanFile:
     sides = {"argument": [_by_first_names(entry, names) for entry in entries], "result": []}
     first_names = {"argument": [own[0] for own in names], "result": []}
-    return Plan(_PLACE, "main", "mesh", mesh, first_names, sides)
+    return PlanFile(_PLACE, "main", "mesh", mesh, first_names, sides)
 
 
 def partition_torch(

@@ -19,9 +19,9 @@ from mesh_dialect.frontends.torch.state import RANDOM, check_state
 from mesh_dialect.frontends.torch.tracing import IN_PLACE, Call, Trace, trace
 from mesh_dialect.frontends.torch.unsigned import as_signed, without_unsigned
 from mesh_dialect.passes.annotate import annotate
-from mesh_dialect.passes.annotate.plan_file import Plan
+from mesh_dialect.passes.annotate.plan_file import PlanFile
 from mesh_dialect.passes.autoshard import autoshard
-from mesh_dialect.passes.autoshard.copies import Copy
+from mesh_dialect.passes.autoshard.copies import ModuleCopy
 from mesh_dialect.passes.autoshard.exporting import Spec
 from mesh_dialect.passes.partition import PartitionPass
 from mesh_dialect.runtime.inputs import prepared_inputs
@@ -73,7 +73,7 @@ class TorchFunction:
     def __init__(
         self,
         model: Any,
-        plan: Callable[[list[list[str]]], Plan] | None,
+        plan: Callable[[list[list[str]]], PlanFile] | None,
         devices: int | None,
         partition: PartitionPass,
         backend: str,
@@ -109,7 +109,7 @@ class TorchFunction:
             plan = self._plan(call.names)
             annotate(module, plan)
             # A plan without shardings does not declare its mesh.
-            Copy.of(find_function(module, "main")).declare(plan.mesh)
+            ModuleCopy.of(find_function(module, "main")).declare(plan.mesh)
         if self._devices is not None:
             module = self._autosharded(module, call.names, self._devices)
         self._partition.apply(make_context(), module)

@@ -204,7 +204,8 @@ class Trace:
 
 
 def trace(call: Call) -> Trace:
-    results, outputs = [], []
+    results = []
+    outputs = []
     with call.undone() as before:
 
         def body(_: Guard, run: Callable[[], Any]) -> Any:

@@ -152,7 +152,8 @@ class OpShardingProto:
 
     def _check_tile_devices(self) -> None:
         count = _device_count("tile_assignment_dimensions", self.tile_assignment_dimensions)
-        listed, shape = self.tile_assignment_devices, self.iota_reshape_dims
+        listed = self.tile_assignment_devices
+        shape = self.iota_reshape_dims
         if listed and (shape or self.iota_transpose_perm):
             raise ValueError("the devices are given both as a list and as an iota")
         given = _device_count("iota_reshape_dims", shape) if shape else len(listed)
@@ -228,8 +229,10 @@ class OpShardingProto:
 
         Replicas are sorted, since their order means nothing.
         """
-        sizes, rank = self.tile_assignment_dimensions, len(self.tiles_per_dimension)
-        order, counts = list(range(rank)), {}
+        sizes = self.tile_assignment_dimensions
+        rank = len(self.tiles_per_dimension)
+        order = list(range(rank))
+        counts = {}
         for kind in SUBGROUP_TYPES:
             entries = [i for i, other in enumerate(self.subgroup_types, rank) if other is kind]
             counts[kind] = math.prod(sizes[i] for i in entries)

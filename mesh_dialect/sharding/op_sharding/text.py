@@ -162,7 +162,8 @@ class _Parser:
         if not self.accept("<="):
             return {"tile_assignment_devices": self.separated(self.integer)}
         self.expect("[")
-        shape, permutation = self.separated(self.integer, "]"), [0]
+        shape = self.separated(self.integer, "]")
+        permutation = [0]
         if len(shape) > 1 or self.token == "T":
             self.expect("T", "(")
             permutation = self.separated(self.integer, ")")

@@ -20,7 +20,8 @@ def _iota(mesh: Mesh, axes: Sequence[Axis]) -> tuple[tuple[int, ...], tuple[int,
     """The shortest iota that counts positions row-major over `axes`, as XLA spells it."""
     runs: list[tuple[int, int]] = []
     for axis in axes:
-        stride, size = mesh.stride(axis), mesh.group_size([axis]) or 1
+        stride = mesh.stride(axis)
+        size = mesh.group_size([axis]) or 1
         if runs and runs[-1][0] == stride * size:
             size *= runs.pop()[1]
         runs.append((stride, size))
@@ -87,7 +88,8 @@ def _axes_enumerating(mesh: Mesh, positions: Sequence[int]) -> list[Axis] | None
 def _holders(proto: OpShardingProto, order: Sequence[int]) -> list[list[list[int]]]:
     """For each tile and each partial value in it, the sorted `order[position]` of the replicas."""
     counts, positions = proto.subgroups()
-    replicas, partials = counts[ShardingType.REPLICATED], counts[ShardingType.UNREDUCED]
+    replicas = counts[ShardingType.REPLICATED]
+    partials = counts[ShardingType.UNREDUCED]
     pieces = [
         sorted(order[position] for position in positions[start : start + replicas])
         for start in range(0, len(positions), replicas)
@@ -103,7 +105,8 @@ def _check_mesh_form(proto: OpShardingProto) -> None:
 
 def _untile(proto: OpShardingProto, mesh: Mesh, order: Sequence[int]) -> Sharding | None:
     """Reads the axes off the edges of the tile assignment, then checks them on all of it."""
-    holders, sizes = _holders(proto, order), proto.tiles_per_dimension
+    holders = _holders(proto, order)
+    sizes = proto.tiles_per_dimension
     edges = [
         [holders[index * math.prod(sizes[dimension + 1 :])][0][0] for index in range(size)]
         for dimension, size in enumerate(sizes)

@@ -6,9 +6,15 @@ from typing import Any
 from mesh_dialect.sharding.op_sharding.proto import KIND_METADATA, OpShardingProto, kind_in_metadata
 from mesh_dialect.sharding.reduction import Reduction
 
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
-_TUPLE_SHARDINGS, _METADATA, _NAMED_SHARDING = 5, 7, 14
-_OP_TYPE, _OP_NAME = 1, 2
+_VARINT = 0
+_FIXED64 = 1
+_BYTES = 2
+_FIXED32 = 5
+_TUPLE_SHARDINGS = 5
+_METADATA = 7
+_NAMED_SHARDING = 14
+_OP_TYPE = 1
+_OP_NAME = 2
 _SCALARS = {
     1: "type",
     6: "replicate_on_last_tile_dim",
@@ -79,7 +85,8 @@ def _read_fields(data: bytes) -> Iterator[tuple[int, int | bytes | None]]:
     offset = 0
     while offset < len(data):
         tag, offset = _read_varint(data, offset)
-        field, wire_type = tag >> 3, tag & 7
+        field = tag >> 3
+        wire_type = tag & 7
         if not 0 < field < 2**29:
             raise ValueError(f"the bytes hold the invalid field number {field}")
         if wire_type == _VARINT:

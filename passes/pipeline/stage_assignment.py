@@ -85,7 +85,7 @@ def _list_in(op: Operation, key: str, count: int | None = None) -> Sequence[Attr
     return listed.data
 
 
-class Assignment:
+class StageAssignment:
     """Reads the stages of a function, and raises a MeshError where they do not fit together."""
 
     def __init__(self, function: FuncOp) -> None:
