@@ -24,7 +24,7 @@ def hash_natively() -> None:
     """
     for kind in (Operation, IRDLOperation, SSAValue, Block):
         kind.__hash__ = object.__hash__
-        kind.__eq__ = object.__eq__
+        kind.__eq__ = object.__eq__  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def ops_of(block: Block) -> list[Operation]:

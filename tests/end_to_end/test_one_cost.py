@@ -4,8 +4,9 @@ import re
 import sys
 
 import pytest
-from one_cost import check_one_cost
+from one_cost import check_one_cost, check_stages
 from random_programs import generate
+from staged_programs import training
 from support import ROOT, SHARED, peer_module, shared
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -24,6 +25,16 @@ SHARED_MODELS = ["models/megatron_block_sp.mlir", "models/moe_ep.mlir", "large/h
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_examples(name):
     check_one_cost((ROOT / f"examples/{name}.mlir").read_text())
+
+
+def test_the_example_of_a_pipeline():
+    check_stages((ROOT / "examples/pipeline.mlir").read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stages, microbatches, devices", [(2, 4, 1), (3, 8, 2), (4, 100, 2)])
+def test_pipelined_training_steps(stages, microbatches, devices):
+    check_stages(training(stages, microbatches, devices))
 
 
 @pytest.mark.parametrize(

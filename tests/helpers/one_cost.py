@@ -9,12 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+from partitioning import after
 from random_programs import generate
 
 from mesh_dialect import Machine, MeshWarning, PartitionPass, read_module
+from mesh_dialect.analysis.calls import entry_functions
 from mesh_dialect.analysis.summary import summarize
+from mesh_dialect.analysis.timing import estimate_step
 from mesh_dialect.cost.scheduler import Scheduler
 from mesh_dialect.dialects.context import make_context
+from mesh_dialect.passes.pipeline.alike import AlikeStages
 
 MACHINE = Machine.load("tpu-v5e")
 PEAK_TOLERANCE = 0.05
@@ -46,6 +50,7 @@ def reported(text, **options):
     watched = _Watched(**options)
     with warnings.catch_warnings(action="ignore", category=MeshWarning):
         watched.partition(ctx, module)
+    assert watched.figures, "the solver saw no function"
     summaries = {}
     for name, (peak, seconds) in watched.figures.items():
         summary = summaries[name] = summarize(module, name, MACHINE)
@@ -57,6 +62,32 @@ def reported(text, **options):
             f"{where}: {seconds} s, reported as {summary.step_seconds}"
         )
     return summaries
+
+
+def check_stages(text, **options):
+    """Each stage has devices of its own. The solver sees its tasks, and not its transfers."""
+    figures = {}
+    solve = AlikeStages.solve
+
+    def watched(self, problem):
+        solution = solve(self, problem)
+        figures[problem.meshes[0]] = solution.arrangement.peak_bytes, solution.step.seconds
+        return solution
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(AlikeStages, "solve", watched)
+        module = after(text, PartitionPass(machine=MACHINE, **options))
+    (driver,) = entry_functions(module)
+    summary = summarize(module, driver.sym_name.data, MACHINE)
+    assert len(summary.stages) == len(figures) > 1
+    for own in summary.stages:
+        peak, seconds = figures[own.stage.meshes[0]]
+        tasks = own.stage.tasks.items()
+        working = sum(estimate_step(task, MACHINE).seconds * runs for task, runs in tasks)
+        assert peak == pytest.approx(own.summary.peak_bytes, rel=PEAK_TOLERANCE)
+        assert seconds == pytest.approx(working, rel=TIME_TOLERANCE)
+    without = summarize(after(text, PartitionPass(**options)), driver.sym_name.data, MACHINE)
+    assert summary.step_seconds <= without.step_seconds
 
 
 def check_one_cost(text):

@@ -87,6 +87,6 @@ def test_another_plugin_keeps_its_dialect(monkeypatch):
     plugin = offering.Plugin({})
     plugins = XDSL_UNIVERSE, plugin, Universe(all_dialects={"stablehlo": lambda: None})
     entries = [SimpleNamespace(load=lambda each=each: each) for each in plugins]
-    monkeypatch.setattr(offering, "entry_points", lambda group: entries)
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda group: entries)
     assert {"mesh", "sdy"} <= plugin.all_dialects.keys()
     assert not {"stablehlo", "shard"} & plugin.all_dialects.keys()

@@ -216,3 +216,18 @@ def test_a_limit_holds_for_the_temporaries_of_a_halo_too():
     (entry,) = functions_of(module)
     assert summarize(module, entry).peak_bytes <= 24_000
     assert summarize(staged(text, **options), entry) == summarize(module, entry)
+
+
+def test_a_weight_stays_in_place_unless_a_stated_limit_needs_it_to_move():
+    x = "tensor<128x64xf32>"
+    w = "tensor<64x64xf32>"
+    text = f"""mesh.mesh @m(shape = 16)
+    func.func @main(%a: {x}, %b: {w}) -> {x} {{
+      %x = mesh.shard %a to <@m, [[], [0]]> : {x}
+      %w = mesh.shard %b to <@m, [[0]]> : {w}
+      %h = stablehlo.tanh %x : {x}
+      {matmul("%y", "%h", "%w", 128, 64)}
+      return %y : {x}
+    }}"""
+    assert summarize(after(text, PartitionPass()), "main").peak_bytes > 128 * 64 * 4
+    assert summarize(checked(text, memory_limit=28_000), "main").peak_bytes <= 28_000
