@@ -230,4 +230,5 @@ def test_a_weight_stays_in_place_unless_a_stated_limit_needs_it_to_move():
       return %y : {x}
     }}"""
     assert summarize(after(text, PartitionPass()), "main").peak_bytes > 128 * 64 * 4
-    assert summarize(checked(text, memory_limit=28_000), "main").peak_bytes <= 28_000
+    assert summarize(after(text, PartitionPass(memory_limit=28_000)), "main").peak_bytes <= 28_000
+    checked(text, memory_limit=28_000)
