@@ -107,3 +107,54 @@ def exported(model: Any, example: Any, dialect: str) -> Program:
     output_type = {"linalg": "linalg-on-tensors", "tosa": "tosa"}[dialect]
     module = fx.export_and_import(Stateless(), *arguments, output_type=output_type)
     return str(module), [argument.numpy() for argument in arguments]
+
+
+def fully_sharded_step(layers: int, tokens: int, width: int) -> str:
+    """Per-device code for two ranks: the gradients of a chain of matrices that are split by rows.
+
+    Each gather stands one layer ahead of its reader, and each reduce_scatter is read at the end.
+    """
+    lines = []
+
+    def gather(name: str, n: int) -> None:
+        if 0 <= n < layers:
+            fields = "on @m mesh_axes = [0] gather_axis = 0 : !shard -> !w"
+            lines.append(f"%{name}{n} = mesh.all_gather %shard{n} {fields}")
+
+    def product(result: str, left: str, right: str, einsum: str, types: str) -> None:
+        terms = [", ".join(term) for term in einsum.split()]
+        maps = ", ".join(f"affine_map<(i, j, k) -> ({term})>" for term in terms)
+        *operands, type_ = types.split()
+        lines.append(f"{result}_zero = arith.constant dense<0.0> : {type_}")
+        lines.append(
+            f"{result} = linalg.contract indexing_maps = [{maps}] "
+            f"ins({left}, {right} : {', '.join(operands)}) outs({result}_zero : {type_}) -> {type_}"
+        )
+
+    gather("forward", 0)
+    for n in range(layers):
+        gather("forward", n + 1)
+        product(f"%x{n + 1}", f"%x{n}", f"%forward{n}", "ik kj ij", "!x !w !x")
+    for n in reversed(range(layers)):
+        error = f"%x{layers}" if n == layers - 1 else f"%error{n + 1}"
+        if n > 1:
+            gather("backward", n - 1)
+        product(f"%whole{n}", f"%x{n}", error, "ki kj ij", "!x !x !w")
+        fields = "on @m mesh_axes = [0] scatter_axis = 0 : !w -> !shard"
+        lines.append(f"%gradient{n} = mesh.reduce_scatter %whole{n} {fields}")
+        if n > 0:
+            weight = f"%forward{n}" if n == layers - 1 else f"%backward{n}"
+            product(f"%error{n}", error, weight, "ik jk ij", "!x !w !x")
+    arguments = ", ".join(f"%shard{n}: !shard" for n in range(layers))
+    results = ", ".join(f"%gradient{n}" for n in range(layers))
+    types = ", ".join(["!shard"] * layers)
+    body = "\n".join(lines)
+    return f"""
+        !x = tensor<{tokens}x{width}xf32>
+        !w = tensor<{width}x{width}xf32>
+        !shard = tensor<{width // 2}x{width}xf32>
+        mesh.mesh @m(shape = 2)
+        func.func @main(%x0: !x, {arguments}) -> ({types}) {{
+          {body}
+          return {results} : {types}
+        }}"""

@@ -1,0 +1,100 @@
+"""Times posted collectives beside blocking ones, between two network namespaces. It needs root.
+
+    python benchmarks/native_overlap.py [stencil] [fsdp] [--backend llvm] [--rounds 5]
+
+The link is first left fast, which gives the time of the compute. Then its rate is cut so that the
+bytes of a call take as long again. So the least possible ratio is 0.5.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import native_programs
+from common import BIN
+
+from mesh_dialect.backends.mpi.installation import find_mpiexec
+from mesh_dialect.units import parse_seconds
+
+HOSTS = [f"mesh-opt-{os.getpid()}-{number}" for number in range(2)]
+# MPICH would go through shared memory.
+OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "tcp,self"}
+OVER_TCP["UCX_NET_DEVICES"] = "link0"
+SIZE, STEPS = 256, 12
+LAYERS, TOKENS, WIDTH = 8, 512, 1024
+
+
+def stencil() -> tuple[str, list[str], int]:
+    """The program, its flags, and the bytes that each rank sends."""
+    return native_programs.wave(2, SIZE, STEPS)[0], [], STEPS * 4 * (SIZE + 4) ** 2 * 4
+
+
+def fsdp() -> tuple[str, list[str], int]:
+    text = native_programs.fully_sharded_step(LAYERS, TOKENS, WIDTH)
+    return text, ["--per-device"], text.count(" on @m ") * WIDTH * WIDTH // 2 * 4
+
+
+def _ip(words: str) -> None:
+    subprocess.run(["ip", *words.split()], check=True)
+
+
+@contextmanager
+def two_hosts() -> Iterator[None]:
+    try:
+        for host in HOSTS:
+            _ip(f"netns add {host}")
+        _ip(f"link add link0 netns {HOSTS[0]} type veth peer link0 netns {HOSTS[1]}")
+        for number, host in enumerate(HOSTS, 1):
+            _ip(f"-n {host} address add 10.0.0.{number}/24 dev link0")
+            _ip(f"-n {host} link set link0 up mtu 9000")
+            _ip(f"-n {host} link set lo up")
+        yield
+    finally:
+        for host in HOSTS:
+            subprocess.run(["ip", "netns", "delete", host])
+
+
+def set_rate(bytes_per_second: float) -> None:
+    for host in HOSTS:
+        limits = f"rate {8 * bytes_per_second:.0f}bit burst 64k limit 16m"
+        _ip(f"netns exec {host} tc qdisc replace dev link0 root tbf {limits}")
+
+
+def seconds(*arguments: str | Path) -> float:
+    ranks = [["-n", "1", "ip", "netns", "exec", h, BIN / "mesh-run", *arguments] for h in HOSTS]
+    command = [find_mpiexec(), *ranks[0], ":", *ranks[1]]
+    output = subprocess.check_output(command, env=os.environ | OVER_TCP, text=True)
+    return parse_seconds(re.findall(r"a call takes (.*?),", output)[0])
+
+
+def main() -> None:
+    cases = {"stencil": stencil, "fsdp": fsdp}
+    parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    parser.add_argument("--backend", choices=("llvm", "mpi"), default="llvm")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if set(options.cases) - set(cases):
+        parser.error(f"the cases are {', '.join(cases)}")
+    print(f"{'ms':8} {'fast link':>10} {'blocking':>10} {'posted':>10} {'ratio':>6}")
+    with two_hosts(), tempfile.TemporaryDirectory() as folder:
+        for name in options.cases or cases:
+            text, flags, sent = cases[name]()
+            (file := Path(folder, "program.mlir")).write_text(text)
+            flags += f"--backend={options.backend}", f"--repeat={options.rounds}", "--threads=1"
+            set_rate(1e11)
+            fast = seconds(file, *flags, "--blocking")
+            set_rate(sent / fast)
+            blocking = seconds(file, *flags, "--blocking")
+            posted = seconds(file, *flags)
+            times = " ".join(f"{1e3 * time:10.1f}" for time in (fast, blocking, posted))
+            print(f"{name:8} {times} {posted / blocking:6.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
