@@ -310,15 +310,25 @@ def time_loop(seed, communicates=False):
     probe = w.rows("%start0", w.shape, 0, 0, 1)
     row = w.types["%probe"] = w.types[probe]
     starts = ", ".join(f"{u} = {start}" for u, start in zip(carried, arguments, strict=True))
-    types = ", ".join([w.type] * count + [row] * 2)
+    starts += f", %probe = {probe}, %earlier = {probe}, %done = %first"
+    names = [*carried, "%probe", "%earlier", "%done"]
+    listed = [w.type] * count + [row, row, "index"]
+    types = ", ".join(listed)
+    header = f"scf.for %t = %first to %trips step %one iter_args({starts}) -> ({types}) {{"
+    if seed % 4 == 3:
+        header = f"""scf.while ({starts}) : ({types}) -> ({types}) {{
+            %goes_on = arith.cmpi ult, %done, %trips : index
+            scf.condition(%goes_on) {", ".join(names)} : {types}
+          }} do {{ ^bb0({", ".join(map(": ".join, zip(names, listed, strict=True)))}):
+            %t = arith.addi %done, %first : index"""
     w.lines.append(f"""%zero = arith.constant 0 : i32
         %three = arith.constant 3 : i32
         %first = arith.constant 0 : index
         %one = arith.constant 1 : index
         %trips = arith.constant {rng.choice([0, 1, 4, 5, 7])} : index
-        %ends:{count + 2} = scf.for %t = %first to %trips step %one
-            iter_args({starts}, %probe = {probe}, %earlier = {probe}) -> ({types}) {{
-          %time = arith.index_cast %t : index to i32""")
+        %ends:{count + 3} = {header}
+          %time = arith.index_cast %t : index to i32
+          %later = arith.addi %t, %one : index""")
     kinds = [w.stencil] * 4 + [w.interior] * 3 + [w.masked, w.source] * 2
     kinds += [w.arithmetic, w.shifted, w.transposed, w.normalized]
     kinds += [w.collective] * 4 * communicates
@@ -326,9 +336,9 @@ def time_loop(seed, communicates=False):
         w.grids.append(rng.choice(kinds)())
     yielded = [*(w.some() if rng.random() < 0.4 else u for u in carried[1:]), w.grids[-1]]
     probe = w.rows(w.some(), w.shape, 0, 1, 1) if rng.random() < 0.5 else "%probe"
-    w.lines.append(f"scf.yield {', '.join(yielded)}, {probe}, %probe : {types} }}")
+    w.lines.append(f"scf.yield {', '.join(yielded)}, {probe}, %probe, %later : {types} }}")
     results = [f"%ends#{n}" for n in range(count + 2)]
-    w.types |= dict(zip(results, types.split(", "), strict=True))
+    w.types |= dict(zip(results, listed, strict=False))
     return w.function(f"time_loop{seed}", arguments, results)
 
 

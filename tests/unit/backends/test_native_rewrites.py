@@ -26,6 +26,40 @@ def test_random_contractions(blas, seeds):
     assert_exact(map(contraction, seeds), blas=blas)
 
 
+def test_a_complex_product_is_four_real_ones():
+    module = read_module("""
+        !a = tensor<9x20xcomplex<f32>>
+        !b = tensor<20x30xcomplex<f32>>
+        !c = tensor<9x30xcomplex<f32>>
+        func.func @main(%a: !a, %b: !b, %c: !c) -> !c {
+          %d = linalg.matmul ins(%a, %b : !a, !b) outs(%c : !c) -> !c
+          return %d : !c
+        }""")
+    a, b, c = inputs = random_inputs(Program(module, "main"))
+    np.testing.assert_allclose(native(module, inputs)[0], a @ b + c, atol=1e-5)
+
+
+def test_a_grid_is_not_overwritten_by_a_nest_that_reads_its_neighbours():
+    """The transpose keeps %shifted apart at first, so the old grid is dead at the last nest."""
+    assert_exact(["""
+        func.func private @f(%start: !t) -> !t {
+          %first = arith.constant 0 : index
+          %one = arith.constant 1 : index
+          %trips = arith.constant 3 : index
+          %zero = arith.constant 0 : i32
+          %end = scf.for %i = %first to %trips step %one iter_args(%u = %start) -> !t {
+            %padded = tensor.pad %u low[1, 0] high[0, 0] { ^bb0(%j: index, %k: index):
+              tensor.yield %zero : i32 } : !t to tensor<7x6xi32>
+            %above = tensor.extract_slice %padded[0, 0] [6, 6] [1, 1] : tensor<7x6xi32> to !t
+            %shifted = arith.addi %above, %u : !t
+            %turned = linalg.transpose ins(%shifted : !t) outs(%start : !t) permutation = [1, 0]
+            %next = arith.addi %turned, %start : !t
+            scf.yield %next : !t
+          }
+          return %end : !t
+        }""".replace("!t", "tensor<6x6xi32>")])  # fmt: skip
+
+
 def test_random_time_loops():
     assert_exact(map(time_loop, [*range(7), 22]))  # In 22, a carried tensor is a slice of another.
 

@@ -41,7 +41,7 @@ def _may_write_buffers(op: Operation) -> bool:
     return any(
         is_buffer(value) and not isinstance(value.owner, memref.AllocOp | bufferization.ToBufferOp)
         for inner in op.walk()
-        if not isinstance(inner, bufferization.ToTensorOp)
+        if not isinstance(inner, bufferization.ToTensorOp) or inner.writable
         for value in inner.operands
     )
 

@@ -9,28 +9,26 @@ All grids of one type share an array of *slots*, and the loop carries the number
 Bufferization does not know that these views overlap, so this file keeps reads and writes apart.
 """
 
-from xdsl.dialects import arith, bufferization, scf
+from xdsl.dialects import bufferization, scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.backends.llvm.rewrites.grid_slots import Slots, copy_of, store, writable
-from mesh_dialect.backends.llvm.rewrites.grid_steps import Ghost, Step, Writing, clashes
+from mesh_dialect.backends.llvm.rewrites.grid_steps import Ghost, Step, clashes
 from mesh_dialect.backends.llvm.rewrites.grid_sweeps import Sweep
-from mesh_dialect.backends.llvm.rewrites.index_boxes import (
-    border,
-)
+from mesh_dialect.backends.llvm.rewrites.index_boxes import border
 from mesh_dialect.backends.llvm.rewrites.nest_builder import (
+    LOOP_OPS,
     emitting_before,
 )
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.rules.local.scalars import INDEX
-from mesh_dialect.rules.local.tensors import TensorBuilder
 
 
 class _Rewrite:
-    def __init__(self, loop: scf.ForOp, step: Step) -> None:
+    def __init__(self, loop: Operation, step: Step) -> None:
         self._loop = loop
         self._step = step
         self._overwritten: dict[SSAValue, SSAValue] = {}
@@ -46,11 +44,11 @@ class _Rewrite:
         self._slot: dict[SSAValue, SSAValue] = {}
         self._stored: list[Ghost] = []
 
-    def run(self) -> scf.ForOp:
+    def run(self) -> Operation:
         loop, step = self._loop, self._step
         self._copy_what_escapes()
         count = len(step.old) + len(self._dying)
-        starts = list(loop.iter_args)
+        starts = list(loop.operands[-len(loop.results) :])
         with emitting_before(loop) as build:
             self._slots = slots = Slots(build, step, count)
             numbers = [build.index(slot) for slot in range(count)]
@@ -63,9 +61,8 @@ class _Rewrite:
                     store(build, ghost.content, slots.buffer(build, slot, ghost.box))
         self._rewrite_body([ghost for ghost in step.ghosts if ghost not in lasting])
         with emitting_before(loop) as build:
-            carried = [*starts, *numbers[len(step.old) :]]
-            body = loop.detach_region(loop.body)
-            new = build.add(scf.ForOp(loop.lb, loop.ub, loop.step, carried, body))
+            spares = numbers[len(step.old) :]
+            new = build.add(_rebuilt(loop, [*starts, *spares, build.index(0)]))
             new.attributes = loop.attributes
             results: list[SSAValue] = list(new.results[: len(starts)])
             for place in step.places:
@@ -93,7 +90,11 @@ class _Rewrite:
             old = self._overwritten.get(grid)
             self._slot[grid] = spares.pop() if old is None else self._slot[old]
         self._yield_slots(spares)
-        written = [self._write(grid, writing) for grid, writing in step.writings.items()]
+        sweeps = body.insert_arg(INDEX, len(body.args))  # The loop also counts these.
+        with emitting_before(step.end) as build:
+            count = build.index(build.plus(sweeps, len(step.writings)))
+            step.end.operands = [*step.end.operands, count]
+        written = [self._write(grid, sweeps, n) for n, grid in enumerate(step.writings)]
         for ghost in (ghost for ghost in ghosts if ghost not in self._stored):
             with emitting_before(ghost.op) as build:
                 store(build, ghost.content, slots.buffer(build, self._slot[ghost.grid], ghost.box))
@@ -118,22 +119,16 @@ class _Rewrite:
             operands[place] = slot
         step.end.operands = [*operands, *(self._slot[old] for old in self._dying)]
 
-    def _direction(self, build: TensorBuilder, grid: SSAValue) -> SSAValue:
-        """0 and 1 in turn, so that a sweep starts on the rows that are still in the cache."""
-        loop, grids = self._loop, list(self._step.writings)
-        elapsed = build.value(arith.SubiOp(self._step.body.args[0], loop.lb))
-        trip = build.index_cast(build.value(arith.DivUIOp(elapsed, loop.step)))
-        number = build.index(build.plus(build.times(trip, len(grids)), grids.index(grid)))
-        return build.value(arith.AndIOp(number, build.index(1)))
-
-    def _write(self, grid: SSAValue, writing: Writing) -> tuple[list[Operation], SSAValue]:
+    def _write(
+        self, grid: SSAValue, sweeps: SSAValue, number: int
+    ) -> tuple[list[Operation], SSAValue]:
         """Computes in the slot of `grid`. Gives the ops that this replaces, and their result."""
         step, slots, slot = self._step, self._slots, self._slot[grid]
-        op, box, update = writing
+        op, box, update = writing = step.writings[grid]
         old = self._overwritten.get(grid)
         sweep = Sweep(step, writing, slots, slot, old)
         with emitting_before(op) as build:
-            sweep.emit(build, self._direction(build, grid), self._slot)
+            sweep.emit(build, build.plus(sweeps, number), self._slot)
         self._stored += sweep.late_ghosts
         with emitting_before(update or op) as build:
             if update and step.views[update.operands[1]] != (old, step.whole):
@@ -158,15 +153,40 @@ class _Rewrite:
             build.add(view)
 
 
-def _keep_in_place(loop: scf.ForOp) -> None:
-    static = [value for value in loop.results if shape_of(value) and all(shape_of(value))]
-    for type_ in dict.fromkeys(value.type for value in static):
-        step = Step(loop, type_)
-        if step.ghosts or any(writing.update for writing in step.writings.values()):
-            loop = _Rewrite(loop, step).run()
-            erase_dead_ops(loop)
+def _rebuilt(loop: Operation, starts: list[SSAValue]) -> Operation:
+    """With the types of `starts`, which the body has already. Those beyond its own are new."""
+    regions = [loop.detach_region(region) for region in loop.regions]
+    if isinstance(loop, scf.ForOp):
+        return scf.ForOp(loop.lb, loop.ub, loop.step, starts, regions[0])
+    test = regions[0].block
+    assert test.last_op is not None
+    for argument, start in zip(test.args, starts, strict=False):
+        if argument.type != start.type:
+            Rewriter.replace_value_with_new_type(argument, start.type)
+    added = [test.insert_arg(INDEX, len(test.args)) for _ in starts[len(test.args) :]]
+    test.last_op.operands = [*test.last_op.operands, *added]
+    return scf.WhileOp(starts, [start.type for start in starts], *regions)
+
+
+def _places_of_grids(loop: Operation) -> dict[Attribute, list[int]]:
+    """By type. The test of an `scf.while` must hand on all its arguments, and read no grid."""
+    is_unread = [True] * len(loop.results)
+    if isinstance(loop, scf.WhileOp):
+        test = loop.before_region.block
+        if test.last_op is None or tuple(test.last_op.operands[1:]) != test.args:
+            return {}
+        is_unread = [argument.has_one_use() for argument in test.args]
+    places: dict[Attribute, list[int]] = {}
+    for place, result in enumerate(loop.results):
+        if shape_of(result) and all(shape_of(result)) and is_unread[place]:
+            places.setdefault(result.type, []).append(place)
+    return places
 
 
 def keep_grids_in_place(module: ModuleOp) -> None:
-    for loop in [op for op in module.walk(region_first=True) if isinstance(op, scf.ForOp)]:
-        _keep_in_place(loop)
+    for loop in [op for op in module.walk(region_first=True) if isinstance(op, LOOP_OPS)]:
+        for places in _places_of_grids(loop).values():
+            step = Step(loop, places)
+            if step.ghosts or any(writing.update for writing in step.writings.values()):
+                loop = _Rewrite(loop, step).run()
+                erase_dead_ops(loop)

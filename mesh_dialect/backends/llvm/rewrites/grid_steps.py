@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from xdsl.dialects import scf, tensor
+from xdsl.dialects import tensor
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mesh_dialect.backends.llvm.rewrites.index_boxes import (
@@ -54,12 +54,14 @@ class Writing(NamedTuple):
 class Step:
     """What the body of a loop does with the grids of one type."""
 
-    def __init__(self, loop: scf.ForOp, type_: Attribute) -> None:
-        self.body = loop.body.block
+    def __init__(self, loop: Operation, places: list[int]) -> None:
+        """`places` are those of the grids among the loop's results."""
+        self.body = loop.regions[-1].block
         assert self.body.last_op is not None
         self.end = self.body.last_op
-        self.places = [i for i, result in enumerate(loop.results) if result.type == type_]
-        self.old: list[SSAValue] = [self.body.args[i + 1] for i in self.places]
+        self.places = places
+        carried = self.body.args[-len(loop.results) :]
+        self.old: list[SSAValue] = [carried[i] for i in places]
         self.yielded = [self.end.operands[i] for i in self.places]
         self.whole = box_of(self.old[0])
         self.new = [value for op in self.body.ops for value in op.results if value in self.yielded]

@@ -6,7 +6,7 @@ A large interior goes in chunks of rows, so that MPI can move data between them.
 from collections.abc import Mapping
 from math import prod
 
-from xdsl.dialects import bufferization, func, tensor
+from xdsl.dialects import arith, bufferization, func, tensor
 from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineMap
 
@@ -100,9 +100,9 @@ class Sweep:
         return tuple(inner)
 
     def emit(
-        self, build: TensorBuilder, backwards: SSAValue, slot_of: Mapping[SSAValue, SSAValue]
+        self, build: TensorBuilder, number: Index, slot_of: Mapping[SSAValue, SSAValue]
     ) -> None:
-        """`backwards` is 1 to start at the last chunk, or else 0."""
+        """A sweep with an odd `number` starts at the last chunk, which is still in the cache."""
         rows, *others = inner = self._interior()
         wanted = min(prod(map(len, inner)) // _FEWEST_POINTS_IN_A_CHUNK, _MOST_CHUNKS, len(rows))
         if self._may_cut and wanted > 1:
@@ -111,11 +111,10 @@ class Sweep:
             inner = rows[: count * height], *others
 
             def chunk(counter: SSAValue) -> None:
-                is_forwards = build.compare("eq", backwards, 0)
-                number = build.select(
-                    is_forwards, counter, build.index(build.minus(count - 1, counter))
-                )
-                self._compute(build, (rows[:height], *others), build.times(number, height))
+                parity = build.value(arith.AndIOp(build.index(number), build.index(1)))
+                backwards = build.index(build.minus(count - 1, counter))
+                place = build.select(build.compare("eq", parity, 0), counter, backwards)
+                self._compute(build, (rows[:height], *others), build.times(place, height))
                 if lookup_function(self._op, POLL):
                     build.add(func.CallOp(POLL, [], [INDEX]))
 

@@ -8,7 +8,7 @@ costs more than a small stencil does:
 
 from collections.abc import Iterator
 
-from xdsl.dialects import arith, scf
+from xdsl.dialects import arith
 from xdsl.dialects.builtin import ModuleOp, i1
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Operation, SSAValue
@@ -18,6 +18,7 @@ from xdsl.rewriter import Rewriter
 from mesh_dialect.analysis.dead_code import erase_dead_ops, has_no_effect
 from mesh_dialect.backends.llvm.rewrites.index_boxes import box_of, sliced, starts_of
 from mesh_dialect.backends.llvm.rewrites.nest_builder import (
+    LOOP_OPS,
     NestBuilder,
     emitting_before,
     is_projection,
@@ -91,7 +92,7 @@ def _shrink(op: Operation, nest: Structured) -> None:
 
 
 def shrink_masked_nests(module: ModuleOp) -> None:
-    for op in [op for op in module.walk() if isinstance(op.parent_op(), scf.ForOp)]:
+    for op in [op for op in module.walk() if isinstance(op.parent_op(), LOOP_OPS)]:
         nest = map_of(op)
         if nest is None or is_dynamic(op.operands) or not has_no_effect(op):
             continue

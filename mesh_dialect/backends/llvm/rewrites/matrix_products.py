@@ -5,12 +5,14 @@ more than an element, such as one that is widened and less its zero point: it is
 """
 
 from collections.abc import Sequence
-from itertools import takewhile
+from functools import partial
+from itertools import product, starmap, takewhile
 from math import prod
 from typing import NamedTuple
 
-from xdsl.dialects import arith, bufferization, func, memref
+from xdsl.dialects import arith, bufferization, complex, func, memref
 from xdsl.dialects.builtin import (
+    ComplexType,
     IntegerType,
     MemRefType,
     ModuleOp,
@@ -81,6 +83,8 @@ class _Loops(NamedTuple):
 def _summing_type(element: Attribute) -> Attribute | None:
     if isinstance(element, IntegerType) and is_signless(element) and 1 < bit_width(element) <= 64:
         return i32 if bit_width(element) <= 32 else i64
+    if isinstance(element, ComplexType) and element.element_type in (f32, f64):
+        return element
     return {f16: f32, bf16: f32, f32: f32, f64: f64}.get(element)
 
 
@@ -192,13 +196,38 @@ class _Products:
     def emit(
         self, build: TensorBuilder, nest: Structured, loops: _Loops, terms: list[_Term]
     ) -> SSAValue:
+        """The sum of products, with a dimension for each of the kept loops."""
         element = _summing_type(element_of(nest.outputs[0]))
         assert element is not None
+        left, right = (_tensor_of(build, nest, term, element) for term in terms)
+        multiply = partial(self._call, build, extents(build, nest), loops, terms)
+        if not isinstance(element, ComplexType):
+            return multiply(left, right)
+
+        def parts(value: SSAValue) -> list[SSAValue]:
+            return [
+                build.map([value], lambda x, part=part: build.value(part(x)), element.element_type)
+                for part in (complex.ReOp, complex.ImOp)
+            ]
+
+        def joined(ac: SSAValue, ad: SSAValue, bc: SSAValue, bd: SSAValue) -> SSAValue:
+            real = build.value(arith.SubfOp(ac, bd))
+            return build.value(complex.CreateOp(real, build.value(arith.AddfOp(ad, bc)), element))
+
+        return build.map([*starmap(multiply, product(parts(left), parts(right)))], joined, element)
+
+    def _call(
+        self,
+        build: TensorBuilder,
+        sizes: list[Index],
+        loops: _Loops,
+        terms: list[_Term],
+        *tensors: SSAValue,
+    ) -> SSAValue:
+        element = element_of(tensors[0])
         name = PRODUCT.format(element)
         if lookup_function(self._module, name) is None:
             self._module.body.block.add_op(func.FuncOp.external(name, [INDEX] * 4, []))
-        sizes = extents(build, nest)
-        tensors = [_tensor_of(build, nest, term, element) for term in terms]
         shape = [sizes[loop] for loop in loops.kept]
         type_ = MemRefType(element, to_sentinels(static_part(shape)))
         result = build.value(memref.AllocOp(dynamic_part(shape), [], type_, layouts.ALIGNMENT))
@@ -265,6 +294,8 @@ def _added_to_output(
     if adds:
         addend = convert(new.build, new.read(output, point), value.type)
         add = arith.AddfOp if is_float(element) else arith.AddiOp
+        if isinstance(element, ComplexType):
+            add = complex.AddOp
         value = new.build.value(add(addend, value))
     return new.finish([convert(new.build, value, element)], point).results[0]
 

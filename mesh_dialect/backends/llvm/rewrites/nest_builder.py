@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from xdsl.dialects import affine
+from xdsl.dialects import affine, scf
 from xdsl.dialects.builtin import AffineMapAttr, IntegerType, Signedness, i1
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -19,6 +19,7 @@ from mesh_dialect.rules.local.tensors import TensorBuilder
 Point = tuple[AffineExpr, ...]
 """The indices of an element, or the counters of a nest, in terms of another nest's loops."""
 
+LOOP_OPS = scf.ForOp, scf.WhileOp
 _STRUCTURED = frozenset(STRUCTURED_OPS)
 
 

@@ -9,16 +9,18 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineMap
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mesh_dialect.analysis.calls import callee_of
 from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.backends.llvm.llvm_tools import TOSA_TO_LINALG, run_passes
-from mesh_dialect.backends.llvm.rewrites.nest_builder import emitting_before, is_signless
-from mesh_dialect.descriptions.registry import scalar_function
+from mesh_dialect.backends.llvm.rewrites.nest_builder import LOOP_OPS, emitting_before, is_signless
+from mesh_dialect.descriptions.movement import Concat, Update
+from mesh_dialect.descriptions.registry import describe, scalar_function
 from mesh_dialect.dialects.elements import is_complex, is_quantized, is_tiny_float
 from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.dialects.properties import constant_attr, constant_number
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.ir.types import element_of, is_buffer, is_tensor, shape_of
-from mesh_dialect.passes.support.inlining import inline_call
+from mesh_dialect.passes.support.inlining import inline_call, may_inline
 from mesh_dialect.rules.local.tensors import TensorBuilder
 
 
@@ -108,7 +110,18 @@ def _copy_in_loops(op: memref.CopyOp) -> None:
         Rewriter.erase_op(op)
 
 
+def _is_step(op: Operation) -> bool:
+    """A call in a loop of a function that joins or updates tensors, as a stencil does."""
+    if not isinstance(op.parent_op(), LOOP_OPS) or not may_inline(op):
+        return False
+    callee = callee_of(op)
+    assert callee is not None
+    return any(isinstance(describe(inner), Concat | Update) for inner in callee.body.ops)
+
+
 def convert_to_loop_nests(module: ModuleOp) -> None:
+    for call in [*filter(_is_step, module.walk())]:
+        inline_call(call)  # Its loop can then keep the grid in place.
     _lower_tosa(module)
     erase_dead_ops(module)
     for op in list(module.walk()):
