@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import COLLECTIVE, ShardingId
-from mesh_dialect.solver.graph import Assignment, Node, Reader, Value
+from mesh_dialect.solver.graph import Assignment, Node, NodeRole, Reader, Value
 from mesh_dialect.solver.holdings import MemoryPrice, footprint_for, footprint_of, waiting_source
 from mesh_dialect.solver.min_cut import BinaryProblem
 from mesh_dialect.solver.problem import Problem
@@ -41,6 +41,13 @@ def _islands(nodes: list[Node]) -> Iterator[list[Node]]:
                             del left[other]
                             island.append(other)
         yield island
+
+
+def _time_of_use(node: Node) -> int:
+    """An argument belongs with its first reader."""
+    if node.role is not NodeRole.ARGUMENT:
+        return node.time
+    return min((reader.time for _, value in node.links for reader in value.readers), default=0)
 
 
 class Prices(NamedTuple):
@@ -101,7 +108,7 @@ class Mover:
             return island
         self.assignment.update(old)
         half = len(island) // 2
-        by_time = sorted(island, key=lambda node: node.time)
+        by_time = sorted(island, key=_time_of_use)
         parts = (by_time[:half], by_time[half:]) if half else ()
         return [node for part in parts for node in self.apply({n: proposal[n] for n in part})]
 

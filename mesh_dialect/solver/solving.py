@@ -4,7 +4,7 @@ Bounds are kept by Lagrangian relaxation: what a solution uses too much of gets 
 """
 
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from math import inf
 from operator import itemgetter
@@ -66,10 +66,13 @@ class _Search:
         self._unlimited: tuple[tuple[Choice, ...], Solution] | None = None
         """The latest one. If it fits a limit, it need not be measured again."""
         self._figures: dict[tuple[object, ...], tuple[Rank, int]] = {}
-        self.cheapest = dict(folding.folded(rival) if rival else self.problem.propagated)
+        starts = [dict(folding.folded(rival))] if rival else []
+        if not rival or is_small(self.problem):
+            starts.append(dict(self.problem.propagated))
+        for start in starts if self.is_open else ():
+            improve(Mover(self.problem, start))
+        self.cheapest = min(starts, key=self.problem.summed_cost) if starts[1:] else starts[0]
         """By the summed cost, and whatever the bounds are."""
-        if self.is_open:
-            improve(Mover(self.problem, self.cheapest))
         self.priced: list[Assignment] = []
         """What each round of prices has made of it."""
         self.prices: list[Prices] = []
@@ -205,9 +208,12 @@ class _Search:
         approved = start
         budget = tuning.POLISH_BUDGET
 
-        def is_better() -> bool:
+        def is_better(least_gain: float) -> bool:
             nonlocal approved, budget
-            if budget < 0 or not self._may_beat(best, approved, limit):
+            cost = self.problem.summed_cost
+            if budget < 0 or (least_gain and cost(best) > cost(approved) * (1 - least_gain)):
+                return False
+            if not self._may_beat(best, approved, limit):
                 return False
             budget -= len(self.whole.graph.nodes)
             if self._better(approved, best, limit) is approved:
@@ -215,7 +221,10 @@ class _Search:
             approved = dict(best)
             return True
 
-        improve(Mover(self.problem, best, approves=is_better))
+        # A small gain could use up the memory that a large one needs.
+        takes_large_first = limit < inf and is_small(self.problem)
+        for least_gain in (tuning.LARGE_GAIN, 0) if takes_large_first else (0,):
+            improve(Mover(self.problem, best, approves=partial(is_better, least_gain)))
         return best
 
     def _restarted(self, start: Assignment, limit: float) -> Assignment:

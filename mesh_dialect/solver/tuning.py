@@ -56,6 +56,8 @@ HOPELESS_RISE = 1
 """An offer is forced only if the cost that it adds is at most so many times the present cost."""
 POLISH_BUDGET = 20_000
 """Ops in all the solutions that are finished while changes that the prices forced are undone."""
+LARGE_GAIN = 0.05
+"""In a small program, the changes that save this share of the cost are undone first."""
 SOLUTIONS_KEPT = 4
 """Each holds a listing of the whole program."""
 MOST_HIDDEN = 1.25
