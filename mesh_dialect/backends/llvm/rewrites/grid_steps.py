@@ -64,7 +64,8 @@ class Step:
         self.old: list[SSAValue] = [carried[i] for i in places]
         self.yielded = [self.end.operands[i] for i in self.places]
         self.whole = box_of(self.old[0])
-        self.new = [value for op in self.body.ops for value in op.results if value in self.yielded]
+        results = (value for op in self.body.ops for value in op.results)
+        self.new: list[SSAValue] = [value for value in results if value in self.yielded]
         self.views = {grid: View(grid, self.whole) for grid in self.old}
         self.frames: list[SSAValue] = []
         """The views that have ghost rows of their own."""
