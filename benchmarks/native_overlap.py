@@ -1,9 +1,9 @@
 """Times posted collectives beside blocking ones, between two network namespaces. It needs root.
 
-    python benchmarks/native_overlap.py [stencil] [fsdp] [--backend llvm] [--rounds 5]
+    python benchmarks/native_overlap.py [stencil] [fsdp] [--backend llvm] [--rounds 3]
 
 The link is first left fast, which gives the time of the compute. Then its rate is cut so that the
-bytes of a call take as long again. So the least possible ratio is 0.5.
+bytes of a call take as long again. So no ratio can be much below 0.5.
 """
 
 import argparse
@@ -16,8 +16,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import native_programs
-from common import BIN
+from common import BIN, partitioned
 
+from mesh_dialect import print_module
+from mesh_dialect.analysis.summary import summarize
 from mesh_dialect.backends.mpi.installation import find_mpiexec
 from mesh_dialect.units import parse_seconds
 
@@ -25,18 +27,19 @@ HOSTS = [f"mesh-opt-{os.getpid()}-{number}" for number in range(2)]
 # MPICH would go through shared memory.
 OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "tcp,self"}
 OVER_TCP["UCX_NET_DEVICES"] = "link0"
-SIZE, STEPS = 256, 12
-LAYERS, TOKENS, WIDTH = 8, 512, 1024
-
-
-def stencil() -> tuple[str, list[str], int]:
-    """The program, its flags, and the bytes that each rank sends."""
-    return native_programs.wave(2, SIZE, STEPS)[0], [], STEPS * 4 * (SIZE + 4) ** 2 * 4
-
-
-def fsdp() -> tuple[str, list[str], int]:
-    text = native_programs.fully_sharded_step(LAYERS, TOKENS, WIDTH)
-    return text, ["--per-device"], text.count(" on @m ") * WIDTH * WIDTH // 2 * 4
+CASES = {
+    "stencil": lambda: native_programs.wave(ranks=2, size=256, steps=12)[0],
+    "fsdp": lambda: native_programs.fully_sharded_step(layers=8, tokens=2048, width=1024),
+}
+# Roughly a core and the slow link, for mesh-schedule.
+MACHINE = """
+memory = "8GB"
+memory_bandwidth = "15GB/s"
+vector_flops = "20GFLOP/s"
+overlap = 1.0
+matrix_flops = {f32 = "80GFLOP/s"}
+links = [{bandwidth = "0.06GB/s", latency = "50us"}]
+"""
 
 
 def _ip(words: str) -> None:
@@ -73,20 +76,23 @@ def seconds(*arguments: str | Path) -> float:
 
 
 def main() -> None:
-    cases = {"stencil": stencil, "fsdp": fsdp}
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--backend", choices=("llvm", "mpi"), default="llvm")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if set(options.cases) - set(cases):
-        parser.error(f"the cases are {', '.join(cases)}")
+    if set(options.cases) - set(CASES):
+        parser.error(f"the cases are {', '.join(CASES)}")
     print(f"{'ms':8} {'fast link':>10} {'blocking':>10} {'posted':>10} {'ratio':>6}")
     with two_hosts(), tempfile.TemporaryDirectory() as folder:
-        for name in options.cases or cases:
-            text, flags, sent = cases[name]()
-            (file := Path(folder, "program.mlir")).write_text(text)
-            flags += f"--backend={options.backend}", f"--repeat={options.rounds}", "--threads=1"
+        file = Path(folder, "program.mlir")
+        machine = Path(folder, "machine.toml")
+        machine.write_text(MACHINE)
+        for name in options.cases or CASES:
+            module = partitioned(CASES[name](), machine=str(machine))
+            file.write_text(print_module(module))
+            sent = float(summarize(module, "main").bytes_sent)
+            flags = f"--backend={options.backend}", f"--repeat={options.rounds}", "--threads=1"
             set_rate(1e11)
             fast = seconds(file, *flags, "--blocking")
             set_rate(sent / fast)

@@ -110,16 +110,11 @@ def exported(model: Any, example: Any, dialect: str) -> Program:
 
 
 def fully_sharded_step(layers: int, tokens: int, width: int) -> str:
-    """Per-device code for two ranks: the gradients of a chain of matrices that are split by rows.
-
-    Each gather stands one layer ahead of its reader, and each reduce_scatter is read at the end.
-    """
+    """The gradients of a chain of matrices. They and the tokens are split by rows in two."""
     lines = []
 
-    def gather(name: str, n: int) -> None:
-        if 0 <= n < layers:
-            fields = "on @m mesh_axes = [0] gather_axis = 0 : !shard -> !w"
-            lines.append(f"%{name}{n} = mesh.all_gather %shard{n} {fields}")
+    def by_rows(result: str, value: str, type_: str) -> None:
+        lines.append(f"{result} = mesh.shard {value} to <@m, [[0]]> : {type_}")
 
     def product(result: str, left: str, right: str, einsum: str, types: str) -> None:
         terms = [", ".join(term) for term in einsum.split()]
@@ -127,34 +122,30 @@ def fully_sharded_step(layers: int, tokens: int, width: int) -> str:
         *operands, type_ = types.split()
         lines.append(f"{result}_zero = arith.constant dense<0.0> : {type_}")
         lines.append(
-            f"{result} = linalg.contract indexing_maps = [{maps}] "
+            f"{result}_whole = linalg.contract indexing_maps = [{maps}] "
             f"ins({left}, {right} : {', '.join(operands)}) outs({result}_zero : {type_}) -> {type_}"
         )
+        by_rows(result, f"{result}_whole", type_)
 
-    gather("forward", 0)
+    by_rows("%x0", "%tokens", "!x")
     for n in range(layers):
-        gather("forward", n + 1)
-        product(f"%x{n + 1}", f"%x{n}", f"%forward{n}", "ik kj ij", "!x !w !x")
+        by_rows(f"%w{n}", f"%weight{n}", "!w")
+        product(f"%x{n + 1}", f"%x{n}", f"%w{n}", "ik kj ij", "!x !w !x")
+    error = f"%x{layers}"
     for n in reversed(range(layers)):
-        error = f"%x{layers}" if n == layers - 1 else f"%error{n + 1}"
-        if n > 1:
-            gather("backward", n - 1)
-        product(f"%whole{n}", f"%x{n}", error, "ki kj ij", "!x !x !w")
-        fields = "on @m mesh_axes = [0] scatter_axis = 0 : !w -> !shard"
-        lines.append(f"%gradient{n} = mesh.reduce_scatter %whole{n} {fields}")
+        product(f"%gradient{n}", f"%x{n}", error, "ki kj ij", "!x !x !w")
         if n > 0:
-            weight = f"%forward{n}" if n == layers - 1 else f"%backward{n}"
-            product(f"%error{n}", error, weight, "ik jk ij", "!x !w !x")
-    arguments = ", ".join(f"%shard{n}: !shard" for n in range(layers))
+            product(f"%error{n}", error, f"%w{n}", "ik jk ij", "!x !w !x")
+            error = f"%error{n}"
+    arguments = ", ".join(f"%weight{n}: !w" for n in range(layers))
     results = ", ".join(f"%gradient{n}" for n in range(layers))
-    types = ", ".join(["!shard"] * layers)
+    types = ", ".join(["!w"] * layers)
     body = "\n".join(lines)
     return f"""
         !x = tensor<{tokens}x{width}xf32>
         !w = tensor<{width}x{width}xf32>
-        !shard = tensor<{width // 2}x{width}xf32>
         mesh.mesh @m(shape = 2)
-        func.func @main(%x0: !x, {arguments}) -> ({types}) {{
+        func.func @main(%tokens: !x, {arguments}) -> ({types}) {{
           {body}
           return {results} : {types}
         }}"""

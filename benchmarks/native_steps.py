@@ -1,8 +1,9 @@
 """Times native code beside Devito, NumPy and eager PyTorch, with one thread a rank.
 
-    python benchmarks/native_steps.py [CASE ...] [--devito-python PYTHON] [--rounds 5] [--ranks 2]
+    python benchmarks/native_steps.py [CASE ...] [--devito-python PYTHON] [--rounds 3] [--ranks 2]
 
-Each case also compares its values with the peer's. Our times are those of `mesh-run --repeat`.
+The tosa exports run only if they are named. Each case also compares its values with the peer's.
+Our times are those of `mesh-run --repeat`.
 """
 
 import os
@@ -136,12 +137,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--devito-python", help="of an environment with devito, mpi4py and mpich")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--blas", help="as for mesh-run")
     parser.add_argument("--numpy-share", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    cases = options.cases or list(CASES)
+    cases = options.cases or [case for case in CASES if not case.endswith("-tosa")]
     if options.numpy_share:
         return _numpy_share(options.ranks, options.rounds)
     if unknown := set(cases) - set(CASES):

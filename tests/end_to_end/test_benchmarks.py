@@ -6,13 +6,16 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support import ROOT, peer_module, peer_tool, shared
 
-from mesh_dialect import Mesh, Sharding
+from mesh_dialect import Mesh, Sharding, simulate
 
 sys.path.append(str(ROOT / "benchmarks"))
 
+import native_programs
+from common import partitioned
 from pairs import Pair, generated_pairs
 from peers.hlo import traffic_of
 from resharding import shared_pairs
@@ -37,6 +40,16 @@ def test_the_lower_bound_agrees_with_one_worked_out_elsewhere():
     cases = json.loads(shared("resharding/cases.json").read_text())
     for case, pair in list(zip(cases, shared_pairs(), strict=True))[::9]:
         assert abs(pair.lower_bound() - case["lower_bound"]) < 1
+
+
+def test_the_wave_of_the_native_benchmark_is_of_fourth_order_in_three_dimensions():
+    text, inputs = native_programs.wave(ranks=2, size=6, steps=1)
+    past, u, _, speed = inputs
+    weights = {-2: -1, -1: 16, 0: -30, 1: 16, 2: -1}
+    laplacian = sum(w * np.roll(u, n, d) for n, w in weights.items() for d in range(3))
+    expected = 2 * u - past + 0.01 * speed**2 * laplacian
+    future = simulate(partitioned(text), "main", inputs).results[2]
+    np.testing.assert_allclose(future[2:-2, 2:-2, 2:-2], expected[2:-2, 2:-2, 2:-2], atol=1e-5)
 
 
 def test_the_generated_pairs_are_seeded_and_varied():

@@ -20,3 +20,5 @@
 // WAVE:      scf.for {{.*}} -> (index, index, index, index)
 // WAVE-NOT:  tensor.concat
 // WAVE:      scf.yield
+// WAVE-NOT:  alloc_tensor
+// WAVE:      materialize_in_destination %{{.*}} in writable %u0

@@ -132,9 +132,8 @@ class _BlockFusion:
         if not groups or (group := groups[0]) is None or any(g is not group for g in groups):
             return False
         root = next(iter(group.members))
-        if _only_copies(self._nests[root]) and any(
-            u.operation in self._nests for u in root.results[0].uses
-        ):
+        feeds_nests = any(use.operation in self._nests for use in root.results[0].uses)
+        if _only_copies(self._nests[root]) and feeds_nests:
             return False  # Those readers will read `result` in its place.
         is_accumulator = result in self._nests[root].outputs and reduced_loops(self._nests[root])
         if is_accumulator or self._writes_before[op] != self._writes_before[root]:

@@ -10,6 +10,7 @@ Bufferization does not know that these views overlap, so this file keeps reads a
 """
 
 from xdsl.dialects import bufferization, scf
+from xdsl.dialects.bufferization import AllocTensorOp, MaterializeInDestinationOp
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
@@ -25,6 +26,7 @@ from mesh_dialect.backends.llvm.rewrites.nest_builder import (
 )
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.rules.local.scalars import INDEX
+from mesh_dialect.rules.local.tensors import TensorBuilder
 
 
 class _Rewrite:
@@ -67,7 +69,7 @@ class _Rewrite:
             results: list[SSAValue] = list(new.results[: len(starts)])
             for place in step.places:
                 buffer = slots.buffer(build, results[place], step.whole)
-                results[place] = copy_of(build, writable(build, buffer))
+                results[place] = _taken_out(build, loop.results[place], buffer)
         Rewriter.replace_op(loop, [], results)
         return new
 
@@ -151,6 +153,22 @@ class _Rewrite:
             if value in step.new:  # If it is there already, MLIR drops the copy.
                 store(build, value, buffer)
             build.add(view)
+
+
+def _only_fills_buffers(value: SSAValue) -> bool:
+    return all(
+        isinstance(use.operation, MaterializeInDestinationOp) and not use.operation.results
+        for use in value.uses
+    )
+
+
+def _taken_out(build: TensorBuilder, result: SSAValue, buffer: SSAValue) -> SSAValue:
+    """A dense copy of a last grid, unless that would only be copied on into the caller's field."""
+    for user in [use.operation for use in result.uses]:
+        if isinstance(user, AllocTensorOp) and _only_fills_buffers(user.results[0]):
+            Rewriter.replace_op(user, [], [result])
+    view = writable(build, buffer)
+    return view if _only_fills_buffers(result) else copy_of(build, view)
 
 
 def _rebuilt(loop: Operation, starts: list[SSAValue]) -> Operation:
