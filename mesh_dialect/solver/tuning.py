@@ -48,7 +48,7 @@ LEANEST_ROUNDS = 2
 """The last rounds of prices alone, to find the leanest solution."""
 LEANEST_TOLERANCE = 1.03
 """They end at a solution within this factor of a lower bound."""
-RESTART_BUDGET = 1_000
+RESTART_BUDGET = 2_000
 """Ops in all the sweeps that start from an offer that was forced on the best solution."""
 OVERLAP_BUDGET = 1_000
 """Ops in all the solutions that are scheduled only because they may overlap better."""
