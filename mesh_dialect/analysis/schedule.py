@@ -32,7 +32,7 @@ from mesh_dialect.sharding.mesh import Mesh, same_devices
 from mesh_dialect.sharding.tiles import ceil_div
 
 _FEWEST_FOLDED_TRIPS = 64
-"""Fewer cost little, and can be drawn one by one."""
+"""Over all runs of a loop. Fewer cost little, and can be drawn one by one."""
 _MOST_UNFOLDED_STEPS = 4096
 """A shorter loop is folded too if the steps would grow past this, as those of nested loops do."""
 _MOST_TRIPS_TO_REPEAT = 256
@@ -215,6 +215,8 @@ class _Unroller:
         self._tasks: dict[FuncOp, str] = {}
         self._alike: set[tuple[str, str]] = set()
         self._ops_run = 0
+        self._trips_around = 1
+        """Of the loops around the op that runs."""
         self._written_at: dict[Slot, int] = {}
         self._checked_transfers: set[TransferOp] = set()
 
@@ -263,7 +265,12 @@ class _Unroller:
             start, stop, step = map(int, self._numbers(op, operands[:3]))
             if step <= 0:
                 raise MeshError(f"the step of scf.for must be positive, got {step}", op)
-            return self._loop(op, range(start, stop, step), operands[3:])
+            counts = range(start, stop, step)
+            around = self._trips_around
+            self._trips_around *= _length(counts)
+            results = self._loop(op, counts, operands[3:])
+            self._trips_around = around
+            return results
         if op.name == "scf.if":
             region = op.regions[0 if self._numbers(op, operands)[0] else 1]
             return self.run(region.block, ()) if region.blocks else ()
@@ -322,7 +329,8 @@ class _Unroller:
         last_trips = max(earlier.trips, period)
         repeats = (trips - earlier.trips - last_trips) // period
         steps_unfolded = earlier.steps + repeats * (now.steps - earlier.steps)
-        is_long = repeats * period >= _FEWEST_FOLDED_TRIPS or steps_unfolded > _MOST_UNFOLDED_STEPS
+        trips_in_all = repeats * period * (self._trips_around // trips)
+        is_long = trips_in_all >= _FEWEST_FOLDED_TRIPS or steps_unfolded > _MOST_UNFOLDED_STEPS
         if repeats < 2 or not is_long:
             return 0
         if now.steps > earlier.steps:

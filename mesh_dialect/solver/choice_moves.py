@@ -77,11 +77,12 @@ def offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:
 
 
 def small_offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:
-    """Each of the `offers`, and its first op alone."""
+    """Each of the `offers`, its first op alone, and that op with each of the next few."""
     for offer in offers(problem, assignment):
-        first = next(iter(offer))
-        yield {first: offer[first]}
-        if len(offer) > 1:
+        first, *others = offer.items()
+        yield dict([first])
+        yield from (dict([first, other]) for other in others[: tuning.PAIRS_OF_AN_OFFER])
+        if len(others) > 1:
             yield offer
 
 

@@ -52,6 +52,8 @@ RESTART_BUDGET = 2_000
 """Ops in all the sweeps that start from an offer that was forced on the best solution."""
 OVERLAP_BUDGET = 1_000
 """Ops in all the solutions that are scheduled only because they may overlap better."""
+PAIRS_OF_AN_OFFER = 2
+"""Two ops may move a reshard at no cost, to where it breaks no fused chain."""
 HOPELESS_RISE = 1
 """An offer is forced only if the cost that it adds is at most so many times the present cost."""
 POLISH_BUDGET = 20_000
