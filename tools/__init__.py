@@ -21,6 +21,6 @@ if sys.argv and os.path.basename(sys.argv[0]) in ("mesh-opt", "mesh-report", "me
     sys.excepthook = _quiet_on_interrupt
     collect_garbage_rarely()
 
-    from mesh_dialect.dialects.shortcuts import hash_natively
+    from mesh_dialect.dialects.speedups import speed_up_xdsl
 
-    hash_natively()
+    speed_up_xdsl()

@@ -9,22 +9,11 @@ from typing import TypeVar
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, Operation, OpResult, Region, SSAValue, SSAValues, Use
-from xdsl.irdl import IRDLOperation
 
 _Op = TypeVar("_Op", bound=Operation)
 
 operands_in: Callable[[Operation], Iterable[SSAValue]] = attrgetter("_operands")
 """`op.operands`, to iterate over."""
-
-
-def hash_natively() -> None:
-    """xDSL hashes ops and values by identity too, but in Python, and every pass keys on them.
-
-    Their hashes change, so only a command may call this, before it makes any IR.
-    """
-    for kind in (Operation, IRDLOperation, SSAValue, Block):
-        kind.__hash__ = object.__hash__
-        kind.__eq__ = object.__eq__  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def ops_of(block: Block) -> list[Operation]:

@@ -1,8 +1,6 @@
 """Our quick walks and copies against xDSL's own, and the forms that tell like ops apart."""
 
 import re
-import subprocess
-import sys
 from itertools import permutations
 
 import pytest
@@ -83,15 +81,3 @@ def test_a_like_collective_is_checked_against_its_own_module():
 def test_no_two_values_print_under_one_name(names):
     text = function(*(f"%{name} = stablehlo.abs %a : tensor<4x6xf32>" for name in names))
     assert len(set(re.findall(r"(%\w+) =", print_module(read_module(text))))) == len(names)
-
-
-def test_a_command_still_tells_ops_and_values_apart_by_identity():
-    script = """
-from mesh_dialect.dialects.shortcuts import hash_natively
-hash_natively()
-from xdsl.dialects import arith
-one, other = (arith.ConstantOp.from_int_and_width(1, 32) for _ in range(2))
-assert type(one).__hash__ is type(one.result).__hash__ is object.__hash__
-assert len({one, other, one, one.result, other.result, one.result}) == 4
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
