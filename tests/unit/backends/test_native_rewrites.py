@@ -141,13 +141,15 @@ int main(void) {
 """
 
 
-def test_a_time_loop_allocates_only_its_result_and_has_no_generic_copy(tmp_path):
+def test_a_time_loop_allocates_nothing_per_step_and_has_no_generic_copy(tmp_path):
     text = (ROOT / "examples/heat.mlir").read_text().replace("shape = 4", "shape = 2")
     text = text.replace("%steps = arith.constant 10 : index", "")
     text = text.replace("%start: !grid", "%start: !grid, %steps: index")
     text = run_tool("mesh-opt", "--mesh-partition", stdin=text).stdout
     program = c_program(tmp_path, text, COUNT, "-Wl,--wrap=malloc")
-    assert under_mpiexec(2, program).stdout.split() == ["1", "1"] * 2
+    counts = [*map(int, under_mpiexec(2, program).stdout.split())]
+    assert counts[::2] == [1, 1]
+    assert max(counts[1::2]) < 5  # Of 100 steps. Under Open MPI, a rank takes a second block.
     assert b"memrefCopy" not in (tmp_path / "f.o").read_bytes()
 
 
