@@ -33,6 +33,8 @@ class Level:
     """The number of its dimensions. 0 is a switch."""
     wraps: int = 1
     """A torus closes into rings along the sides whose length is a multiple of this."""
+    startup: float = 0.0
+    """The latency of a collective that does not grow with its hops."""
 
 
 class _Run(NamedTuple):
@@ -138,6 +140,6 @@ def link_through(
         if group.within(outer) > group.within(inner):
             link = (_on_torus if level.torus else _on_switch)(level, group, inner, collective)
             bandwidth = min(bandwidth, link.bandwidth)
-            latency = latency + link.latency
+            latency += level.startup + link.latency
         inner = outer
     return Link(bandwidth, latency)

@@ -121,7 +121,7 @@ class _Table:
 def _levels(tables: list[_Table]) -> Iterator[Level]:
     inner = 1
     for table in tables:
-        table.allow("devices", "bandwidth", "efficiency", "latency", "torus", "wraps")
+        table.allow("devices", "bandwidth", "efficiency", "latency", "startup", "torus", "wraps")
         is_last = table is tables[-1]
         if is_last and "devices" in table.entries:
             message = "the last [[links]] joins all devices, so it takes no `devices`"
@@ -137,6 +137,7 @@ def _levels(tables: list[_Table]) -> Iterator[Level]:
             devices,
             table.get("torus", _within(1, MAX_MESH_RANK, int), 0),
             table.get("wraps", _COUNT, 1),
+            table.get("startup", _seconds, 0.0),
         )
 
 

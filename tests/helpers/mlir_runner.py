@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-from support import peer_tool
+from support import BIN, peer_module, peer_tool
 
 from mesh_dialect.dialects.elements import dtype_of
 from mesh_dialect.ir.types import element_of, shape_of
@@ -73,25 +73,52 @@ def _output_of(command, text):
     return result.stdout
 
 
+def _runner(*other_libraries):
+    runner = peer_tool("mlir-runner-22")
+    libraries = Path(runner).resolve().parents[1] / "lib"
+    paths = [next(libraries.glob(f"libmlir_{name}_utils.so*")) for name in ("runner", "c_runner")]
+    shared = ",".join(map(str, [*paths, *other_libraries]))
+    return [runner, "-e=judge", "-entry-point-result=void", f"-shared-libs={shared}"]
+
+
+def _numbers(printed):
+    """Of one call of `printMemrefI64`."""
+    header, data = printed.split("data =")
+    shape = re.findall(r"\d+", re.search(r"sizes = \[(.*?)\]", header)[1])
+    return np.array(list(map(int, re.findall(r"-?\d+", data))), np.int64).reshape(
+        [*map(int, shape)]
+    )
+
+
+def run_on_mlir_ranks(text, ranks, folder):
+    """What `@judge` prints on each rank, by upstream's own lowering of `shard` to MPICH."""
+    peer_module("mpi4py")
+    module = (
+        f'module attributes {{dlti.map = #dlti.map<"MPI:Implementation" = "MPICH">}} {{{text}}}'
+    )
+    pipeline = PIPELINE.replace("(", "(convert-shard-to-mpi,canonicalize,", 1)
+    lowered = folder / "lowered.mlir"
+    lowered.write_text(
+        _output_of([peer_tool("mlir-opt-22"), f"--pass-pipeline={pipeline}"], module)
+    )
+    launcher = [peer_tool(BIN / "mpiexec"), "-n", str(ranks), "-outfile-pattern", folder / "%r"]
+    _output_of([*launcher, *_runner(BIN.parent / "lib/libmpi.so.12"), lowered], "")
+    return [_numbers((folder / str(rank)).read_text()) for rank in range(ranks)]
+
+
 def run_on_mlir(text, calls):
     """The exact results of each (function, inputs) in `calls`; `text` defines the functions."""
-    optimizer, runner = peer_tool("mlir-opt-22"), peer_tool("mlir-runner-22")
+    optimizer = peer_tool("mlir-opt-22")
     driver = "\n".join(_driver(calls))
     opening = re.search(r"^module.*\{$", text, re.MULTILINE)
     split = opening.end() if opening else 0
     lowered = _output_of(
         [optimizer, f"--pass-pipeline={PIPELINE}"], f"{text[:split]}\n{driver}\n{text[split:]}"
     )
-    libraries = Path(runner).resolve().parents[1] / "lib"
-    paths = [next(libraries.glob(f"libmlir_{name}_utils.so*")) for name in ("runner", "c_runner")]
-    flags = ["-e=judge", "-entry-point-result=void", f"-shared-libs={paths[0]},{paths[1]}"]
-    printed = iter(_output_of([runner, *flags], lowered).split("Unranked Memref")[1:])
+    printed = iter(_output_of(_runner(), lowered).split("Unranked Memref")[1:])
 
     def read(type_):
-        header, data = next(printed).split("data =")
-        shape = re.findall(r"\d+", re.search(r"sizes = \[(.*?)\]", header)[1])
-        bits = np.array(list(map(int, re.findall(r"-?\d+", data))), np.int64)
         dtype = dtype_of(element_of(type_))
-        return bits.astype(f"u{dtype.itemsize}").view(dtype).reshape(list(map(int, shape)))
+        return _numbers(next(printed)).astype(f"u{dtype.itemsize}").view(dtype)
 
     return [[read(type_) for type_ in function.function_type.outputs] for function, _ in calls]

@@ -51,6 +51,13 @@ def test_a_kernel_pays_for_its_start_its_flops_and_its_bytes(load):
     assert machine.kernel_seconds(0, 0, "f32", 0) == 0
 
 
+def test_a_levels_startup_is_paid_once_by_each_collective_that_crosses_it(load):
+    machine = load(NODES + 'startup = "20us"')
+    mesh = Mesh([4, 4])
+    assert machine.link(mesh, [1]).latency == pytest.approx((2 + 3) * 1e-6)
+    assert machine.link(mesh, [0]).latency == pytest.approx((2 + 20 + 3 * 7) * 1e-6)
+
+
 def test_a_dots_loads_can_hide_behind_its_flops(load):
     machine = load("matrix_overlap = 0.75\n" + NODES)
     one_second = machine.memory_bandwidth

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mlir_runner import run_on_mlir_ranks
 from partitioning import after, staged, tensor
 
 from mesh_dialect import PartitionPass, check, print_module, simulate
@@ -86,6 +87,47 @@ func.func @main(%x: {type_}) -> {type_} {{
     tiles[1:, :, 2:6, :1], tiles[:-1, :, 2:6, 4:] = tiles[:-1, :, 2:6, 3:4], tiles[1:, :, 2:6, 1:3]
     tiles[:, 1:, :2], tiles[:, :-1, 6:] = tiles[:, :-1, 4:6], tiles[:, 1:, 2:3]
     np.testing.assert_array_equal(run.results[0], tiles.reshape(6, 7, 6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "cut",
+    [
+        "split_axes = [[0]] halo_sizes = [1, 2]",
+        "split_axes = [[0], [1]] halo_sizes = [1, 1, 1, 1]",
+        "split_axes = [[1], [0]] halo_sizes = [2, 1, 1, 2]",
+    ],
+)
+def test_update_halo_on_a_buffer_is_upstreams_own(cut, tmp_path):
+    program = f"""
+shard.grid @g(shape = 2x3)
+func.func @update(%x: memref<7x6xi64>) {{
+  %y = shard.update_halo %x on @g {cut} : memref<7x6xi64>
+  return
+}}"""
+    tiles = np.arange(6 * 7 * 6).reshape(6, 7, 6)
+    judge = f"""
+func.func private @printMemrefI64(memref<*xi64>)
+memref.global @tiles : memref<6x7x6xi64> = dense<{tiles.tolist()}>
+func.func @judge() {{
+  mpi.init
+  %rank = shard.process_linear_index on @g : index
+  %tiles = memref.get_global @tiles : memref<6x7x6xi64>
+  %own = memref.subview %tiles[%rank, 0, 0] [1, 7, 6] [1, 1, 1]
+      : memref<6x7x6xi64> to memref<7x6xi64, strided<[6, 1], offset: ?>>
+  %x = memref.alloc() : memref<7x6xi64>
+  memref.copy %own, %x : memref<7x6xi64, strided<[6, 1], offset: ?>> to memref<7x6xi64>
+  call @update(%x) : (memref<7x6xi64>) -> ()
+  %any = memref.cast %x : memref<7x6xi64> to memref<*xi64>
+  call @printMemrefI64(%any) : (memref<*xi64>) -> ()
+  mpi.finalize
+  return
+}}"""
+    theirs = run_on_mlir_ranks(program + judge, 6, tmp_path)
+    (ours,) = simulate(
+        after(program, ShardToMeshPass()), "update", [tiles], per_device=True
+    ).results
+    np.testing.assert_array_equal(ours, theirs)
 
 
 def test_neighbours_and_the_shapes_of_uneven_blocks():
