@@ -2,17 +2,18 @@
 
     python benchmarks/measure_machine.py > mine.toml
 
-It finds one level of links, so it suits one host. Each figure is the best of several runs.
+It finds one level of links, so it suits one host. Each figure is the median of several runs.
 """
 
 import os
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
 from models import P, jax, jnp, make_mesh
 
-RUNS = 15
+RUNS = 31
 ALL = "pairs", "pair"
 
 
@@ -31,7 +32,7 @@ def seconds(op: Callable[[Any], Any], shape: tuple[int, ...], repeats: int) -> f
         start = time.perf_counter()
         function(x).block_until_ready()
         times.append(time.perf_counter() - start)
-    return min(times) / repeats
+    return statistics.median(times) / repeats
 
 
 def polynomial(x: Any) -> Any:

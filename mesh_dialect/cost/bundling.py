@@ -11,6 +11,8 @@ from mesh_dialect.machine.machine import Machine
 _LONGEST_MEMBER = 5
 _LONGEST_BUNDLE = 32
 """Both in latencies. Beyond them little is saved, and less can overlap."""
+_LONGEST_COPY = 0.25
+"""In latencies. A smaller gain is not worth the memory, and XLA combines without copying."""
 
 
 def _size_if_small(item: Item, machine: Machine) -> float | None:
@@ -23,7 +25,9 @@ def _size_if_small(item: Item, machine: Machine) -> float | None:
     copied = 2 * (item.operands[0].size + item.results[0].size)
     if not seconds or seconds > _LONGEST_MEMBER * latency:
         return None
-    return seconds / latency - 1 if machine.kernel_seconds(0, 0, "", copied) < latency else None
+    if copied / machine.memory_bandwidth > _LONGEST_COPY * latency:
+        return None
+    return seconds / latency - 1
 
 
 def bundles_in(entry: Listing, machine: Machine) -> Sequences:
