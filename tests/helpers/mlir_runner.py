@@ -90,17 +90,31 @@ def _numbers(printed):
     )
 
 
+def _flattened(message):
+    """LLVM 22 takes the first size of a buffer for the number of its elements."""
+    call, buffer, others, type_, sizes, element = message.groups()
+    shape = [*map(int, sizes.split("x"))]
+    name = f"%flat{message.start()}"
+    flat = f"memref<{np.prod(shape)}x{element}>"
+    collapse = f"memref.collapse_shape {buffer} [{[*range(len(shape))]}] : {type_} into {flat}"
+    return f"{name} = {collapse}\n{call}{name}{others}{flat}"
+
+
 def run_on_mlir_ranks(text, ranks, folder):
     """What `@judge` prints on each rank, by upstream's own lowering of `shard` to MPICH."""
     peer_module("mpi4py")
     module = (
         f'module attributes {{dlti.map = #dlti.map<"MPI:Implementation" = "MPICH">}} {{{text}}}'
     )
-    pipeline = PIPELINE.replace("(", "(convert-shard-to-mpi,canonicalize,", 1)
-    lowered = folder / "lowered.mlir"
-    lowered.write_text(
-        _output_of([peer_tool("mlir-opt-22"), f"--pass-pipeline={pipeline}"], module)
+    optimizer = peer_tool("mlir-opt-22")
+    messages = _output_of([optimizer, "--convert-shard-to-mpi", "--canonicalize"], module)
+    flat = re.sub(
+        r"(mpi\.(?:send|recv)\()(%\w+)(.*?)(memref<([\dx]+)x(\w+)>)", _flattened, messages
     )
+    output = _output_of([optimizer, f"--pass-pipeline={PIPELINE}"], flat)
+    lowered = folder / "lowered.mlir"
+    # The lowering leaves these behind, and the runner knows neither dialect.
+    lowered.write_text(re.sub(r"attributes \{dlti.*?>\}|shard\.grid .*", "", output))
     launcher = [peer_tool(BIN / "mpiexec"), "-n", str(ranks), "-outfile-pattern", folder / "%r"]
     _output_of([*launcher, *_runner(BIN.parent / "lib/libmpi.so.12"), lowered], "")
     return [_numbers((folder / str(rank)).read_text()) for rank in range(ranks)]
