@@ -1,6 +1,7 @@
 """`mesh-schedule`: joins small collectives, and orders per-device code for overlap."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -9,7 +10,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mesh_dialect.analysis.bundle_fragments import bundle_reader
-from mesh_dialect.analysis.calls import callees_first, entry_functions
+from mesh_dialect.analysis.calls import callees_first, entry_functions, reachable_ops
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.listings import Lister
 from mesh_dialect.analysis.memory import Liveness
@@ -28,10 +29,12 @@ from mesh_dialect.rules.local.bundles import Bundled
 from mesh_dialect.rules.local.tensors import TensorBuilder
 
 
-def _write(sequences: Sequences) -> None:
+def _write(sequences: Sequences, settled: Collection[FuncOp]) -> None:
     for listing, sequence in sequences.items():
         blocks = {item.origin.parent for item in listing.items}
         if len(blocks) > 1:  # A control-flow graph keeps its order.
+            continue
+        if any(function.is_ancestor(listing.items[0].origin) for function in settled):
             continue
         build = TensorBuilder(blocks.pop())
         packed: dict[Item, tuple[Bundled, int, SSAValue]] = {}
@@ -57,26 +60,57 @@ def _unpack(
     member.result.replace_all_uses_with(result)
 
 
-def _arrange(function: FuncOp, lister: Lister, machine: Machine, headroom: float) -> None:
-    given_up = None if task_mesh(function) else frozenset(donated(function))
+def _arrange(
+    function: FuncOp,
+    lister: Lister,
+    machine: Machine,
+    headroom: float,
+    settled: Collection[FuncOp],
+    is_entry: bool,
+) -> None:
+    """With its callees, but for those that are `settled`."""
+    given_up = frozenset(donated(function)) if is_entry else None
     arranger = Arranger(machine, bundle_reader(lister), given_up)
     arrangement = arranger.arranged(lister.function(function), headroom)
     if arrangement.bundles:
-        _write(arrangement.bundles)
+        _write(arrangement.bundles, settled)
         arrangement = arranger.ordered(Lister().function(function), arrangement.headroom)
-    _write(arrangement.order)
+    _write(arrangement.order, settled)
 
 
-def schedule(entries: Iterable[FuncOp], machine: Machine, limit: int) -> None:
-    """With their callees, or the tasks of a driver."""
+def _roots(entry: FuncOp) -> list[FuncOp]:
+    """The functions that run as a whole: a driver's tasks, or else the entry itself."""
+    return [*filter(task_mesh, callees_first(entry))] if is_driver(entry) else [entry]
+
+
+def _shared_callees(entries: Sequence[FuncOp]) -> dict[FuncOp, list[FuncOp]]:
+    """Those with collectives that several roots reach, callees first. Each has their entries."""
+    users = defaultdict(list)
+    for entry in entries:
+        for root in _roots(entry):
+            for callee in callees_first(root):
+                users[callee].append(entry)
+    return {
+        callee: own
+        for callee, own in users.items()
+        if len(own) > 1 and any(isinstance(op, CollectiveOp) for op in reachable_ops(callee))
+    }
+
+
+def schedule(entries: Sequence[FuncOp], machine: Machine, limit: int) -> None:
+    """A shared callee comes first, and takes only the memory that all its entries can spare."""
+    shared = _shared_callees(entries)
+    settled: list[FuncOp] = []
+    for callee, users in shared.items():
+        peak = max(map(Liveness().peak_bytes, users))
+        _arrange(callee, Lister(), machine, max(limit - peak, 0), settled, is_entry=False)
+        settled.append(callee)
     for entry in entries:
         liveness = Liveness()
         headroom = max(limit - liveness.peak_bytes(entry), 0)
-        if is_driver(entry):
-            for task in filter(task_mesh, callees_first(entry)):
-                _arrange(task, Lister(), machine, headroom)
-        else:
-            _arrange(entry, liveness.lister, machine, headroom)
+        for root in _roots(entry):
+            lister = liveness.lister if root is entry else Lister()
+            _arrange(root, lister, machine, headroom, settled, is_entry=root is entry)
 
 
 @dataclass(frozen=True)

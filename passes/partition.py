@@ -64,7 +64,7 @@ class PartitionPass(SpmdizationPass):
         if self.target and self.limit:
             from mesh_dialect.passes.mesh_schedule import schedule
 
-            schedule(filter(is_partitioned, functions), self.target, self.limit)
+            schedule([*filter(is_partitioned, functions)], self.target, self.limit)
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         self.partition(ctx, module)

@@ -43,7 +43,8 @@ def bundles_in(entry: Listing, machine: Machine) -> Sequences:
                 alike[send.bundling.kind][item] = size
         if groups := [sizes for sizes in alike.values() if len(sizes) > 1]:
             bundler = _Bundler(listing, effects)
-            # Of a reshard's steps, the last must make way to go later, and the first to go earlier.
+            # The steps of a reshard are of different kinds, and each keeps the next from moving.
+            # A pass backwards frees the early steps to move down, and one forwards the late ones.
             for sizes in (*reversed(groups), *groups):
                 bundler.join(sizes)
             if bundler.bundles:
@@ -63,6 +64,7 @@ class _Bundler:
         self._readers = readers_of(self._needs)
         self._fences = effects.fences(self._items)
         self._places: list[float] = [*range(len(self._items))]
+        """Where each item will stand. A fraction puts a bundle between two items."""
 
     def join(self, sizes: dict[Item, float]) -> None:
         """Bundles runs of these collectives, which are of one kind."""
@@ -90,7 +92,7 @@ class _Bundler:
     def _fits(self, members: Sequence[int], number: int) -> bool:
         if self._fences[number] != self._fences[members[0]]:
             return False
-        # Those that are in already can all stand at one place.
+        # The members so far have a common place, so only the new one needs checking.
         is_apart = self._needs[number].isdisjoint(members)
         return is_apart and self._earliest([number]) < self._latest(members)
 

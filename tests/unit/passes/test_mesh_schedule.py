@@ -65,3 +65,21 @@ def test_the_report_hides_what_the_order_does():
     now = summarize(after(text, SchedulePass(machine=MACHINE)), "prefetch", MACHINE).step
     assert before.hidden_seconds == 0
     assert now.hidden_seconds == pytest.approx(before.exposed_seconds * 2 / 3)
+
+
+@pytest.mark.parametrize("spare_tiles, gains", [(0, False), (4, True)])
+def test_a_shared_callee_keeps_the_limit_of_its_fullest_caller(spare_tiles, gains):
+    text = (ROOT / "tests/lit/schedule/overlap.mlir").read_text()
+    text = text.replace("func.func @prefetch(", "func.func private @prefetch(")
+    for name, others in (("full", ", %y: !whole, %z: !whole"), ("lean", "")):
+        text += f"""
+func.func @{name}(%x: !whole, %a: !half, %b: !half, %c: !half{others}) -> !whole {{
+  %h = call @prefetch(%x, %a, %b, %c) : (!whole, !half, !half, !half) -> !whole
+  return %h : !whole
+}}"""
+    before = summarize(read_module(text), "full", MACHINE)
+    limit = before.peak_bytes + spare_tiles * 512 * 512 * 4
+    scheduled = after(text, SchedulePass(machine=MACHINE, memory_limit=limit))
+    now = summarize(scheduled, "full", MACHINE)
+    assert now.peak_bytes <= limit
+    assert (now.peak_bytes > before.peak_bytes) == gains
