@@ -56,7 +56,7 @@ def is_small(problem: Problem) -> bool:
     return len(problem.graph.nodes) <= tuning.MOST_OPS_TO_LIST and problem.has_wide_moves
 
 
-def _can_list_choices(problem: Problem) -> bool:
+def can_list_choices(problem: Problem) -> bool:
     mesh = problem.costs.mesh
     axes = mesh.rank - mesh.shape.count(1)
     return is_small(problem) and mesh.is_static and axes <= tuning.MOST_AXES_TO_LIST
@@ -64,7 +64,7 @@ def _can_list_choices(problem: Problem) -> bool:
 
 def offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:
     """Matmuls first, then the ops that pay most for communication. The first op is the offer's."""
-    if not _can_list_choices(problem):
+    if not can_list_choices(problem):
         return
     paying = Counter[Node]()
     for value in problem.graph.values:

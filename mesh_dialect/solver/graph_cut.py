@@ -93,9 +93,9 @@ class Mover:
     def _saves(self, island: list[Node], proposal: Assignment) -> bool:
         values = _values_of(island)
         old = {node: self.assignment[node] for node in island}
-        before = self._cost(island, values)
+        before = self.cost(island, values)
         self.assignment.update((node, proposal[node]) for node in island)
-        after = self._cost(island, values)
+        after = self.cost(island, values)
         self.assignment.update(old)
         return after < before - COLLECTIVE // 2
 
@@ -112,7 +112,7 @@ class Mover:
         parts = (by_time[:half], by_time[half:]) if half else ()
         return [node for part in parts for node in self.apply({n: proposal[n] for n in part})]
 
-    def _of_op(self, node: Node, choice: Choice) -> int:
+    def of_op(self, node: Node, choice: Choice) -> int:
         cost = choice.cost * node.trips + node.compute(choice)
         return cost + self.prices.work * node.work(choice) if self.prices.work else cost
 
@@ -122,8 +122,8 @@ class Mover:
             value.count * price.of_footprint(footprint_of(value, self.assignment)) if price else 0
         )
 
-    def _cost(self, nodes: Iterable[Node], values: Iterable[Value]) -> int:
-        total = sum(self._of_op(node, self.assignment[node]) for node in nodes)
+    def cost(self, nodes: Iterable[Node], values: Iterable[Value]) -> int:
+        total = sum(self.of_op(node, self.assignment[node]) for node in nodes)
         return total + sum(value.cost(self.assignment) + self.of_memory(value) for value in values)
 
     def _cut(self, proposal: Assignment) -> list[Node]:
@@ -135,7 +135,7 @@ class Mover:
         for i, (node, choice) in enumerate(proposal.items()):
             old = assignment[node]
             if choice.cost or old.cost or node.kernel_cost or self.prices.work:
-                cut.add_cost(i, self._of_op(node, choice) - self._of_op(node, old))
+                cut.add_cost(i, self.of_op(node, choice) - self.of_op(node, old))
         price = self._price_with_memory if self.prices.memory else _price
         for value in _values_of(nodes):
             producer = value.producer
@@ -166,20 +166,20 @@ class Mover:
 
     def _price_with_memory(self, value: Value, source: ShardingId, target: ShardingId) -> int:
         if (price := self._priced.get(key := (value, source, target))) is None:
-            held = self._holding(value, source, target, value.readers)
-            price = _price(value, source, target) + held + self._waiting(value, source)
+            held = self.of_holding(value, source, target, value.readers)
+            price = _price(value, source, target) + held + self.of_waiting(value, source)
             if source == target or value.tensor.is_planned(source, target):
                 self._priced[key] = price
         return price
 
-    def _holding(
+    def of_holding(
         self, value: Value, source: ShardingId, target: ShardingId, readers: list[Reader]
     ) -> int:
         return value.count * self.prices.memory.of_footprint(
             footprint_for(value, source, target, readers)
         )
 
-    def _waiting(self, value: Value, source: ShardingId) -> int:
+    def of_waiting(self, value: Value, source: ShardingId) -> int:
         return value.count * self.prices.memory.of(waiting_source(value, source))
 
     def _add_shared(
@@ -215,8 +215,8 @@ class Mover:
             for source, sign in ((new, 1), (old, -1)):
                 cost = weight * tensor.guess_route(source, targets) if targets else 0
                 if is_priced:
-                    cost += self._waiting(value, source)
-                    cost += sum(self._holding(value, source, *entry) for entry in staying.items())
+                    cost += self.of_waiting(value, source)
+                    cost += sum(self.of_holding(value, source, *entry) for entry in staying.items())
                 cut.add_cost(p, sign * cost)
         for (target, switched), readers in wanting.items():
             if target in staying:
@@ -228,8 +228,8 @@ class Mover:
             before = before * weight
             after = after * weight
             if is_priced:
-                before += self._holding(value, old, target, readers)
-                after += self._holding(value, new, target, readers)
+                before += self.of_holding(value, old, target, readers)
+                after += self.of_holding(value, new, target, readers)
             if not before and not after:
                 continue
             q = index[readers[0].node]

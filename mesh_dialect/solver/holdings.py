@@ -141,5 +141,8 @@ def footprint_for(
             footprint = Footprint(
                 held + [Holding(-n, *span) for n, *span in waiting_source(value, source)], []
             )
+        for reader in filter(value.rearranged_by.__contains__, readers):
+            size = value.tensor.tile_bytes(target)
+            footprint.holdings.append(Holding(size, reader.time, reader.time))
         value.footprints[key] = footprint
     return footprint

@@ -17,6 +17,7 @@ from mesh_dialect.solver.folding import Folding, fold
 from mesh_dialect.solver.graph import Assignment
 from mesh_dialect.solver.graph_cut import Mover, Prices
 from mesh_dialect.solver.holdings import MemoryPrice
+from mesh_dialect.solver.message_passing import by_messages
 from mesh_dialect.solver.problem import Problem, work_of
 from mesh_dialect.solver.solution import Rank, Solution
 from mesh_dialect.solver.sweeps import improve, sweep
@@ -227,9 +228,21 @@ class _Search:
             improve(Mover(self.problem, best, approves=partial(is_better, least_gain)))
         return best
 
+    def _weighed_whole(self, start: Assignment, limit: float) -> Assignment:
+        """The best of `start` and what message passing proposes at each of the prices."""
+        best = start
+        seen = [start]
+        for prices in (Prices(), *self.prices):
+            proposal = by_messages(Mover(self.problem, best, prices))
+            if proposal is not None and proposal not in seen:
+                seen.append(proposal)
+                best = self._better(best, proposal, limit)
+                best = self._adapted(best, proposal, [prices], limit)
+        return best
+
     def _restarted(self, start: Assignment, limit: float) -> Assignment:
         """Iterated local search: forces an offer on the best so far, and lets the rest adapt."""
-        best = start
+        best = self._weighed_whole(start, limit)
         count = tuning.RESTART_BUDGET // len(self.whole.graph.nodes)
         for offer in islice(offers(self.problem, start), count):
             if limit < inf and self._rank(best, limit).excess_bytes:

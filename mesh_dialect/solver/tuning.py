@@ -32,6 +32,10 @@ WIDEST_MOVE = 32
 """The ops to which such an offer spreads."""
 CHOICE_BUDGET = 1_500
 """Those ops, over all offers of a sweep."""
+MOST_OPS_FOR_MESSAGES = 150
+"""Up to this many, all choices of all ops are weighed at once."""
+MESSAGE_ROUNDS = 8
+"""Each is a pass forwards and one backwards, and ends in a proposal."""
 PRICE_STEP = 4
 """By how much the price of work or memory rises while a solution breaks the bound on it."""
 PRICE_ROUNDS = 8

@@ -170,7 +170,7 @@ def test_folding_keeps_the_values_of_random_programs(seed, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [3, 10, 12, 247])
+@pytest.mark.parametrize("seed", [3, 10, 12, 247, 8538, 8581, 8596])
 def test_the_search_is_near_the_exact_optimum(seed):
     peer_module("jax")
     sys.path.append(str(ROOT / "benchmarks"))
