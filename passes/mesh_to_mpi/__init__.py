@@ -15,8 +15,8 @@ from xdsl.dialects.builtin import (
     UnitAttr,
 )
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
-from xdsl.ir import Block, Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.calls import callee_of, callees_first, defined_functions, entry_functions
 from mesh_dialect.analysis.posting import until_first_reader
@@ -36,6 +36,7 @@ from mesh_dialect.passes.lower_slices import LowerSlicesPass
 from mesh_dialect.passes.mesh_to_mpi import abi
 from mesh_dialect.passes.mesh_to_mpi.collectives import Lowering
 from mesh_dialect.passes.mesh_to_mpi.drivers import lower_driver
+from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 from mesh_dialect.passes.mesh_to_mpi.groups import digit, own_position
 from mesh_dialect.passes.mesh_to_mpi.library import Library
 from mesh_dialect.passes.mesh_to_mpi.messages import FIRST_COLLECTIVE_KEY, Messages
@@ -47,7 +48,6 @@ from mesh_dialect.passes.mesh_to_shard.tosa import upgrade_tosa
 from mesh_dialect.passes.support.importing import import_annotations
 from mesh_dialect.rules.local.devices import DeviceBuilder
 from mesh_dialect.rules.local.replacing import building_before
-from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.sharding.mesh import Axis
 
 _GREATEST_RANK = 2**31 - 1
@@ -154,10 +154,8 @@ def _give_callers_a_copy(function: FuncOp, module: ModuleOp) -> None:
 def _finish_sends_on_return(function: FuncOp, library: Library) -> None:
     """A send that outlives the call may never complete, once this rank is in MPI_Finalize."""
     for end in [op for op in function.walk() if isinstance(op, ReturnOp)]:
-        build = TensorBuilder(Block())
-        build.location = end.location
-        Messages(build, library).finish_sends()
-        Rewriter.inline_block(build.block, InsertPoint.before(end))
+        with emitting_before(end) as build:
+            Messages(build, library).finish_sends()
 
 
 def _lower(module: ModuleOp, prefix: str, blocking: bool) -> None:

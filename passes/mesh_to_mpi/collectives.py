@@ -1,5 +1,7 @@
 """Each collective as one call to MPI. Counts are 64 bits wide."""
 
+from functools import partial
+
 from xdsl.dialects import cf
 from xdsl.dialects.builtin import i32
 from xdsl.ir import SSAValue
@@ -121,18 +123,19 @@ class Lowering:
         messages = Messages(build, self._library)
         communicator = self._group.communicator()
         copy = tiles.copy_of(source)
+        post = partial(messages.post_keyed, copy, key)
         addresses = tiles.data(copy), layouts.address_of(build, target)
         sent, received = (self._as_bytes(address, count) for address in addresses)
         if isinstance(op, ops.ShiftOp | ops.CollectivePermuteOp):
             to, from_ = self._peers(op)
-            messages.send(copy, key, "Irecv_c", *received, from_, c_int(build, 0), communicator)
-            messages.send(copy, key, "Isend_c", *sent, to, c_int(build, 0), communicator)
+            post("Irecv_c", *received, from_, c_int(build, 0), communicator)
+            post("Isend_c", *sent, to, c_int(build, 0), communicator)
         else:
             arguments = *sent, *received
             if op.kind is not None:
                 datatype = abi.datatype(op.kind, self._element) or 0
                 arguments = *addresses, count, datatype, abi.OPS[op.kind]
-            messages.send(copy, key, f"I{_FUNCTIONS[type(op)].lower()}", *arguments, communicator)
+            post(f"I{_FUNCTIONS[type(op)].lower()}", *arguments, communicator)
         tiles.drop(copy)
         messages.poll()
         messages.wait_for_collective(key, target)
@@ -157,7 +160,7 @@ class Lowering:
         sent = self._as_bytes(tiles.data(copy), layouts.count_of(build, build.sizes(source)))
         rank = self._group.rank_of(self._named_place() or 0)
         envelope = rank, c_int(build, MESSAGE_TAG), abi.COMM_WORLD
-        messages.send(copy, UNBOUNDED_KEY, "Isend_c", *sent, *envelope)
+        messages.post_keyed(copy, UNBOUNDED_KEY, "Isend_c", *sent, *envelope)
         tiles.drop(copy)
 
     def _receive(self, target: SSAValue, count: Index, place: Index | None) -> None:

@@ -79,8 +79,8 @@ class Messages:
     def _sends(self) -> SSAValue:
         return self._library.global_word(self._build, ("mesh", "sends"))
 
-    def send(self, tile: SSAValue, key: Index, function: str, *arguments: Index) -> None:
-        """Posts a send that reads `tile`."""
+    def post_keyed(self, tile: SSAValue, key: Index, function: str, *arguments: Index) -> None:
+        """Posts a send or a part of a collective. It holds on to `tile` until it is complete."""
         record = self.post(self._sends(), function, *arguments)
         self._heap.store(record, _Field.KEY, key)
         self._heap.store(record, _Field.TILE, tile)

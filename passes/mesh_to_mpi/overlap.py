@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 
 from xdsl.dialects.func import CallOp
-from xdsl.ir import Block, Operation
+from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.posting import has_work_to_hide_behind, is_work, until_first_reader
 from mesh_dialect.descriptions.control import LOOPS
 from mesh_dialect.ir.collectives import CollectivePermuteOp, ShiftOp
 from mesh_dialect.ir.types import is_dynamic, known_product, shape_of
+from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_after
 from mesh_dialect.passes.mesh_to_mpi.library import Library
 from mesh_dialect.passes.mesh_to_mpi.messages import WAIT, Messages
-from mesh_dialect.rules.local.tensors import TensorBuilder
 
 _FEWEST_ELEMENTS_TO_POLL = 4096
 
@@ -35,10 +35,8 @@ def poll_during(posted: Iterable[Operation], library: Library) -> None:
         values = [*op.operands, *op.results]
         size = max((known_product(shape_of(value)) for value in values), default=0)
         if size >= _FEWEST_ELEMENTS_TO_POLL or is_dynamic(values):
-            build = TensorBuilder(Block())
-            build.location = op.location
-            Messages(build, library).poll()
-            Rewriter.inline_block(build.block, InsertPoint.after(op))
+            with emitting_after(op) as build:
+                Messages(build, library).poll()
 
 
 def delay(first: Operation | None, end: Operation, reader: Operation) -> None:

@@ -4,14 +4,15 @@ from typing import Any
 
 from xdsl.dialects import arith, math
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
 
 from mesh_dialect.dialects.properties import constant_attr, integer
 from mesh_dialect.dialects.tosa.parameters import rescaling_of
 from mesh_dialect.ir.types import element_of, is_tensor
 from mesh_dialect.passes.mesh_to_mpi import stablehlo
 from mesh_dialect.passes.mesh_to_mpi.conversions import same_bits, signless
+from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.sharding.reduction import Reduction
 
@@ -67,14 +68,13 @@ def expand_payload(module: ModuleOp) -> None:
     ops = module.walk(region_first=True)
     pending = [op for op in ops if op.name in _EXPANSIONS and op.results]
     for op in pending:
-        build = TensorBuilder(Block())
-        build.location = op.location
-        if (values := _EXPANSIONS[op.name](build, op)) is None:
-            continue
-        pairs = zip(values, op.result_types, strict=True)
-        results = [
-            build.cast(value, type_) if is_tensor(value) else value for value, type_ in pairs
-        ]
-        pending += (new for new in build.block.ops if new.name == "tensor.bitcast")
-        Rewriter.inline_block(build.block, InsertPoint.before(op))
+        with emitting_before(op) as build:
+            values = _EXPANSIONS[op.name](build, op)
+            if values is None:
+                continue
+            pairs = zip(values, op.result_types, strict=True)
+            results = [
+                build.cast(value, type_) if is_tensor(value) else value for value, type_ in pairs
+            ]
+            pending += (new for new in build.block.ops if new.name == "tensor.bitcast")
         Rewriter.replace_op(op, [], results)

@@ -80,7 +80,7 @@ class Transfers:
         def send() -> None:
             self.await_tile(source)
             self._messages.finish_sends(key)
-            post = partial(self._messages.send, source, key, "Issend_c")
+            post = partial(self._messages.post_keyed, source, key, "Issend_c")
             self._each_message(source, op.input, boxes, _CROSSING_TAG, post, sends=True)
 
         is_target = is_member(build, self._library, op.target.mesh)

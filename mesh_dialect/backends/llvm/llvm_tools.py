@@ -9,10 +9,6 @@ from pathlib import Path
 
 from mesh_dialect.diagnostics import MeshError, Position
 
-TOSA_TO_LINALG = (
-    "func.func(tosa-optional-decompositions,tosa-to-scf,tosa-to-linalg-named,tosa-to-linalg),"
-    "func.func(tosa-to-tensor,tosa-to-arith{include-apply-rescale},convert-elementwise-to-linalg)"
-)
 _PLACE = r'"?(?P<file>[^"\n]+)"?:(?P<line>\d+):(?P<column>\d+)'
 _ERROR = re.compile(rf"^{_PLACE}: error: (?P<cause>.*)", re.MULTILINE)
 _LEFTOVER = re.compile(rf"(?:  |= )(?P<op>(?!llvm\.|builtin\.)\w+\.\w+ .*?) loc\([^\"]*{_PLACE}")
@@ -50,11 +46,14 @@ def _position(found: re.Match[str]) -> Position:
     return Position(found["file"], int(found["line"]), int(found["column"]))
 
 
-def refuse_leftovers(lowered: Path) -> None:
+def refuse_leftovers(lowered: Path, is_users_pipeline: bool) -> None:
     """MLIR's conversions skip what they cannot convert, and mlir-runner does not say where."""
     flags = ["--mlir-print-debuginfo", "--mlir-print-local-scope"]
     if left := _LEFTOVER.search(run_tool([find_tool("mlir-opt"), *flags, lowered])):
-        raise MeshError(f"LLVM cannot compile this: {left['op']}", _position(left))
+        cause = "LLVM cannot compile this"
+        if is_users_pipeline:
+            cause = "the passes of --llvm-pipeline must end in the llvm dialect, but they leave"
+        raise MeshError(f"{cause}: {left['op']}", _position(left))
 
 
 def run_passes(passes: str, text: str, *flags: str | Path) -> str:

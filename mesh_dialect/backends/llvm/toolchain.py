@@ -10,7 +10,6 @@ from xdsl.ir import Attribute
 
 from mesh_dialect.backends.llvm import c_runtime
 from mesh_dialect.backends.llvm.llvm_tools import (
-    TOSA_TO_LINALG,
     find_c_compiler,
     find_tool,
     refuse_leftovers,
@@ -19,6 +18,7 @@ from mesh_dialect.backends.llvm.llvm_tools import (
 )
 from mesh_dialect.backends.llvm.rewrites import optimize
 from mesh_dialect.backends.llvm.rewrites.loop_order import TILE_SIZES
+from mesh_dialect.backends.llvm.rewrites.shared_results import separate_results_for_any_passes
 from mesh_dialect.backends.llvm.vector_math import vector_libraries, with_vector_math
 from mesh_dialect.backends.scratch import scratch_folder
 from mesh_dialect.diagnostics import MeshError
@@ -28,11 +28,7 @@ from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER_PREFIX
 from mesh_dialect.passes.mesh_to_mpi.messages import POLL
 
-_BUFFERIZE = (
-    "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops "
-    "function-boundary-type-conversion=identity-layout-map}"
-)
-# The same, with copies as loops. The pass has no such option, and would call `memrefCopy`.
+# One-shot bufferization, with copies as loops. Its pass would call `memrefCopy` for them.
 _BUFFERIZE_AND_TILE = """
 module attributes {{transform.with_named_sequence}} {{
   transform.named_sequence @__transform_main(%tensors: !transform.any_op {{transform.consumed}}) {{
@@ -58,8 +54,6 @@ _TO_LLVM = (
     "convert-complex-to-standard,convert-math-to-funcs,convert-math-to-llvm",
     "convert-math-to-libm,convert-arith-to-llvm,convert-to-llvm,reconcile-unrealized-casts",
 )
-PLAIN_PIPELINE = ",".join((TOSA_TO_LINALG, _BUFFERIZE, *_TO_LLVM))
-"""Needs none of our rewrites. The manual has it, for users to start their own from."""
 _ADVICE = {
     **dict.fromkeys(("stablehlo", "chlo"), "run it with --backend xla"),
     **dict.fromkeys(("mesh", "shard", "sdy"), "add --convert-mesh-to-mpi"),
@@ -136,7 +130,8 @@ def _our_pipeline(module: ModuleOp, folder: Path) -> str:
     script = folder / "transform.mlir"
     script.write_text(_BUFFERIZE_AND_TILE.format(tilings="".join(tilings)))
     preload = f'transform-preload-library{{transform-library-paths="{script}"}}'
-    return ",".join((TOSA_TO_LINALG, preload, "transform-interpreter", *_TO_LLVM))
+    # No pass may come before bufferization: see `rewrites/__init__.py`.
+    return ",".join((preload, "transform-interpreter", *_TO_LLVM))
 
 
 def _lower(module: ModuleOp, pipeline: str | None, output: Path) -> None:
@@ -145,6 +140,7 @@ def _lower(module: ModuleOp, pipeline: str | None, output: Path) -> None:
         pipeline = _our_pipeline(module, output.parent)
         text = with_vector_math(module)
     else:
+        separate_results_for_any_passes(module)
         pipeline = re.sub(r"(?s)^builtin\.module\((.*)\)$", r"\1", pipeline.strip())
         text = print_module(module, debuginfo=True)
     run_passes(pipeline, text, "--emit-bytecode", "-o", output)
@@ -176,6 +172,6 @@ def compile_object(module: ModuleOp, pipeline: str | None = None, blas: str | No
         try:
             run_tool([find_tool("mlir-runner"), *flags, lowered])
         except MeshError:
-            refuse_leftovers(lowered)
+            refuse_leftovers(lowered, is_users_pipeline=pipeline is not None)
             raise
         return c_runtime.joined_with(output, functions_of(module), blas).read_bytes()

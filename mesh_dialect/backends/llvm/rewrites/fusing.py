@@ -7,19 +7,19 @@ would take a square root for each channel at every pixel, and hide matrix produc
 
 from dataclasses import dataclass, field
 
-from xdsl.dialects import bufferization, memref, tensor
+from xdsl.dialects import tensor
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.ir.affine import AffineDimExpr, AffineExpr
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.dead_code import erase_dead_ops, has_no_effect
+from mesh_dialect.backends.llvm.rewrites.aliasing import BufferWrites
 from mesh_dialect.backends.llvm.rewrites.index_boxes import unsliced
 from mesh_dialect.backends.llvm.rewrites.nest_builder import (
     NestBuilder,
     Point,
     composed,
-    emitting_before,
     extents,
     is_projection,
     known_extents,
@@ -30,20 +30,11 @@ from mesh_dialect.backends.llvm.rewrites.nest_builder import (
     results_of,
 )
 from mesh_dialect.dialects.linalg.structured import Structured
-from mesh_dialect.ir.types import is_buffer, is_tensor
+from mesh_dialect.ir.types import is_tensor
+from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 
 _MOST_TENSORS = 8
 """All that a fused nest reads is in memory at once, so a long sum of products must not fuse."""
-
-
-def _may_write_buffers(op: Operation) -> bool:
-    """Those that an earlier tensor stands for. Results of MPI and of products are new buffers."""
-    return any(
-        is_buffer(value) and not isinstance(value.owner, memref.AllocOp | bufferization.ToBufferOp)
-        for inner in op.walk()
-        if not isinstance(inner, bufferization.ToTensorOp) or inner.writable
-        for value in inner.operands
-    )
 
 
 def _is_elementwise(op: Operation, nest: Structured) -> bool:
@@ -101,14 +92,15 @@ class _Group:
 
 
 class _BlockFusion:
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, writes: BufferWrites) -> None:
         self._nests = {op: nest for op in block.ops if (nest := nest_of(op))}
         self._groups: dict[Operation, _Group] = {}
         self._writes_before: dict[Operation, int] = {}
-        writes = 0
+        """A nest may move only to an op with the same count of writes to buffers."""
+        count = 0
         for op in block.ops:
-            writes += _may_write_buffers(op)
-            self._writes_before[op] = writes
+            count += writes.may_write(op)
+            self._writes_before[op] = count
 
     def run(self) -> None:
         roots = []
@@ -216,7 +208,8 @@ def fuse_loop_nests(module: ModuleOp) -> None:
     for op in module.walk():
         if isinstance(op, tensor.DimOp):
             _measure_output(op)
+    writes = BufferWrites(module)
     for block in dict.fromkeys(op.parent for op in module.walk() if nest_of(op)):
         assert block is not None
-        _BlockFusion(block).run()
+        _BlockFusion(block, writes).run()
     erase_dead_ops(module)

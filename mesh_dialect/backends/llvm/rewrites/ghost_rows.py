@@ -20,11 +20,9 @@ from mesh_dialect.backends.llvm.rewrites.grid_slots import Slots, copy_of, store
 from mesh_dialect.backends.llvm.rewrites.grid_steps import Ghost, Step, clashes
 from mesh_dialect.backends.llvm.rewrites.grid_sweeps import Sweep
 from mesh_dialect.backends.llvm.rewrites.index_boxes import border
-from mesh_dialect.backends.llvm.rewrites.nest_builder import (
-    LOOP_OPS,
-    emitting_before,
-)
+from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.ir.types import shape_of
+from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 from mesh_dialect.rules.local.scalars import INDEX
 from mesh_dialect.rules.local.tensors import TensorBuilder
 
@@ -57,7 +55,9 @@ class _Rewrite:
             for place, slot in zip(step.places, numbers, strict=False):
                 store(build, starts[place], slots.buffer(build, slot, step.whole))
                 starts[place] = slot
-            lasting = [ghost for ghost in step.ghosts if not clashes(ghost, step.ghosts)]
+            # A constant is written once, unless something else goes to the same place.
+            constants = [ghost for ghost in step.ghosts if isinstance(ghost.content, Attribute)]
+            lasting = [ghost for ghost in constants if not clashes(ghost, step.ghosts)]
             for ghost in lasting:
                 for slot in numbers:
                     store(build, ghost.content, slots.buffer(build, slot, ghost.box))
@@ -202,7 +202,7 @@ def _places_of_grids(loop: Operation) -> dict[Attribute, list[int]]:
 
 
 def keep_grids_in_place(module: ModuleOp) -> None:
-    for loop in [op for op in module.walk(region_first=True) if isinstance(op, LOOP_OPS)]:
+    for loop in [op for op in module.walk(region_first=True) if is_loop(op)]:
         for places in _places_of_grids(loop).values():
             step = Step(loop, places)
             if step.ghosts or any(writing.update for writing in step.writings.values()):

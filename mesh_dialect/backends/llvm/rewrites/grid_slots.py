@@ -9,7 +9,7 @@ from xdsl.ir import Attribute, SSAValue
 
 from mesh_dialect.backends.llvm.rewrites.grid_steps import Step
 from mesh_dialect.backends.llvm.rewrites.index_boxes import (
-    Box,
+    IndexBox,
 )
 from mesh_dialect.dialects.elements import byte_size
 from mesh_dialect.ir.types import element_of
@@ -56,7 +56,9 @@ class Slots:
         type_ = MemRefType(self._element, [count, *self._shape])
         self._array = build.value(memref.AllocOp([], [], type_, layouts.ALIGNMENT))
 
-    def buffer(self, build: TensorBuilder, slot: Index, box: Box, shift: Index = 0) -> SSAValue:
+    def buffer(
+        self, build: TensorBuilder, slot: Index, box: IndexBox, shift: Index = 0
+    ) -> SSAValue:
         """`shift` moves `box` along the first dimension."""
         sizes = list(map(len, box))
         first, *others = [low + rows.start for low, rows in zip(self._lows, box, strict=True)]

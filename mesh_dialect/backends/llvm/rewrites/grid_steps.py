@@ -7,8 +7,9 @@ from typing import NamedTuple
 from xdsl.dialects import tensor
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
+from mesh_dialect.backends.llvm.rewrites.aliasing import computes_results
 from mesh_dialect.backends.llvm.rewrites.index_boxes import (
-    Box,
+    IndexBox,
     border,
     box_of,
     moved,
@@ -30,14 +31,14 @@ from mesh_dialect.ir.types import is_tensor
 
 class View(NamedTuple):
     grid: SSAValue
-    box: Box
+    box: IndexBox
     """Counted from the grid's first element, so the ghost rows before that are negative."""
 
 
 class Ghost(NamedTuple):
     op: Operation
     grid: SSAValue
-    box: Box
+    box: IndexBox
     content: SSAValue | Attribute
     """A tensor, or a constant."""
 
@@ -46,7 +47,7 @@ class Writing(NamedTuple):
     """A nest that computes a box of a new grid."""
 
     op: Operation
-    box: Box
+    box: IndexBox
     update: Operation | None
     """Puts the box into another grid, which gives the rest."""
 
@@ -132,7 +133,7 @@ class Step:
         for op in self.body.ops:
             if values.intersection((*op.operands, *captured_values(op))):
                 readers.append(op)
-                if op not in updates and nest_of(op) is None:
+                if op not in updates and not computes_results(op):
                     values.update(v for v in op.results if is_tensor(v) and v not in self.new)
         return values, readers
 

@@ -13,7 +13,7 @@ from xdsl.ir.affine import AffineDimExpr, AffineMap
 from mesh_dialect.backends.llvm.rewrites.grid_slots import Slots, store, writable
 from mesh_dialect.backends.llvm.rewrites.grid_steps import Ghost, Step, Writing
 from mesh_dialect.backends.llvm.rewrites.index_boxes import (
-    Box,
+    IndexBox,
     border,
     contains,
 )
@@ -87,7 +87,7 @@ class Sweep:
         is_indirect = any(step.shows(v, ghost) for v in (*others, *captured_values(self._op)))
         return not is_indirect and step.first_reader(ghost) is self._op
 
-    def _interior(self) -> Box:
+    def _interior(self) -> IndexBox:
         """The points that read no late ghost."""
         step, inner = self._step, list(self._box)
         for ghost in self.late_ghosts:
@@ -129,7 +129,7 @@ class Sweep:
         for edge in border(self._box, inner):
             self._compute(build, edge)
 
-    def _compute(self, build: TensorBuilder, part: Box, shift: Index = 0) -> None:
+    def _compute(self, build: TensorBuilder, part: IndexBox, shift: Index = 0) -> None:
         nest = self._nest
         starts: list[Index] = [a.start - b.start for a, b in zip(part, self._box, strict=True)]
         starts[0] = build.plus(shift, starts[0])

@@ -16,7 +16,6 @@ from mesh_dialect.backends.llvm.rewrites.nest_builder import (
     NestBuilder,
     composed,
     copy_body,
-    emitting_before,
     evaluated,
     extents,
     known_extents,
@@ -27,8 +26,9 @@ from mesh_dialect.backends.llvm.rewrites.nest_builder import (
     results_of,
 )
 from mesh_dialect.dialects.elements import is_float
-from mesh_dialect.dialects.linalg.structured import Structured
+from mesh_dialect.dialects.linalg.structured import Structured, structured
 from mesh_dialect.ir.types import element_of, is_tensor
+from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 from mesh_dialect.passes.mesh_to_mpi.scf_builder import counted_loop
 from mesh_dialect.runtime.kernels.folds import fold_of
 
@@ -140,7 +140,8 @@ def _order(op: Operation, nest: Structured) -> None:
     reduced = reduced_loops(nest)
     if not reduced:
         op = _reorder(op, nest, kept)
-        if (nest := nest_of(op) or nest) and any(tiles := _tile_sizes(nest)):
+        tiles = _tile_sizes(structured(op))
+        if any(tiles):
             op.attributes[TILE_SIZES] = DenseArrayBase.from_list(i64, tiles)
         return
     sizes = known_extents(nest)

@@ -7,6 +7,7 @@ costs more than a small stencil does:
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 from xdsl.dialects import arith
 from xdsl.dialects.builtin import ModuleOp, i1
@@ -16,19 +17,20 @@ from xdsl.ir.affine import AffineDimExpr, AffineExpr
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.dead_code import erase_dead_ops, has_no_effect
+from mesh_dialect.backends.llvm.rewrites.aliasing import BufferWrites
 from mesh_dialect.backends.llvm.rewrites.index_boxes import box_of, sliced, starts_of
 from mesh_dialect.backends.llvm.rewrites.nest_builder import (
-    LOOP_OPS,
     NestBuilder,
-    emitting_before,
     is_projection,
     map_of,
     results_of,
 )
+from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.descriptions.registry import operands_of
 from mesh_dialect.dialects.linalg.structured import Structured
 from mesh_dialect.dialects.properties import constant_number, integer
 from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor
+from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 
 _UNSIGNED_LESS = arith.CMPI_COMPARISON_OPERATIONS.index("ult")
 
@@ -55,7 +57,7 @@ def _rows_of(condition: SSAValue) -> tuple[int, range] | None:
     return integer(index.owner, "dim"), range(-offset, count - offset)
 
 
-def _shrink(op: Operation, nest: Structured) -> None:
+def _shrink(op: Operation, nest: Structured, writes: BufferWrites) -> None:
     selected = operands_of(results_of(nest, {})[0], "select")
     if not selected or selected[2] not in nest.body.args:
         return
@@ -70,6 +72,7 @@ def _shrink(op: Operation, nest: Structured) -> None:
             met.append(condition)
     if nest.maps[kept] != nest.maps[-1] or not met or not all(box):
         return
+    may_skip = partial(writes.may_move, place=op)
     with emitting_before(op) as build:
         output = build.empty(list(map(len, box)), element_of(op.results[0]))
         new = NestBuilder(build, len(box), [output])
@@ -78,7 +81,7 @@ def _shrink(op: Operation, nest: Structured) -> None:
             if is_tensor(value):
                 pairs = zip(indexing.results, box_of(value), strict=True)
                 own = (box[i.position] if isinstance(i, AffineDimExpr) else r for i, r in pairs)
-                value = sliced(build, value, tuple(own))
+                value = sliced(build, value, tuple(own), may_skip)
             arguments.append(new.read(value, indexing.results) if argument.uses else None)
         starts = dict(enumerate(starts_of(tuple(box))))
         point = tuple(AffineExpr.dimension(loop) + start for loop, start in starts.items())
@@ -87,15 +90,18 @@ def _shrink(op: Operation, nest: Structured) -> None:
         for condition in met:
             values[condition].replace_all_uses_with(true)
         piece = new.finish(results_of(nest, values), nest.maps[-1].results).results[0]
-        result = build.insert(piece, sliced(build, op.operands[kept], whole), starts)
+        background = sliced(build, op.operands[kept], whole, may_skip)
+        result = build.insert(piece, background, starts)
     Rewriter.replace_op(op, [], [result])
 
 
 def shrink_masked_nests(module: ModuleOp) -> None:
-    for op in [op for op in module.walk() if isinstance(op.parent_op(), LOOP_OPS)]:
+    writes = BufferWrites(module)
+    loops = filter(is_loop, module.walk())
+    for op in [op for loop in loops for region in loop.regions for op in region.ops]:
         nest = map_of(op)
         if nest is None or is_dynamic(op.operands) or not has_no_effect(op):
             continue
         if all(is_projection(indexing.results) for indexing in nest.maps):
-            _shrink(op, nest)
+            _shrink(op, nest, writes)
     erase_dead_ops(module)

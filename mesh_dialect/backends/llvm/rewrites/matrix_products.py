@@ -32,7 +32,6 @@ from xdsl.rewriter import Rewriter
 from mesh_dialect.analysis.dead_code import erase_dead_ops, has_no_effect
 from mesh_dialect.backends.llvm.rewrites.nest_builder import (
     NestBuilder,
-    emitting_before,
     extents,
     is_signless,
     known_extents,
@@ -49,6 +48,7 @@ from mesh_dialect.ir.symbols import lookup_function
 from mesh_dialect.ir.types import element_of, shape_of, to_sentinels
 from mesh_dialect.passes.mesh_to_mpi import layouts
 from mesh_dialect.passes.mesh_to_mpi.conversions import convert
+from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 from mesh_dialect.passes.mesh_to_mpi.library import Library
 from mesh_dialect.rules.local.scalars import INDEX, Index
 from mesh_dialect.rules.local.tensors import TensorBuilder, dynamic_part, static_part
@@ -58,6 +58,11 @@ PRODUCT = "mesh_product_{}"
 """The C function for an element type."""
 _FEWEST_MULTIPLICATIONS = 2048
 """In one matrix product. Fewer are quicker in plain loops."""
+_INTEGER_DIVISIONS = {
+    *("arith.divsi", "arith.ceildivsi", "arith.floordivsi", "arith.remsi"),
+    *("arith.divui", "arith.ceildivui", "arith.remui"),
+    "math.ipowi",  # It divides for a negative exponent.
+}
 
 
 class _Term(NamedTuple):
@@ -98,11 +103,25 @@ def _is_linear(indexing: AffineMap) -> bool:
     return kinds <= {AffineBinaryOpKind.Add, AffineBinaryOpKind.Mul}
 
 
+def _may_trap(op: Operation) -> bool:
+    """Only arithmetic is known not to. A `tensor.extract` may read out of range."""
+    return op.dialect_name() not in ("arith", "complex", "math") or op.name in _INTEGER_DIVISIONS
+
+
+def _reads_all_of(nest: Structured, operand: int) -> bool:
+    indices = nest.maps[operand].results
+    has_trips = all(known_extents(nest))
+    return has_trips and len(set(loops_in(indices))) == len(indices)
+
+
 def _term(nest: Structured, value: SSAValue) -> _Term | None:
     needed = needs(nest, [value])
     varying = [operand for operand in needed.operands if nest.maps[operand].used_dims()]
     counts = any(inner.name == "linalg.index" for op in needed.ops for inner in op.walk())
     if len(varying) != 1 or counts or not _is_linear(nest.maps[varying[0]]):
+        return None
+    # The term is computed for each element of its operand, also for those that the nest skips.
+    if any(map(_may_trap, needed.ops)) and not _reads_all_of(nest, varying[0]):
         return None
     return _Term(value, varying[0], nest.maps[varying[0]])
 
@@ -116,7 +135,8 @@ def _as_matrices(nest: Structured, terms: list[_Term]) -> tuple[_Loops, list[_Te
     rows = [loop for loop in kept if loop in first - second]
     columns = [loop for loop in kept if loop in second - first]
     depth = reduced_loops(nest)
-    size = prod(sizes[loop] or _FEWEST_MULTIPLICATIONS for loop in rows + columns + depth)
+    trips = (sizes[loop] for loop in rows + columns + depth)
+    size = prod(_FEWEST_MULTIPLICATIONS if count is None else count for count in trips)
     if not rows or not columns or size < _FEWEST_MULTIPLICATIONS:
         return None
     if kept.index(rows[-1]) > kept.index(columns[-1]):

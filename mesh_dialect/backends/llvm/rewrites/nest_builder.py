@@ -1,14 +1,13 @@
 """Reading linalg's loop nests, and building new ones from their bodies."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
-from xdsl.dialects import affine, scf
+from xdsl.dialects import affine
 from xdsl.dialects.builtin import AffineMapAttr, IntegerType, Signedness, i1
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineExpr, AffineMap
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.rewriter import Rewriter
 
 from mesh_dialect.dialects.linalg.structured import STRUCTURED_OPS, Structured, structured
 from mesh_dialect.dialects.properties import integer
@@ -19,16 +18,7 @@ from mesh_dialect.rules.local.tensors import TensorBuilder
 Point = tuple[AffineExpr, ...]
 """The indices of an element, or the counters of a nest, in terms of another nest's loops."""
 
-LOOP_OPS = scf.ForOp, scf.WhileOp
 _STRUCTURED = frozenset(STRUCTURED_OPS)
-
-
-@contextmanager
-def emitting_before(op: Operation) -> Iterator[TensorBuilder]:
-    build = TensorBuilder(Block())
-    build.location = op.location
-    yield build
-    Rewriter.inline_block(build.block, InsertPoint.before(op))
 
 
 def point_of(loops: Iterable[int]) -> Point:

@@ -5,11 +5,11 @@ from xdsl.dialects.builtin import ModuleOp, bf16, f16, f32, f64, i16, i32
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from mesh_dialect.backends.llvm.rewrites.nest_builder import emitting_before
 from mesh_dialect.descriptions.elementwise.description import Elementwise
 from mesh_dialect.descriptions.registry import scalar_function
 from mesh_dialect.ir.symbols import lookup_function
 from mesh_dialect.passes.mesh_to_mpi.conversions import convert
+from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 from mesh_dialect.rules.local.tensors import TensorBuilder
 
 _LIBRARY_FUNCTIONS = {"exponential_minus_one": "expm1", "log_plus_one": "log1p"}

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from xdsl.dialects import func, memref, tensor
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects import arith, func, memref, tensor
+from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineMap
@@ -11,17 +11,26 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import callee_of
 from mesh_dialect.analysis.dead_code import erase_dead_ops
-from mesh_dialect.backends.llvm.llvm_tools import TOSA_TO_LINALG, run_passes
-from mesh_dialect.backends.llvm.rewrites.nest_builder import LOOP_OPS, emitting_before, is_signless
+from mesh_dialect.backends.llvm.llvm_tools import run_passes
+from mesh_dialect.backends.llvm.rewrites.nest_builder import is_signless
+from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.descriptions.movement import Concat, Update
 from mesh_dialect.descriptions.registry import describe, scalar_function
+from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.elements import is_complex, is_quantized, is_tiny_float
 from mesh_dialect.dialects.printer import print_module
-from mesh_dialect.dialects.properties import constant_attr, constant_number
+from mesh_dialect.dialects.properties import constant_attr, constant_number, name_of
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.ir.types import element_of, is_buffer, is_tensor, shape_of
+from mesh_dialect.passes.expand import expansion_of
+from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 from mesh_dialect.passes.support.inlining import inline_call, may_inline
 from mesh_dialect.rules.local.tensors import TensorBuilder
+
+_TO_LINALG = (
+    "func.func(tosa-optional-decompositions,tosa-to-scf,tosa-to-linalg-named,tosa-to-linalg),"
+    "func.func(tosa-to-tensor,tosa-to-arith{include-apply-rescale},convert-elementwise-to-linalg)"
+)
 
 
 def _is_parameter(value: SSAValue) -> bool:
@@ -43,21 +52,16 @@ def _outlined(op: Operation, name: str) -> tuple[func.FuncOp, list[SSAValue]]:
     return func.FuncOp(name, (body.arg_types, op.result_types), Region(body)), arguments
 
 
-def _lower_tosa(module: ModuleOp) -> None:
-    """By MLIR's passes. They get each op alone, so that we need not read the rest back."""
-    ops = [
-        op
-        for op in module.walk()
-        if op.dialect_name() == "tosa"
-        and op.operands
-        and not op.regions
-        and any(map(is_tensor, op.results))
-    ]
+def _lower_by_mlir(ops: list[Operation]) -> None:
+    """Its passes get each op alone, so that we need not read the rest back."""
     if not ops:
         return
     outlined = [_outlined(op, f"op{number}") for number, op in enumerate(ops)]
     text = print_module(ModuleOp([function for function, _ in outlined]), debuginfo=True)
-    lowered = read_module(run_passes(f"{TOSA_TO_LINALG},canonicalize", text))
+    has_unknown_ops = any(isinstance(op, UnregisteredOp) for op in ops)
+    flags = ["--mlir-print-op-generic"] if has_unknown_ops else []
+    text = run_passes(f"{_TO_LINALG},canonicalize", text, *flags)
+    lowered = read_module(text, ctx=make_context(allow_unregistered=has_unknown_ops))
     calls = []
     for op, (_, arguments) in zip(ops, outlined, strict=True):
         calls.append(func.CallOp("lowered", arguments, op.result_types))
@@ -67,6 +71,23 @@ def _lower_tosa(module: ModuleOp) -> None:
             inner.location = op.location
         Rewriter.replace_op(op, [], call.results)
         inline_call(call, function.regions[0].block)
+
+
+def _tensor_ops(module: ModuleOp, *dialects: str) -> list[Operation]:
+    """Those that compute a tensor from operands, without a region."""
+    ops = (op for op in module.walk() if name_of(op).partition(".")[0] in dialects)
+    return [op for op in ops if op.operands and not op.regions and any(map(is_tensor, op.results))]
+
+
+def _lower_tosa(module: ModuleOp) -> None:
+    _lower_by_mlir(_tensor_ops(module, "tosa"))
+    for op in [op for op in module.walk() if op.dialect_name() == "tosa"]:
+        if op.name == "tosa.const":
+            with emitting_before(op) as build:
+                constant = build.value(arith.ConstantOp(op.properties["values"]))  # pyright: ignore
+            Rewriter.replace_op(op, [], [constant])
+        elif expand := expansion_of(op.name):  # Control flow, and `apply_scale` on scalars.
+            expand(op)
 
 
 def _on_scalars(build: TensorBuilder, op: Operation, *elements: SSAValue) -> SSAValue:
@@ -112,7 +133,8 @@ def _copy_in_loops(op: memref.CopyOp) -> None:
 
 def _is_step(op: Operation) -> bool:
     """A call in a loop of a function that joins or updates tensors, as a stencil does."""
-    if not isinstance(op.parent_op(), LOOP_OPS) or not may_inline(op):
+    around = op.parent_op()
+    if around is None or not is_loop(around) or not may_inline(op):
         return False
     callee = callee_of(op)
     assert callee is not None
@@ -132,3 +154,4 @@ def convert_to_loop_nests(module: ModuleOp) -> None:
                 replacement = _as_loop_nest(build, op)
             if replacement is not None:
                 Rewriter.replace_op(op, [], [replacement])
+    _lower_by_mlir(_tensor_ops(module, "arith", "math", "complex"))  # Such as those of two results.
