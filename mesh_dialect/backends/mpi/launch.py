@@ -62,16 +62,18 @@ def launch(
     with _new_job() as job:
         engine.build(module, entry, job.folder, **options)
         job.program.write_text(print_module(module), "utf-8")
+        mpiexec = find_mpiexec()
         job.write_note(
             "job",
             engine=engine.__name__,
+            mpiexec=mpiexec,
             entry=entry,
             devices=list(mesh.devices),
             repeat=stopwatch.repeat,
         )
         for position, device in enumerate(mesh.devices):
             job.write_arrays(f"arguments-{device}", tiles[position])
-        if status := _run_ranks(find_mpiexec(), ranks, job):
+        if status := _run_ranks(mpiexec, ranks, job):
             raise _failure(module, job, ranks, status)
         if times := job.read_note("times"):
             stopwatch.seconds = times["seconds"]
@@ -117,6 +119,16 @@ def _run_ranks(mpiexec: str, ranks: int, job: Job) -> int:
                 process.wait()
 
 
+def _cause_in_mpich_log(log: str) -> str | None:
+    """Its exit code may be a signal's number. A later line then says so."""
+    code = re.search(r"EXIT CODE: (\d+)", log)
+    if code is None:
+        return None
+    number = int(code[1]) % 128  # A core dump adds 128.
+    named = re.search(rf"EXIT STRING: (.*) \(signal {number}\)", log)
+    return f"signal {number}, {named[1].lower()}" if named else f"exit code {code[1]}"
+
+
 def _failure(module: ModuleOp, job: Job, ranks: int, status: int) -> MeshError:
     for rank in range(ranks):
         if note := job.read_note(f"error-{rank}"):
@@ -128,8 +140,8 @@ def _failure(module: ModuleOp, job: Job, ranks: int, status: int) -> MeshError:
     if death := re.search(r"PID (\d+) RUNNING AT", log):
         for rank in range(ranks):
             if job.read_note(f"started-{rank}") == {"pid": int(death[1])}:
-                cause = re.search(r"EXIT STRING: (.*)|(EXIT CODE: \d+)", log)
-                detail = f" ({(cause[1] or cause[2]).lower()})" if cause else ""
+                cause = _cause_in_mpich_log(log)
+                detail = f" ({cause})" if cause else ""
                 return MeshError(f"MPI rank {rank} died{detail}, so all ranks were stopped")
     if death := _OPEN_MPI_DEATH.search(log):
         rank, cause = death.groups()

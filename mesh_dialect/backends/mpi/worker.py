@@ -56,6 +56,15 @@ def _run_device(job: Job, note: dict[str, Any], device: int) -> bool:
     return False
 
 
+def _mismatch(mpiexec: str) -> str:
+    from mpi4py import MPI
+
+    return (
+        f"{mpiexec} belongs to another MPI than the {MPI.get_vendor()[0]} that mpi4py loads; "
+        "start mesh-run under that MPI's mpiexec, or install a matching pair: pip install mpich"
+    )
+
+
 def main(folder: str) -> None:
     job = Job(folder)
     threading.Thread(target=_end_with_launcher, args=(job,), daemon=True).start()
@@ -64,8 +73,7 @@ def main(folder: str) -> None:
     world = start_mpi()
     job.write_note(f"started-{world.rank}", pid=os.getpid())
     if world.size <= max(note["devices"]):
-        message = "mpiexec belongs to another MPI than the library that the ranks load"
-        job.write_note(f"error-{world.rank}", message=message)
+        job.write_note(f"error-{world.rank}", message=_mismatch(note["mpiexec"]))
         world.Abort(1)
     if world.rank in note["devices"] and not _run_device(job, note, world.rank):
         world.Abort(1)

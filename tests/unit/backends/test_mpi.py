@@ -116,6 +116,17 @@ def test_a_receive_that_nobody_answers_does_not_hang(tmp_path):
     assert result.returncode == 1 and "deadlock" in result.stderr
 
 
+@pytest.mark.slow
+def test_the_mpiexec_of_another_mpi_is_named(tmp_path, monkeypatch, capsys):
+    """Under it, each rank believes that it is alone."""
+    (mpiexec := tmp_path / "mpiexec").write_text('#!/bin/sh\nshift 4\nexec "$@"\n')
+    mpiexec.chmod(0o755)
+    monkeypatch.setattr(launch, "find_mpiexec", lambda: str(mpiexec))
+    assert main(["--backend=mpi", *map(str, troubled(tmp_path, ""))]) == 1
+    errors = capsys.readouterr().err
+    assert f"{mpiexec} belongs to another MPI" in errors and "under that MPI's mpiexec" in errors
+
+
 def eventually(condition):
     deadline = time.monotonic() + 90
     while not condition():
@@ -163,6 +174,7 @@ def test_a_death_leaves_no_process_and_no_file(victim, number, backend, tmp_path
     if victim == "rank":
         assert launcher.returncode == 1
         assert errors.startswith("error: MPI rank 1 died") and errors.count("\n") == 1
+        assert "(signal 9" in errors
     eventually(lambda: not any(map(is_running, ranks)) and not list(jobs.glob("mesh-run-*")))
     assert not (tmp_path / "out.npz").exists()
 
