@@ -5,6 +5,7 @@ They run on small whole numbers, so the simulator must give exactly the same.
 
 import itertools
 import random
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from partitioning import tensor
 from rank_programs import with_main
+from support import ROOT
 
 from mesh_dialect import read_module, simulate
 from mesh_dialect.backends.llvm import engine, run_on_llvm
@@ -21,6 +23,9 @@ from mesh_dialect.ir.symbols import functions_of
 from mesh_dialect.ir.types import element_of, shape_of
 from mesh_dialect.runtime.runnable import Program
 from mesh_dialect.runtime.tiling import Tiles, join_results
+
+PLAIN_PIPELINE = re.findall(r"```text\n([^`]*)```", (ROOT / "docs/native.md").read_text())[-1]
+"""The manual's, which needs none of our rewrites."""
 
 
 def native(module, inputs, **options):

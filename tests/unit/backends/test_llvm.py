@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 from drivers import AWKWARD_MOVES, counting, moving, run_on
+from native_cases import PLAIN_PIPELINE
 from partitioning import tensor
 from random_programs import generate
 from rank_programs import (
@@ -24,7 +25,7 @@ from support import ROOT, peer_module, peer_tool, run_tool
 from torch_exports import annotated_export
 
 from mesh_dialect import read_module
-from mesh_dialect.backends.llvm import engine, run_on_llvm, toolchain
+from mesh_dialect.backends.llvm import engine, run_on_llvm
 from mesh_dialect.runtime.check import Reference
 from mesh_dialect.runtime.inputs import random_inputs
 from mesh_dialect.runtime.runnable import Program
@@ -292,7 +293,7 @@ func.func @f(%in: tensor<4xf32>) -> (tensor<8xf32>, tensor<4xf32>, tensor<4xf32>
 
 @pytest.mark.slow
 def test_a_pipeline_may_run_cse_before_bufferization():
-    backend = partial(run_on_llvm, pipeline=f"cse,{toolchain.PLAIN_PIPELINE}")
+    backend = partial(run_on_llvm, pipeline=f"cse,{PLAIN_PIPELINE}")
     assert_agrees(backend, read_module(OVERWRITTEN), ["%a", "%b", "%y"])
 
 
@@ -315,7 +316,3 @@ def test_a_missing_tool_says_what_to_install(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert main([str(ROOT / "examples/mlp.mlir"), "--backend=llvm"]) == 1
     assert "apt install mlir-22-tools" in capsys.readouterr().err
-
-
-def test_the_manual_has_the_pipeline():
-    assert toolchain.PLAIN_PIPELINE in (ROOT / "docs/native.md").read_text().replace(",\n", ",")
