@@ -96,9 +96,13 @@ def _is_unseen(buffer: SSAValue, op: Operation) -> bool:
     block = op.parent
     if block is None or allocation.parent is not block:
         return False
-    users = (block.find_ancestor_op_in_block(use.operation) for use in buffer.uses)
-    earlier = (user for user in users if user and user.is_before_in_block(op))
-    return not any(_may_hand_on(inner, buffer) for user in earlier for inner in user.walk())
+    users = {block.find_ancestor_op_in_block(use.operation) for use in buffer.uses}
+    earlier = allocation.next_op
+    while earlier is not None and earlier is not op:
+        if earlier in users and any(_may_hand_on(inner, buffer) for inner in earlier.walk()):
+            return False
+        earlier = earlier.next_op
+    return True
 
 
 def _may_hand_on(op: Operation, buffer: SSAValue) -> bool:
