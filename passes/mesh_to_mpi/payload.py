@@ -3,15 +3,16 @@
 from typing import Any
 
 from xdsl.dialects import arith, math
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects.builtin import ModuleOp, f64
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
+from mesh_dialect.dialects.elements import integer_range, is_boolean, is_float, is_unsigned
 from mesh_dialect.dialects.properties import constant_attr, integer
 from mesh_dialect.dialects.tosa.parameters import rescaling_of
 from mesh_dialect.ir.types import element_of, is_tensor
 from mesh_dialect.passes.mesh_to_mpi import stablehlo
-from mesh_dialect.passes.mesh_to_mpi.conversions import same_bits, signless
+from mesh_dialect.passes.mesh_to_mpi.conversions import convert, same_bits, signless
 from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 from mesh_dialect.rules.local.tensors import TensorBuilder
 from mesh_dialect.sharding.reduction import Reduction
@@ -48,16 +49,46 @@ def _rescale(build: TensorBuilder, op: Operation) -> list[SSAValue] | None:
     """LLVM 22 reads an unsigned zero point as signed, unless it is a constant."""
     scaling = rescaling_of(op)
     points = zip(op.operands[3:], (scaling.reads_unsigned, scaling.writes_unsigned), strict=True)
-    if not any(is_unsigned and constant_attr(point) is None for point, is_unsigned in points):
+    if not any(unsigned and constant_attr(point) is None for point, unsigned in points):
         return None
     from mesh_dialect.rules.local.quantized import rescale
 
     return [rescale(build, op, *op.operands)]
 
 
+def _cast(build: TensorBuilder, op: Operation) -> list[SSAValue] | None:
+    """LLVM 22 casts an unsigned integer as if it had a sign."""
+    source, target = element_of(op.operands[0]), element_of(op.results[0])
+    if not (is_unsigned(source) or is_unsigned(target)):
+        return None
+
+    def cast(x: SSAValue) -> SSAValue:
+        if is_boolean(target):
+            bits = same_bits(build, x, signless(source))
+            return build.value(arith.CmpiOp(bits, build.scalar(0, bits.type), "ne"))
+        if is_float(source):
+            return _round_to_unsigned(build, x, target)
+        return convert(build, x, target)
+
+    return [build.map(op.operands, cast, target)]
+
+
+def _round_to_unsigned(build: TensorBuilder, value: SSAValue, element: Attribute) -> SSAValue:
+    """To the nearest number in its range. NaN gives 0."""
+    _, most = integer_range(element)
+    rounded = build.value(math.RoundEvenOp(convert(build, value, f64)))
+    positive = build.value(arith.MaxnumfOp(rounded, build.scalar(0, f64)))
+    fits = build.value(arith.CmpfOp(positive, build.scalar(float(most), f64), "olt"))
+    bits = signless(element)
+    inside = build.value(arith.FPToUIOp(positive, bits))  # pyright: ignore[reportArgumentType]
+    chosen = build.value(arith.SelectOp(fits, inside, build.scalar(-1, bits)))
+    return same_bits(build, chosen, element)
+
+
 _EXPANSIONS = {
     "linalg.softmax": _softmax,
     "tensor.bitcast": _bitcast,
+    "tosa.cast": _cast,
     "tosa.rescale": _rescale,
     **stablehlo.EXPANSIONS,
 }

@@ -228,6 +228,47 @@ def test_native_code_reads_a_computed_zero_point_as_unsigned(tmp_path, element):
     np.testing.assert_array_equal(results["result1"].view(np.uint8), np.maximum(x, 72))
 
 
+@pytest.mark.slow
+def test_native_code_casts_and_moves_unsigned_tensors(tmp_path):
+    from mesh_dialect.tools.mesh_run import main
+
+    peer_module("mpi4py")
+    peer_tool("cc")
+    results = "tensor<8xi32>, tensor<8xf32>, tensor<8xi1>, !u, !u, tensor<2x4xui8>"
+    (source := tmp_path / "f.mlir").write_text(f"""!u = tensor<8xui8>
+    func.func @main(%x: !u, %f: tensor<8xf32>) -> ({results}) {{
+      %0 = tosa.cast %x : (!u) -> tensor<8xi32>
+      %1 = tosa.cast %x : (!u) -> tensor<8xf32>
+      %2 = tosa.cast %x : (!u) -> tensor<8xi1>
+      %3 = tosa.cast %f : (tensor<8xf32>) -> !u
+      %4 = tosa.add %x, %x : (!u, !u) -> !u
+      %shape = tosa.const_shape {{values = dense<[2, 4]> : tensor<2xindex>}} : () -> !tosa.shape<2>
+      %5 = tosa.reshape %x, %shape : (!u, !tosa.shape<2>) -> tensor<2x4xui8>
+      return %0, %1, %2, %3, %4, %5 : {results}
+    }}""")
+    x = np.uint8([0, 2, 72, 127, 128, 199, 200, 255])
+    floats = np.float32([-3, 0.5, 1.5, 127.6, 200, 254.5, 300, np.inf])
+    np.savez(tmp_path / "in.npz", arg0=x, arg1=floats)
+    files = ["--inputs", tmp_path / "in.npz", "--output", tmp_path / "out.npz"]
+    assert not main([str(source), "--backend", "llvm", "--check", *map(str, files)])
+    expected = x, x, x != 0, floats.round().clip(0, 255), x + x, x.reshape(2, 4)
+    for got, wanted in zip(np.load(tmp_path / "out.npz").values(), expected, strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+def test_native_code_refuses_tosas_arithmetic_on_unsigned_tensors():
+    from mesh_dialect.backends.llvm.toolchain import refuse_foreign_ops
+
+    peer_tool("mlir-opt-22")
+    module = read_module("""!u = tensor<8xui8>
+    func.func @main(%x: !u) -> !u {
+      %0 = tosa.clamp %x {min_val = 10 : ui8, max_val = 220 : ui8} : (!u) -> !u
+      return %0 : !u
+    }""")
+    with pytest.raises(MeshError, match=r"tosa\.clamp on unsigned integers; cast them"):
+        refuse_foreign_ops(module)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from xdsl.dialects import func, llvm
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp, UnregisteredAttr
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, Operation
 
 from mesh_dialect.backends.llvm import c_runtime
 from mesh_dialect.backends.llvm.llvm_tools import (
@@ -22,9 +22,11 @@ from mesh_dialect.backends.llvm.rewrites.shared_results import separate_results_
 from mesh_dialect.backends.llvm.vector_math import vector_libraries, with_vector_math
 from mesh_dialect.backends.scratch import scratch_folder
 from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.dialects.elements import is_unsigned
 from mesh_dialect.dialects.printer import print_module
 from mesh_dialect.dialects.properties import ints_in, name_of
 from mesh_dialect.ir.symbols import functions_of
+from mesh_dialect.ir.types import element_of, is_tensor
 from mesh_dialect.passes.mesh_to_mpi.abi import ADAPTER_PREFIX
 from mesh_dialect.passes.mesh_to_mpi.messages import POLL
 
@@ -59,6 +61,12 @@ _ADVICE = {
     **dict.fromkeys(("mesh", "shard", "sdy"), "add --convert-mesh-to-mpi"),
 }
 _FOREIGN_ATTRIBUTES = {*_ADVICE, "dlti"}
+_TAKE_UNSIGNED = {
+    *("concat", "gather", "identity", "pad", "reshape", "reverse", "scatter", "select", "slice"),
+    *("tile", "transpose", "yield", "rescale"),
+    *("add", "sub", "equal", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor"),
+}
+"""The tosa ops that are told of a sign, or give the same bits without one."""
 _NO_OP = "mesh.compile_only"
 
 
@@ -73,12 +81,22 @@ def runtime_libraries() -> list[Path]:
     return [path for name in names for path in sorted(folder.glob(name))[:1]]
 
 
+def _depends_on_unsigned(op: Operation) -> bool:
+    """tosa defines no arithmetic on such types, and MLIR would read them as signed."""
+    if op.regions or name_of(op).removeprefix("tosa.") in _TAKE_UNSIGNED:
+        return False
+    return any(is_unsigned(element_of(value)) for value in op.operands if is_tensor(value))
+
+
 def refuse_foreign_ops(module: ModuleOp) -> None:
     known = re.findall(r"\w+", run_tool([find_tool("mlir-opt"), "--show-dialects"]))
     for op in module.walk():
         if (dialect := name_of(op).partition(".")[0]) in _ADVICE or dialect not in known:
             advice = _ADVICE.get(dialect, "lower it to upstream dialects, such as linalg, first")
             raise MeshError(f"LLVM cannot compile {name_of(op)}; {advice}", op)
+        if dialect == "tosa" and _depends_on_unsigned(op):
+            advice = "cast them to a wider integer without `u` first"
+            raise MeshError(f"LLVM cannot compile {name_of(op)} on unsigned integers; {advice}", op)
 
 
 def _is_foreign(attribute: object) -> bool:

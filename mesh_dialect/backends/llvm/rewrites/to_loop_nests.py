@@ -3,7 +3,7 @@
 from functools import partial
 
 from xdsl.dialects import arith, func, memref, tensor
-from xdsl.dialects.builtin import ModuleOp, UnregisteredOp
+from xdsl.dialects.builtin import ModuleOp, UnrealizedConversionCastOp, UnregisteredOp
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineMap
@@ -23,6 +23,7 @@ from mesh_dialect.dialects.properties import constant_attr, constant_number, nam
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.ir.types import element_of, is_buffer, is_tensor, shape_of
 from mesh_dialect.passes.expand import expansion_of
+from mesh_dialect.passes.mesh_to_mpi.conversions import signless
 from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
 from mesh_dialect.passes.support.inlining import inline_call, may_inline
 from mesh_dialect.rules.local.tensors import TensorBuilder
@@ -103,6 +104,13 @@ def _is_splat(value: SSAValue) -> bool:
     return is_plain and is_signless(element) and constant_number(value) is not None
 
 
+def _changes_sign(op: Operation) -> bool:
+    """MLIR lowers some of tosa's ops on unsigned tensors between casts that it cannot bufferize."""
+    if not isinstance(op, UnrealizedConversionCastOp) or len(op.operands) != 1:
+        return False
+    return signless(element_of(op.operands[0])) == signless(element_of(op.results[0]))
+
+
 def _as_loop_nest(build: TensorBuilder, op: Operation) -> SSAValue | None:
     (result,) = op.results
     element = element_of(result)
@@ -115,7 +123,7 @@ def _as_loop_nest(build: TensorBuilder, op: Operation) -> SSAValue | None:
         return build.generated(sizes, element, [], lambda: op.operands[0])
     tensors = [value for value in op.operands if is_tensor(value)]
     is_alike = {shape_of(value) for value in tensors} == {shape_of(result)}
-    if is_alike and op.dialect_name() != "tosa" and scalar_function(op):
+    if is_alike and (_changes_sign(op) or (op.dialect_name() != "tosa" and scalar_function(op))):
         inputs = [(value, AffineMap.identity(len(shape_of(result)))) for value in tensors]
         compute = partial(_on_scalars, build, op)
         return build.generated(build.sizes(tensors[0]), element, inputs, compute)
