@@ -37,6 +37,14 @@ class TransferSeconds(NamedTuple):
     relay: float
 
 
+def transfer_seconds(
+    route: Route, element_bytes: int, machine: Machine | None
+) -> TransferSeconds | None:
+    crossing = replace(route, relay=()).seconds(element_bytes, machine)
+    relay = replace(route, crossing=()).seconds(element_bytes, machine)
+    return None if crossing is None or relay is None else TransferSeconds(crossing, relay)
+
+
 class Crossing:
     """A transfer, together with the copies of it that a schedule has made."""
 
@@ -61,11 +69,7 @@ class Crossing:
         return Counter(crossing) + Counter({device for replicas in shares for device in replicas})
 
     def seconds(self, machine: Machine | None) -> TransferSeconds | None:
-        crossing, relay = (
-            part.seconds(self._element_bytes, machine)
-            for part in (replace(self.route, relay=()), replace(self.route, crossing=()))
-        )
-        return None if crossing is None or relay is None else TransferSeconds(crossing, relay)
+        return transfer_seconds(self.route, self._element_bytes, machine)
 
 
 class Pipeline:

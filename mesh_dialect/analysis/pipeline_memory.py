@@ -4,8 +4,10 @@ A transfer's result takes memory from the step that sends it.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Generic, NamedTuple, TypeVar
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
@@ -14,8 +16,72 @@ from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.pipeline import Pipeline, Stage
 from mesh_dialect.analysis.schedule import Call, Send, Slot, access_of
 
+_Origin = TypeVar("_Origin")
+_Slot = TypeVar("_Slot", bound=Hashable)
+
 TaskPeak = Callable[[FuncOp, frozenset[int]], tuple[Operation, int]]
 """Where a task holds the most and how much, if it may overwrite the arguments of these numbers."""
+
+
+class StageStep(NamedTuple, Generic[_Origin, _Slot]):
+    """A task, or the stage's end of a transfer."""
+
+    origin: _Origin
+    is_task: bool
+    reads: Sequence[_Slot]
+    writes: Sequence[_Slot]
+
+
+class Moment(NamedTuple, Generic[_Origin]):
+    """What is held while a step runs."""
+
+    origin: _Origin
+    around: int
+    """The bytes beside those that a task counts as its own."""
+    given_up: frozenset[int]
+    """The numbers of the operands that a task may overwrite."""
+
+
+@dataclass
+class StageRun(Generic[_Origin, _Slot]):
+    """One stage's steps. The report reads them off a driver, and the solver off an outline."""
+
+    arguments: Sequence[_Slot]
+    steps: Sequence[StageStep[_Origin, _Slot]]
+    kept: Sequence[_Slot]
+    """What is needed after the last step."""
+
+    @cached_property
+    def _endings(self) -> list[set[_Slot]]:
+        """For each step, the slots that nothing needs after it."""
+        needed = set(self.kept)
+        endings = []
+        for step in reversed(self.steps):
+            endings.append({*step.reads, *step.writes} - needed)
+            needed |= endings[-1]
+        return endings[::-1]
+
+    def held_bytes(self, size: Callable[[_Slot], int]) -> Iterator[int]:
+        """Ahead of each step, and after the last."""
+        held = sum(map(size, self.arguments))
+        for step, ending in zip(self.steps, self._endings, strict=True):
+            yield held
+            writes = set(step.writes)
+            held += sum(map(size, writes - ending)) - sum(map(size, ending - writes))
+        yield held
+
+    def moments(self, size: Callable[[_Slot], int]) -> Iterator[Moment[_Origin]]:
+        for step, ending, held in zip(
+            self.steps, self._endings, self.held_bytes(size), strict=False
+        ):
+            if step.is_task:
+                reads = Counter(step.reads)
+                free = (
+                    n for n, slot in enumerate(step.reads) if slot in ending and reads[slot] < 2
+                )
+                yield Moment(step.origin, held - sum(map(size, step.reads)), frozenset(free))
+            elif step.writes:
+                yield Moment(step.origin, held + sum(map(size, step.writes)), frozenset())
 
 
 @dataclass
@@ -46,12 +112,30 @@ def _activations(pipeline: Pipeline) -> set[Slot]:
     return found
 
 
-def memory_by_stage(pipeline: Pipeline, task_peak: TaskPeak) -> dict[Stage, StageMemory]:
+def _runs_by_stage(pipeline: Pipeline) -> dict[Stage, StageRun[Call | Operation, Slot]]:
     schedule = pipeline.schedule
+    stages_of = pipeline.stages_of
+
+    def on(stage: Stage, slots: Iterable[Slot]) -> list[Slot]:
+        return [slot for slot in slots if stage in stages_of[slot.mesh]]
+
+    steps: dict[Stage, list[StageStep[Call | Operation, Slot]]] = {s: [] for s in pipeline.stages}
+    for step in schedule.steps:
+        reads, writes = access_of(step)
+        if isinstance(step, Call):
+            for stage in stages_of[step.mesh]:
+                steps[stage].append(StageStep(step, True, reads, writes))
+            continue
+        for stage in {stage for slot in (*reads, *writes) for stage in stages_of[slot.mesh]}:
+            steps[stage].append(StageStep(step.op, False, on(stage, reads), on(stage, writes)))
+    given_up = donated(pipeline.driver)
+    kept = [slot for number, slot in enumerate(schedule.arguments) if number not in given_up]
+    kept += schedule.results
+    return {s: StageRun(on(s, schedule.arguments), own, on(s, kept)) for s, own in steps.items()}
+
+
+def memory_by_stage(pipeline: Pipeline, task_peak: TaskPeak) -> dict[Stage, StageMemory]:
     activations = _activations(pipeline)
-    memory = {stage: StageMemory() for stage in pipeline.stages}
-    held = Counter[Stage]()
-    in_flight = Counter[Stage]()
     sizes: dict[int, int] = {}
 
     def size(slot: Slot) -> int:
@@ -60,33 +144,14 @@ def memory_by_stage(pipeline: Pipeline, task_peak: TaskPeak) -> dict[Stage, Stag
             sizes[id(slot.type)] = slot.tile_bytes
         return sizes[id(slot.type)] if slot.mesh else 0
 
-    def change(slots: Iterable[Slot], sign: int) -> None:
-        for slot in slots:
-            for stage in pipeline.stages_of[slot.mesh]:
-                held[stage] += sign * size(slot)
-                if slot in activations:
-                    in_flight[stage] += sign * size(slot)
-                    own = memory[stage]
-                    own.activation_bytes = max(own.activation_bytes, in_flight[stage])
+    def size_in_flight(slot: Slot) -> int:
+        return size(slot) if slot in activations else 0
 
-    change(schedule.arguments, 1)
-    for stage, own in memory.items():
-        own.argument_bytes = held[stage]
-    given_up = donated(pipeline.driver)
-    kept = {slot for number, slot in enumerate(schedule.arguments) if number not in given_up}
-    for step, released in zip(schedule.steps, schedule.released, strict=True):
-        ending = set(released) - kept
-        if isinstance(step, Call):
-            reads = Counter(step.operands)
-            free = (n for n, slot in enumerate(step.operands) if slot in ending and reads[slot] < 2)
-            op, peak = task_peak(step.callee, frozenset(free))
-            more = max(peak - sum(map(size, step.operands)), 0)
-            for stage in pipeline.stages_of[step.mesh]:
-                memory[stage].points.append((op, held[stage] + more))
-        elif isinstance(step, Send):
-            for stage in pipeline.stages_of[step.result.mesh]:
-                memory[stage].points.append((step.op, held[stage] + size(step.result)))
-        writes = set(access_of(step).writes)
-        change(ending - writes, -1)
-        change(writes - ending, 1)
+    memory = {}
+    for stage, run in _runs_by_stage(pipeline).items():
+        in_flight = max(run.held_bytes(size_in_flight))
+        own = memory[stage] = StageMemory(sum(map(size, run.arguments)), in_flight)
+        for step, around, given_up in run.moments(size):
+            op, peak = task_peak(step.callee, given_up) if isinstance(step, Call) else (step, 0)
+            own.points.append((op, around + peak))
     return memory

@@ -1,23 +1,29 @@
 """From an outline to its listing, and so to the figures that the report will give for it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.listings import Buffers, kept_arguments
+from mesh_dialect.analysis.pipeline import TransferSeconds, transfer_seconds
 from mesh_dialect.analysis.work import extent_of
 from mesh_dialect.cost.arranging import Arrangement, Arranger
 from mesh_dialect.cost.buffers import Memory, Usage
 from mesh_dialect.cost.fusion import fuse, work_of_call
 from mesh_dialect.cost.listing import INDEX, Buffer, Extent, Flow, Item, Listing, Role, Work
+from mesh_dialect.cost.scheduler import StepTime, in_turn
+from mesh_dialect.cost.sequences import rearranged
 from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.ir.blocks import Blocks
 from mesh_dialect.ir.interface import blocks_in
 from mesh_dialect.machine.machine import Machine
+from mesh_dialect.resharding.move import Move
 from mesh_dialect.rules.halo import Halo
 from mesh_dialect.solver.outline import (
+    AliasLine,
     BarrierLine,
     Copy,
     Line,
@@ -26,8 +32,12 @@ from mesh_dialect.solver.outline import (
     Outline,
     PlainLine,
     ReshardLine,
+    StackLine,
 )
 from mesh_dialect.solver.placing import Outlines
+from mesh_dialect.solver.problem import Problem
+from mesh_dialect.solver.staging import Staging, Step, TransferEnd
+from mesh_dialect.solver.unrolling import Slot, unrolled
 
 _Blocks = dict[int, dict[int, Blocks]]
 """As `Interface.blocks`."""
@@ -67,57 +77,170 @@ def _earlier(line: OpLine, exchanges: dict[Operand, OpLine]) -> OpLine | None:
     return next((first for first in firsts if first is not line), None)
 
 
+def _levels(
+    memory: Memory, listing: Listing, usage: Usage, base: int, shift: int = 0
+) -> Iterator[Level]:
+    for item in listing.walk():
+        line = item.origin
+        held = base + usage.live[item]
+        is_call = item.callee is not None and not item.is_free
+        yield Level(0 if is_call or item.bodies else held, item, line.time + shift)
+        if is_call:
+            assert item.callee is not None
+            own = memory.of_callee(item.callee)
+            delay = line.time + shift - line.callee.start
+            yield from _levels(memory, item.callee, own, held - own.peak, delay)
+
+
 class Measurement:
     """Of outlines as they are now."""
 
     def __init__(self, outlines: Outlines) -> None:
-        self.buffers: Buffers = {}
-        """By the outlines' operands."""
-        self._fragments = outlines.problem.fragments
-        self._graph = outlines.problem.graph
-        self._function = self._graph.root.function
-        self._callees: dict[Outline, Listing] = {}
-        self._reads: dict[Outline, Counter[Operand]] = {}
+        self._outlines = outlines
+        self._function = outlines.problem.graph.root.function
+        self._given_up = frozenset(donated(self._function))
         self._memory = Memory()
-        self.listing = self._block(outlines.root, _blocks_of(outlines))
-        self.listing.kept = kept_arguments(self._function, self.listing)
+        self._writer = _ListingWriter(outlines.problem)
+        self.stage = _Stage(outlines, self._memory) if outlines.problem.graph.is_stage else None
+
+    @cached_property
+    def listing(self) -> Listing:
+        """That of a stage takes one microbatch at a time, and so does not have its figures."""
+        listing = self._writer.block(self._outlines.root, _blocks_of(self._outlines))
+        listing.kept = kept_arguments(self._function, listing)
+        return listing
+
+    @property
+    def buffers(self) -> Buffers:
+        """Those of `listing`, by the outlines' operands."""
+        _ = self.listing
+        return self._writer.buffers
 
     @cached_property
     def usage(self) -> Usage:
-        return self._memory.usage(self.listing, frozenset(donated(self._function)))
+        if self.stage:
+            return Usage(self.stage.peak_bytes(self.stage.listings))
+        return self._memory.usage(self.listing, self._given_up)
 
     def arranged(self, machine: Machine, limit: float) -> Arrangement:
-        given_up = frozenset(donated(self._function))
-        arranger = Arranger(machine, self._fragments.of_bundle, given_up, self._memory)
-        return arranger.arranged(self.listing, max(limit - self.usage.peak, 0))
+        headroom = max(limit - self.usage.peak, 0)
+        bundles = self._outlines.problem.fragments.of_bundle
+        if self.stage:
+            return self.stage.arranged(Arranger(machine, bundles, None, self._memory), headroom)
+        arranger = Arranger(machine, bundles, self._given_up, self._memory)
+        return arranger.arranged(self.listing, headroom)
 
     @cached_property
     def levels(self) -> list[Level]:
         """In program order, with each call followed. Loops and calls themselves hold nothing."""
-        return list(self._levels(self.listing, self.usage, 0, 0))
+        usage = self._memory.usage(self.listing, self._given_up)
+        levels = list(_levels(self._memory, self.listing, usage, 0))
+        return self.stage.at_their_fullest(levels) if self.stage else levels
 
-    def _levels(self, listing: Listing, usage: Usage, base: int, shift: int) -> Iterator[Level]:
-        for item in listing.walk():
-            line = item.origin
-            held = base + usage.live[item]
-            is_call = item.callee is not None and not item.is_free
-            yield Level(0 if is_call or item.bodies else held, item, line.time + shift)
-            if is_call:
-                assert item.callee is not None
-                own = self._memory.of_callee(item.callee)
-                delay = line.time + shift - line.callee.start
-                yield from self._levels(item.callee, own, held - own.peak, delay)
 
-    def _block(self, outline: Outline, blocks: _Blocks | None = None) -> Listing:
+@lru_cache(maxsize=1024)
+def _seconds_of(move: Move, element_bytes: int, machine: Machine) -> TransferSeconds:
+    return transfer_seconds(move.priced_route, element_bytes, machine) or TransferSeconds(0, 0)
+
+
+def _slot_bytes(slot: Slot) -> int:
+    return _extent(slot[0]).size
+
+
+class _Stage:
+    """As in the report, each task has a listing, and the driver holds what lies between them."""
+
+    def __init__(self, outlines: Outlines, memory: Memory) -> None:
+        self._staging = staging = Staging(outlines)
+        self._memory = memory
+        root = outlines.root
+        end = root.lines[-1]
+        writer = _ListingWriter(outlines.problem)
+        self.listings: dict[Step, Listing] = {}
+        for task in staging.tasks:
+            lines = [*task.lines, replace(end, inputs=task.results, time=task.lines[-1].time)]
+            self.listings[task] = writer.block(Outline(task.inputs, lines[0].time, lines))
+        given_up = {root.arguments[n] for n in donated(outlines.problem.graph.root.function)}
+        run = unrolled(staging, given_up)
+        self._argument_bytes = sum(map(_slot_bytes, run.arguments))
+        self._around: dict[tuple[Step, frozenset[int]], int] = {}
+        """The most that is held beside a step, by the operands that it may overwrite."""
+        for step, around, free in run.moments(_slot_bytes):
+            self._around[step, free] = max(self._around.get((step, free), around), around)
+
+    def peak_bytes(self, listings: Mapping[Step, Listing]) -> int:
+        peak = self._argument_bytes
+        for (step, free), around in self._around.items():
+            own = self._memory.usage(listings[step], free).peak if step in listings else 0
+            peak = max(peak, around + own)
+        return peak
+
+    def arranged(self, arranger: Arranger, headroom: float) -> Arrangement:
+        tasks = {task: arranger.arranged(own, headroom) for task, own in self.listings.items()}
+        parts = [(own.step, task.runs) for task, own in tasks.items()]
+        for end in self._staging.ends:
+            parts.append((StepTime(self._seconds_at(end, arranger.machine)), end.runs))
+        step = in_turn(None, parts)
+        return _StageArrangement(arranger, {}, Listing(), step, {}, headroom, self, tasks)
+
+    def _seconds_at(self, end: TransferEnd, machine: Machine) -> float:
+        """For how long a transfer keeps the stage from its tasks."""
+        (copy,) = end.results or end.inputs
+        assert type(copy) is Copy
+        plan = self._staging.plan_of(end.line, copy)
+        seconds = _seconds_of(plan.move, plan.element_bytes, machine)
+        return seconds.relay if end.results else (1 - machine.overlap) * seconds.crossing
+
+    def at_their_fullest(self, levels: Sequence[Level]) -> list[Level]:
+        """`levels`, each with the most that the stage holds there for any microbatch."""
+        listed = {level.item.origin for level in levels}
+        # What the driver adds is in no outline, and counts for the lines of the same time.
+        most: Counter[tuple[Line | None, int]] = Counter()
+        for (step, free), around in self._around.items():
+            if isinstance(step, TransferEnd):
+                most[None, step.line.time] = max(most[None, step.line.time], around)
+                continue
+            listing = self.listings[step]
+            usage = self._memory.usage(listing, free)
+            for held, item, time in _levels(self._memory, listing, usage, around):
+                key = item.origin if item.origin in listed else None, time
+                most[key] = max(most[key], held)
+        return [
+            Level(max(most[item.origin, time], most[None, time]), item, time)
+            for _, item, time in levels
+        ]
+
+
+@dataclass
+class _StageArrangement(Arrangement):
+    """`mesh-schedule` arranges each task on its own."""
+
+    stage: _Stage
+    tasks: dict[Step, Arrangement]
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        fragments = self.arranger.fragments
+        tasks = self.tasks.items()
+        final = {task: rearranged(own.bundled, own.order, fragments) for task, own in tasks}
+        return self.stage.peak_bytes(final)
+
+
+class _ListingWriter:
+    def __init__(self, problem: Problem) -> None:
+        self.buffers: Buffers = {}
+        self._fragments = problem.fragments
+        self._graph = problem.graph
+        self._callees: dict[Outline, Listing] = {}
+        self._reads: dict[Outline, Counter[Operand]] = {}
+
+    def block(self, outline: Outline, blocks: _Blocks | None = None) -> Listing:
         listing = Listing()
         buffers = self.buffers
         for argument in outline.arguments:
             buffers[argument] = listing.add_argument(_extent(argument))
-            if type(argument) is Copy and argument.value in self._graph.received:
-                buffers[argument].size = 0
         if blocks:
             self._take_blocks(listing, outline, blocks)
-        in_flight = []
         reshards: dict[Operand, ReshardLine] = {}
         exchanges: dict[Operand, OpLine] = {}
         for line in outline.lines:
@@ -135,16 +258,17 @@ class Measurement:
                 reshards[line.results[0]] = line
             elif type(line) is BarrierLine:
                 results = _barrier(listing, line, operands)
+            elif type(line) is AliasLine:
+                results = operands
+            elif type(line) is StackLine:
+                results = listing.paste(line.fragment, operands, line)
             else:
                 assert type(line) is PlainLine
                 if blocks and line is outline.lines[-1]:
                     self._give_blocks(listing, outline, operands, blocks)
                 results = self._plain(listing, line, operands).results
-                in_flight += (r for r in line.results if type(r) is Copy and r.value.in_flight)
             for result, buffer in zip(line.results, results, strict=True):
                 buffers[result] = buffer
-        if in_flight:
-            _hold_throughout(listing, sum(_extent(c).size * c.value.in_flight for c in in_flight))
         return fuse(listing, drops_unused=True)
 
     def _reshard(
@@ -194,13 +318,13 @@ class Measurement:
         )
         flow = lister.flow(line.op)
         if flow is not None and len(line.bodies) == len(flow.runs):
-            return listing.add_flow(line, work, operands, flow, [*map(self._block, line.bodies)])
+            return listing.add_flow(line, work, operands, flow, [*map(self.block, line.bodies)])
         if line.callee is None:
             return listing.add(line, work, operands)
         if line.callee not in self._callees:
-            self._callees[line.callee] = self._block(line.callee)
+            self._callees[line.callee] = self.block(line.callee)
         callee = self._callees[line.callee]
-        is_task = self._graph.is_stage and self._function.is_ancestor(line.op)
+        is_task = self._graph.is_stage and self._graph.root.function.is_ancestor(line.op)
         item = listing.add(line, work if is_task else work_of_call(work, callee), operands)
         item.callee = callee
         return item
@@ -211,11 +335,3 @@ def _barrier(listing: Listing, line: Line, operands: Sequence[Buffer]) -> list[B
     work = Work(Role.OPAQUE, tuple(map(_extent, line.results)), sizes, is_pure=True)
     flow = Flow((), False, {i: i for i in range(len(operands))}, ())
     return listing.add_flow(line, work, operands, flow, ()).results
-
-
-def _hold_throughout(listing: Listing, size: int) -> None:
-    """Adds a buffer that takes no time to make, and that the last item reads."""
-    work = Work(Role.OPAQUE, (Extent(size, False),), is_pointer=True)
-    holder = Item(listing.items[0].origin, work, (), listing)
-    listing.items.insert(0, holder)
-    listing.items[-1].captured = holder.results

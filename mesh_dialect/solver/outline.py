@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from xdsl.ir import Operation, SSAValue
 
+from mesh_dialect.cost.listing import Listing
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import ShardingId
@@ -83,6 +84,18 @@ class BarrierLine(Line):
     """It keeps a compiler from merging a repeated gather with the first, or running it early."""
 
     user: Line
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class AliasLine(Line):
+    """Only in a stage's tasks. Its results are its inputs, as where a call is inlined."""
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class StackLine(Line):
+    """Only in a stage's tasks. It makes a stack, or stores or loads a microbatch's row."""
+
+    fragment: Listing
 
 
 @dataclass(eq=False, repr=False)

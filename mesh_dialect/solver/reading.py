@@ -8,6 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.analysis.calls import callee_of, reachable_ops
 from mesh_dialect.analysis.donation import donated
+from mesh_dialect.analysis.pipeline_marks import far_end_of, own_arguments_of, turn_of
 from mesh_dialect.analysis.trips import guessed_trips, trip_count
 from mesh_dialect.descriptions.control import Link, Use, is_loop, links_of
 from mesh_dialect.descriptions.movement import Update
@@ -89,6 +90,22 @@ def _work_port(op: Operation, instance: Instance, inputs: dict[int, Value]) -> i
     return max(candidates, key=lambda port: ports[port].tile_bytes(0), default=None)
 
 
+def _count_in_flight(stage: Frame) -> None:
+    """Moves price one microbatch, so they must know how many more of each activation are kept."""
+    for call in stage.callees:
+        loop = call.parent_op()
+        trips = trip_count(loop) if loop is not None and is_loop(loop) else None
+        if not trips:
+            continue
+        for result in filter(is_tensor, call.results):
+            ops = (call, *(use.operation for use in result.uses))
+            tasks = (op for op in ops if op.parent is call.parent and not far_end_of(op))
+            turns = filter(None, map(turn_of, tasks))
+            rounds = [turn.phase * trips + turn.start for turn in turns]
+            if rounds:
+                stage.values[result].in_flight = min(max(rounds) - min(rounds), trips - 1)
+
+
 class GraphReader:
     def __init__(self, calls: CallGraph, root: FuncOp, costs: CostModel) -> None:
         self.calls = calls
@@ -138,6 +155,11 @@ class GraphReader:
                 )
                 self._limit(node, limits.get(len(block.args) + i))
                 self._feed(frame, (returned, i), node, 0, place)
+        own_arguments = own_arguments_of(frame.function)
+        if own_arguments is not None:
+            self.graph.is_stage = True
+            self.graph.received.update(frame.values[own] for own in block.args[own_arguments:])
+            _count_in_flight(frame)
         return self.graph
 
     def _limit(self, node: Node, limits: SpecLimits | None) -> None:

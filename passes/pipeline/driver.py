@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from xdsl.dialects.builtin import FunctionType
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 from xdsl.rewriter import Rewriter
 
+from mesh_dialect.analysis.pipeline_hosts import Reshard, guests_by_host
 from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.dialects.elements import byte_size
 from mesh_dialect.ir.attributes import Placement
@@ -14,7 +15,7 @@ from mesh_dialect.ir.interface import GlobalTensor, Interface, blocks_in, write_
 from mesh_dialect.ir.shard_op import ReshardOp
 from mesh_dialect.ir.shardings import ENTRY, SHARDINGS, Entry, placements_in, write_shardings
 from mesh_dialect.ir.symbols import find_mesh
-from mesh_dialect.ir.tasks import STAGE, mark_task, task_mesh
+from mesh_dialect.ir.tasks import STAGE, mark_task
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, with_shape
 from mesh_dialect.passes.partitioning_pass import PartitioningPass
@@ -80,45 +81,32 @@ class Driver:
                 self.placements[value] = placement
         Rewriter.replace_op(op, ops)
 
-    def _absorb_reshards(self, block: Block) -> None:
-        """A reshard joins the task that first reads it, or else the one that made its operand.
+    def _reshard_in(self, block: Block, op: ReshardOp) -> Reshard[Operation]:
+        users = (block.find_ancestor_op_in_block(use.operation) for use in op.result.uses)
+        return Reshard(
+            op.src.op if isinstance(op.src, OpResult) else None,
+            [user for user in users if user is not None],
+            bool(self.placements[op.src].sharding.partial),
+            self.stages[op.placement.mesh],
+        )
 
-        A reduction joins the latter in any case, which frees the partial sums.
-        """
-        order: dict[object, int] = {op: number for number, op in enumerate(block.ops)}
-        reshards = [op for op in order if isinstance(op, ReshardOp) and not self._crosses(op)]
-        readers: dict[object, CallOp | None] = {}
-        for op in reversed(reshards):
-            users = (block.find_ancestor_op_in_block(use.operation) for use in op.result.uses)
-            reached = [readers.get(user) or user for user in users if user is not None]
-            first = min(reached, key=order.__getitem__, default=None)
-            readers[op] = first if isinstance(first, CallOp) else None
-        before: dict[CallOp, list[Operation]] = {}
-        after: dict[CallOp, list[Operation]] = {}
-        makers: dict[object, CallOp] = {op: op for op in order if isinstance(op, CallOp)}
-        alone: dict[CallOp, int] = {}
-        """The tasks that only reshard, each with its place in the block."""
-        for op in reshards:
-            maker = makers.get(op.src.owner)
-            reader = readers[op]
-            if reader and not (maker and self.placements[op.src].sharding.partial):
-                before.setdefault(reader, []).append(op)
-                continue
-            mesh = self.stages.names[self.stages[op.placement.mesh]]
-            neighbour = makers.get(op.prev_op)
-            if maker is None and neighbour is not None and neighbour in alone:
-                is_beside = task_mesh(task_of(neighbour)) == mesh
-                is_ready = order.get(op.src.owner, -1) < alone[neighbour]
-                maker = neighbour if is_beside and is_ready else None
-            if maker is None:
-                maker = call_new_task(self.root, mesh, "reshard", op)
-                self.tasks[task_of(maker)] = Entry((mesh,), ())
-                alone[maker] = order[op]
-            makers[op] = maker
-            after.setdefault(maker, []).append(op)
-        for call in [op for op in block.ops if op in before or op in after]:
-            assert isinstance(call, CallOp)
-            new, outputs = absorb(call, before.get(call, ()), after.get(call, ()))
+    def _absorb_reshards(self, block: Block) -> None:
+        ops = list(block.ops)
+        calls: set[Operation] = {op for op in ops if isinstance(op, CallOp)}
+        reshards: dict[Operation, Reshard[Operation]] = {
+            op: self._reshard_in(block, op)
+            for op in ops
+            if isinstance(op, ReshardOp) and not self._crosses(op)
+        }
+        guests = guests_by_host(ops, calls, reshards)
+        for host in filter(guests.__contains__, ops):
+            if isinstance(host, CallOp):
+                call = host
+            else:
+                mesh = self.stages.names[reshards[host].stage]
+                call = call_new_task(self.root, mesh, "reshard", host)
+                self.tasks[task_of(call)] = Entry((mesh,), ())
+            new, outputs = absorb(call, guests[host].before, guests[host].after)
             for old, result in zip(outputs, new.results, strict=True):
                 if old in self.placements:
                     self.placements[result] = self.placements[old]

@@ -10,6 +10,7 @@ from xdsl.dialects.builtin import (
 from xdsl.dialects.func import ReturnOp
 from xdsl.ir import Block
 
+from mesh_dialect.analysis.pipeline_marks import mark_far_end
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.types import shape_of
@@ -56,16 +57,22 @@ class Ends:
         self._solved: dict[int, Placement] = {}
         """By step, how the stages that are solved already send and receive."""
 
+    def _far_end(self, crossing: Crossing, is_sender: bool) -> Placement | None:
+        """None while neither a solution nor an annotation has decided it."""
+        if not is_sender:
+            return self._solved.get(crossing.step)
+        reader = crossing.reader.op
+        wanted = reader.placement if isinstance(reader, ShardOp) else None
+        return self._solved.get(crossing.step + 1, wanted)
+
     def _hint(self, crossing: Crossing, is_sender: bool, body: Block) -> ShardOp:
         """How a value should leave or arrive, so that the two ends agree where they can."""
         reader = crossing.reader.op
         value = body.args[0]
-        wanted = reader if isinstance(reader, ShardOp) else None
-        if wanted and not is_sender:
-            return annotated_like(wanted, value, False)
+        if isinstance(reader, ShardOp) and not is_sender:
+            return annotated_like(reader, value, False)
         name = self.stages.names[crossing.sender if is_sender else crossing.receiver]
-        other_step = crossing.step + 1 if is_sender else crossing.step
-        other = self._solved.get(other_step, wanted.placement if wanted else None)
+        other = self._far_end(crossing, is_sender)
         mesh = self.stages.meshes[name]
         sharding = REPLICATED
         is_closed = False
@@ -80,6 +87,7 @@ class Ends:
 
     def add_stubs(self, part: Part, module: ModuleOp) -> None:
         block = module.body.block
+        calls = {step_of(op): op for op in part.function.walk()}
         for crossing in self.crossings:
             if part.stage in (crossing.sender, crossing.receiver):
                 is_sender = part.stage == crossing.sender
@@ -90,6 +98,9 @@ class Ends:
                 send, receive = crossing.stubs
                 name = send if is_sender else receive
                 block.add_op(private_function(name, body, crossing.reader.location))
+                other = self.stages.names[crossing.receiver if is_sender else crossing.sender]
+                far_end = self._far_end(crossing, is_sender) or Placement(other, REPLICATED)
+                mark_far_end(calls[crossing.step if is_sender else crossing.step + 1], far_end)
 
     def keep_arrivals_split(self, problem: Problem) -> None:
         """To the solver a replica arrives for free, but its devices must relay it among themselves.

@@ -7,6 +7,7 @@ from xdsl.dialects.func import CallOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
+from mesh_dialect.analysis.pipeline_marks import TURN
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.cause import Cause, place_of
@@ -124,7 +125,7 @@ class _Merger:
         elif crossing := self.crossings.get(step - 1):
             self._receive(crossing, call, target)
         else:
-            del call.attributes[STEP], call.attributes[NO_INLINE]
+            del call.attributes[STEP], call.attributes[NO_INLINE], call.attributes[TURN]
             if self.entries:
                 mark_call(call, self.entries[part].meshes[0])
             _move([call], target)

@@ -22,6 +22,7 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.analysis.donation import ALIASED, donated
+from mesh_dialect.analysis.pipeline_marks import mark_stage
 from mesh_dialect.diagnostics import MeshError, position_in
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.spec_limits import read_spec_limits, write_spec_limits
@@ -133,6 +134,7 @@ class Projection:
                 if (number := numbers.get(pairs.get(position, -1))) is not None:
                     attributes[i] = DictionaryAttr({ALIASED: IntegerAttr(number, i64)})
             part.function.arg_attrs = ArrayAttr(attributes)
+            mark_stage(part.function, len(part.arguments))
             self._hand_on_spec_limits(part)
 
     def _hand_on_spec_limits(self, part: Part) -> None:

@@ -4,12 +4,12 @@ Every schedule is one sequential order of calls and transfers, in which each val
 it is read. Each device keeps to that order, so none can deadlock.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from xdsl.context import Context
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import ModuleOp, NameLoc
+from xdsl.dialects.builtin import ModuleOp, NameLoc, SymbolRefAttr
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
@@ -21,7 +21,7 @@ from mesh_dialect.dialects.properties import integer, name_of
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.ir.interface import write_interface
 from mesh_dialect.ir.symbols import modules_in
-from mesh_dialect.ir.tasks import is_driver, task_mesh
+from mesh_dialect.ir.tasks import STAGE, is_driver, task_mesh
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import is_dynamic
 from mesh_dialect.passes.partitioning_pass import PartitioningPass
@@ -45,6 +45,14 @@ def _origin(value: SSAValue) -> SSAValue:
     return value
 
 
+def _mesh_of(call: CallOp) -> str:
+    """Until a driver is written, the call names it, and not the task."""
+    mark = call.attributes.get(STAGE)
+    if isinstance(mark, SymbolRefAttr):
+        return mark.string_value()
+    return task_mesh(task_of(call)) or ""
+
+
 def _has_effect(op: Operation) -> bool:
     is_marked = op.name == "stablehlo.custom_call" and integer(op, "has_side_effect", 0)
     is_call = isinstance(op, CallOp) and not op.results
@@ -57,6 +65,7 @@ class _Body:
     def __init__(self, loop: scf.ForOp, stages: Stages) -> None:
         self.loop = loop
         self.stages = stages
+        self.microbatches = trips_from_zero(loop) or 0
         self.transfers = [op for op in loop.body.block.ops if isinstance(op, TransferOp)]
         self.calls = [op for op in loop.body.block.ops if isinstance(op, CallOp)]
         self.makers = {r: n for n, call in enumerate(self.calls) for r in call.results}
@@ -72,7 +81,7 @@ class _Body:
     def units(self) -> list[Unit]:
         return [
             Unit(
-                self.stages[task_mesh(task_of(call)) or ""],
+                self.stages[_mesh_of(call)],
                 {m for m in map(self.maker, call.operands) if m is not None and m != number},
             )
             for number, call in enumerate(self.calls)
@@ -130,7 +139,7 @@ def _with_transfers(
     for step in steps:
         due = len(pending)
         if isinstance(step, CallOp):
-            stage = stages[task_mesh(task_of(step)) or ""]
+            stage = stages[_mesh_of(step)]
             operands = set(step.operands)
             while due and (last := pending[due - 1]).result not in operands:
                 if stages[last.source.mesh] == stage:
@@ -187,18 +196,19 @@ def _sent_when_read(body: _Body, starts: dict[Operation, int]) -> dict[Operation
     return {op: rounds[op] for op in body.loop.body.block.ops if op in rounds}
 
 
-def _pipeline(body: _Body, driver: FuncOp, schedule: str, microbatches: int) -> None:
+def _table(body: _Body, schedule: str) -> Table[Operation] | None:
+    """Of its calls and transfers. None if the loop is to stay as it is."""
     units = body.units()
     if len({unit.stage for unit in units}) == len(units):
-        return  # Sends do not block, so the stages overlap as the loop stands.
+        return None  # Sends do not block, so the stages overlap as the loop stands.
     block = body.loop.body.block
     if is_dynamic((*(value for op in block.ops for value in op.results), *block.args)):
         schedule = "1f1b"  # A stack needs rows of a known size.
-    table = table_for(schedule, units, microbatches)
+    table = table_for(schedule, units, body.microbatches)
     starts: dict[Operation, int] = {body.calls[n]: start for n, start in table.starts.items()}
     # A receiver that stacked a value for a later phase would have to wait for it at once.
     add_transfers = _sent_when_read if len(table.phases()) > 1 else _sent_when_made
-    write_rounds(driver, body.loop, Table(microbatches, add_transfers(body, starts)))
+    return Table(body.microbatches, add_transfers(body, starts))
 
 
 def _stages_of(driver: FuncOp) -> Stages:
@@ -211,23 +221,41 @@ def _stages_of(driver: FuncOp) -> Stages:
     return Stages(driver, dict.fromkeys(names))
 
 
-def _pipeline_loops(driver: FuncOp, loops: Sequence[scf.ForOp], schedule: str) -> list[str]:
-    """Warns of each loop that must run in order, and returns those warnings for the record."""
-    stages = _stages_of(driver)
+def _simplified_loops(driver: FuncOp) -> list[scf.ForOp]:
+    loops = [op for op in driver.walk() if isinstance(op, scf.ForOp)]
+    return [*map(without_unchanged_carries, loops)]
+
+
+def _bodies_to_pipeline(
+    driver: FuncOp, loops: Sequence[scf.ForOp], stages: Stages
+) -> Iterator[_Body]:
+    """It orders the transfers of every block first."""
     for op in (driver, *loops):
         _order_transfers(op.body.block, stages)
-    innermost = [
-        loop
-        for loop in loops
-        if all(isinstance(op, CallOp | TransferOp | scf.YieldOp) for op in loop.body.block.ops)
-    ]
+    for loop in loops:
+        ops = loop.body.block.ops
+        is_innermost = all(isinstance(op, CallOp | TransferOp | scf.YieldOp) for op in ops)
+        if is_innermost and (trips_from_zero(loop) or 0) > 1:
+            yield _Body(loop, stages)
+
+
+def tables_by_block(driver: FuncOp, stages: Stages, schedule: str) -> Iterator[Table[Operation]]:
+    """The order that `schedule_driver` would write. It changes `driver`, but not its tasks."""
+    loops = _simplified_loops(driver)
+    bodies = () if schedule == "none" else _bodies_to_pipeline(driver, loops, stages)
+    tables: dict[Operation, Table[Operation] | None] = {
+        body.loop: _table(body, schedule) for body in bodies if not body.dependence()
+    }
+    for op in (driver, *loops):
+        yield tables.get(op) or Table(1, dict.fromkeys(op.body.block.ops, 0))
+
+
+def _pipeline_loops(driver: FuncOp, loops: Sequence[scf.ForOp], schedule: str) -> list[str]:
+    """Warns of each loop that must run in order, and returns those warnings for the record."""
     callers = count_calls(driver)
     notes = []
-    for loop in innermost:
-        microbatches = trips_from_zero(loop) or 0
-        if microbatches < 2:
-            continue
-        body = _Body(loop, stages)
+    for body in _bodies_to_pipeline(driver, loops, _stages_of(driver)):
+        loop = body.loop
         if dependence := body.dependence():
             message = f"this loop is not pipelined, and runs in order: {dependence}"
             warn(message, loop)
@@ -236,14 +264,14 @@ def _pipeline_loops(driver: FuncOp, loops: Sequence[scf.ForOp], schedule: str) -
         for call in body.calls if schedule == "gpipe" else ():  # Its tasks get more to do.
             if callers[task_of(call)] > 1 or not is_private(task_of(call)):
                 copy_task(call)
-        _pipeline(body, driver, schedule, microbatches)
+        if table := _table(body, schedule):
+            write_rounds(driver, loop, table)
     return notes
 
 
 def schedule_driver(driver: FuncOp, schedule: str) -> None:
     interface = interface_of_driver(driver)
-    loops = [op for op in driver.walk() if isinstance(op, scf.ForOp)]
-    loops = [*map(without_unchanged_carries, loops)]
+    loops = _simplified_loops(driver)
     notes = [] if schedule == "none" else _pipeline_loops(driver, loops, schedule)
     erase_dead_ops(driver)
     if not is_driver(driver):  # Back ends know a driver by its calls and transfers.

@@ -6,17 +6,17 @@ GPipe keeps its activations in this way. The tasks themselves store and load the
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xdsl.dialects import scf, tensor
+from xdsl.dialects import scf
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mesh_dialect.analysis.pipeline_stacks import empty_stack, load_row, store_row
 from mesh_dialect.ir.tasks import task_mesh
 from mesh_dialect.ir.transfer import TransferOp
-from mesh_dialect.ir.types import element_of, is_tensor, tensor_type
 from mesh_dialect.passes.pipeline.loops import end_of, with_carries
 from mesh_dialect.passes.pipeline.outlining import absorb, call_new_task, task_of
-from mesh_dialect.rules.local.tensors import TensorBuilder, static_shape
+from mesh_dialect.rules.local.tensors import TensorBuilder
 
 
 class _Additions(NamedTuple):
@@ -29,21 +29,6 @@ class _Additions(NamedTuple):
 def _mesh_of(op: Operation) -> str:
     """Where its operands are."""
     return op.source.mesh if isinstance(op, TransferOp) else task_mesh(task_of(op)) or ""
-
-
-def _store(build: TensorBuilder, value: SSAValue, stack: SSAValue, trip: SSAValue) -> SSAValue:
-    if is_tensor(value):
-        row = build.reshape(value, [1, *static_shape(value)])
-    else:
-        type_ = tensor_type((1,), value.type)
-        row = build.value(tensor.FromElementsOp.create(operands=[value], result_types=[type_]))
-    return build.insert(row, stack, {0: trip})
-
-
-def _load(build: TensorBuilder, like: SSAValue, stack: SSAValue, trip: SSAValue) -> SSAValue:
-    if not is_tensor(like):
-        return build.element(stack, [trip])
-    return build.reshape(build.slice(stack, {0: (trip, 1)}), static_shape(like))
 
 
 def _extend_task(call: CallOp, additions: _Additions) -> None:
@@ -86,7 +71,7 @@ class Stacks:
         for value, stack in zip(stored, empty, strict=True):
             host = self._host(copies[value], self._mesh[value], end)
             carried = body.insert_arg(stack.type, len(body.args))
-            filled = _store(self._additions[host].last, copies[value], carried, body.args[0])
+            filled = store_row(self._additions[host].last, copies[value], carried, body.args[0])
             end.operands = [*end.operands, filled]
         count = len(loop.results)
         loop = with_carries(loop, range(count), empty)
@@ -107,10 +92,7 @@ class Stacks:
             mesh: self._open(call_new_task(self._driver, mesh, "allocate", loop)).last
             for mesh in dict.fromkeys(self._mesh[value] for value in values)
         }
-        return [
-            builders[self._mesh[v]].empty([self._microbatches, *static_shape(v)], element_of(v))
-            for v in values
-        ]
+        return [empty_stack(builders[self._mesh[v]], v, self._microbatches) for v in values]
 
     def _load_operands(self, op: Operation, microbatch: SSAValue) -> None:
         wanted = [value for value in dict.fromkeys(op.operands) if value in self._filled]
@@ -120,7 +102,9 @@ class Stacks:
             build = self._open(call_new_task(self._driver, _mesh_of(op), "load", op)).first
         else:
             return
-        loaded = {value: _load(build, value, self._filled[value], microbatch) for value in wanted}
+        loaded = {
+            value: load_row(build, value, self._filled[value], microbatch) for value in wanted
+        }
         op.operands = [loaded.get(value, value) for value in op.operands]
 
     def _host(self, value: SSAValue, mesh: str, end: Operation) -> CallOp:

@@ -25,7 +25,6 @@ from mesh_dialect.ir.types import tensor_type
 from mesh_dialect.passes.partitioning_pass import MEMORY_LIMIT, PartitioningPass
 from mesh_dialect.passes.pipeline.alike import AlikeStages
 from mesh_dialect.passes.pipeline.ends import Ends
-from mesh_dialect.passes.pipeline.in_flight import InFlight
 from mesh_dialect.passes.pipeline.loops import end_of
 from mesh_dialect.passes.pipeline.merging import merge_parts
 from mesh_dialect.passes.pipeline.projection import (
@@ -34,6 +33,7 @@ from mesh_dialect.passes.pipeline.projection import (
     step_of,
 )
 from mesh_dialect.passes.pipeline.stage_assignment import StageAssignment
+from mesh_dialect.passes.pipeline.turns import mark_turns
 from mesh_dialect.passes.support.unreached import erase_unreached
 from mesh_dialect.sharding.sharding import REPLICATED
 from mesh_dialect.solver.solution import Solution
@@ -48,10 +48,10 @@ class _StagedFunction:
         self.options = options
         self.stages = projection.stages
         self.parts = projection.parts
+        mark_turns(projection, options.schedule)
         self.modules = {part: self._module_of(part) for part in self.parts}
         self._ends = Ends(projection)
         self._alike = AlikeStages(options)
-        self._in_flight = InFlight(projection, options.schedule)
 
     def _module_of(self, part: Part) -> ModuleOp:
         callees: dict[FuncOp, None] = {}
@@ -90,7 +90,6 @@ class _StagedFunction:
             self._name_mesh(part)
             (problem,) = options.problems(self.modules[part])
             self._ends.keep_arrivals_split(problem)
-            self._in_flight.mark(problem.graph)
             solution = self._alike.solve(problem)
             self._ends.record(part, solution)
             yield self.modules[part], [solution]

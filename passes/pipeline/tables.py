@@ -9,7 +9,7 @@ For two stages and three microbatches, with F for a forward task and B for a bac
 A round is an order, and takes no fixed time: a stage goes on as soon as it has what it reads.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -52,11 +52,6 @@ class Table(Generic[_Task]):
             for own in groups
         ]
 
-    def others_in_flight(self, tasks: Iterable[_Task]) -> int:
-        """For how many further microbatches a value is held, if these tasks write and read it."""
-        starts = [self.starts[task] for task in tasks]
-        return min(max(starts) - min(starts), self.microbatches - 1)
-
 
 def _predecessors(units: Sequence[Unit]) -> list[int | None]:
     """The unit before each on its stage."""
@@ -97,11 +92,7 @@ def _gpipe(units: Sequence[Unit], microbatches: int) -> Table[int]:
     return Table(microbatches, starts)
 
 
-def _in_order(units: Sequence[Unit], microbatches: int) -> Table[int]:
-    return Table(microbatches, dict.fromkeys(range(len(units)), 0))
-
-
-_SCHEDULES = {"1f1b": _one_forward_one_backward, "gpipe": _gpipe, "none": _in_order}
+_SCHEDULES = {"1f1b": _one_forward_one_backward, "gpipe": _gpipe}
 
 
 def table_for(schedule: str, units: Sequence[Unit], microbatches: int) -> Table[int]:

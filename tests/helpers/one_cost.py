@@ -64,30 +64,60 @@ def reported(text, **options):
     return summaries
 
 
-def check_stages(text, **options):
-    """Each stage has devices of its own. The solver sees its tasks, and not its transfers."""
+def _seconds_of_tasks(listings):
+    return sum(Scheduler(MACHINE).step(own).seconds * task.runs for task, own in listings.items())
+
+
+def reported_stages(text, **options):
+    """The report's summary of a driver, whose stages must agree with what the solver expected."""
     figures = {}
     solve = AlikeStages.solve
 
     def watched(self, problem):
         solution = solve(self, problem)
-        figures[problem.meshes[0]] = solution.arrangement.peak_bytes, solution.step.seconds
+        if "machine" in options:
+            own = solution.arrangement.peak_bytes, solution.step.seconds
+        else:
+            own = solution.peak_bytes, _seconds_of_tasks(solution.measurement.stage.listings)
+        figures[frozenset(problem.costs.mesh.devices)] = own
         return solution
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(AlikeStages, "solve", watched)
-        module = after(text, PartitionPass(machine=MACHINE, **options))
+        module = after(text, PartitionPass(**options), tolerated=".")
     (driver,) = entry_functions(module)
     summary = summarize(module, driver.sym_name.data, MACHINE)
-    assert len(summary.stages) == len(figures) > 1
+    assert len(figures) > 1, "the solver saw no stages"
     for own in summary.stages:
-        peak, seconds = figures[own.stage.meshes[0]]
-        tasks = own.stage.tasks.items()
-        working = sum(estimate_step(task, MACHINE).seconds * runs for task, runs in tasks)
-        assert peak == pytest.approx(own.summary.peak_bytes, rel=PEAK_TOLERANCE)
-        assert seconds == pytest.approx(working, rel=TIME_TOLERANCE)
-    without = summarize(after(text, PartitionPass(**options)), driver.sym_name.data, MACHINE)
-    assert summary.step_seconds <= without.step_seconds
+        parts = [each for devices, each in figures.items() if own.stage.devices[0] in devices]
+        peaks = [peak for peak, _ in parts]
+        seconds = sum(seconds for _, seconds in parts)
+        if "machine" in options:
+            busy = sum(bar.busy_seconds for bar in own.summary.step.bars)
+        else:
+            tasks = own.stage.tasks.items()
+            busy = sum(estimate_step(task, MACHINE).seconds * runs for task, runs in tasks)
+        where = f"{own.stage.name} with {options | {'machine': 'machine' in options}}"
+        # Where meshes overlap, a device holds the parts of several stages, which are solved apart.
+        peak = min(max(own.summary.peak_bytes, *peaks), sum(peaks))
+        assert peak == pytest.approx(own.summary.peak_bytes, rel=PEAK_TOLERANCE), (
+            f"{where}: {peaks} bytes, reported as {own.summary.peak_bytes}"
+        )
+        assert seconds == pytest.approx(busy, rel=TIME_TOLERANCE), (
+            f"{where}: {seconds} s, reported as {busy}"
+        )
+    return summary
+
+
+def check_stages(text, **options):
+    """As `check_one_cost`. A stage's time is that in which it does not wait for another."""
+    without = reported_stages(text, **options)
+    summary = reported_stages(text, machine=MACHINE, **options)
+    limit = max(without.peak_bytes * 7 // 8, 1)
+    reported_stages(text, memory_limit=limit, **options)
+    reported_stages(text, memory_limit=limit, machine=MACHINE, **options)
+    ratio = summary.step_seconds / (without.step_seconds or 1)
+    assert ratio <= 1 + 1e-9, f"it is {ratio} times slower for naming the machine"
 
 
 def check_one_cost(text):

@@ -1,0 +1,54 @@
+"""What a stage's function says about the driver around it, while the solver sees it alone."""
+
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import DenseArrayBase, IntegerAttr, i64
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
+
+from mesh_dialect.ir.attributes import Placement, ShardingAttr
+
+TURN = "mesh.turn"
+_FAR_END = "mesh.far_end"
+_OWN_ARGUMENTS = "mesh.own_arguments"
+
+
+class Turn(NamedTuple):
+    """When a task, a transfer or a loop runs, among those of its block."""
+
+    phase: int
+    """All microbatches go through one before the next begins."""
+    start: int
+    """The round of the phase in which it works on microbatch 0."""
+    position: int
+    """Within a round."""
+
+
+def mark_turn(op: Operation, turn: Turn) -> None:
+    op.attributes[TURN] = DenseArrayBase.from_list(i64, turn)
+
+
+def turn_of(op: Operation) -> Turn | None:
+    mark = op.attributes.get(TURN)
+    return Turn(*map(int, mark.get_values())) if isinstance(mark, DenseArrayBase) else None
+
+
+def mark_far_end(call: Operation, placement: Placement) -> None:
+    """`call` stands for one end of a transfer, and only the receiving one has a result."""
+    call.attributes[_FAR_END] = ShardingAttr.of(placement)
+
+
+def far_end_of(op: Operation) -> Placement | None:
+    mark = op.attributes.get(_FAR_END)
+    return mark.placement if isinstance(mark, ShardingAttr) else None
+
+
+def mark_stage(function: FuncOp, own_arguments: int) -> None:
+    """The further arguments only stand for what the stage will receive."""
+    function.attributes[_OWN_ARGUMENTS] = IntegerAttr(own_arguments, i64)
+
+
+def own_arguments_of(function: FuncOp) -> int | None:
+    """None unless `function` is a stage."""
+    mark = function.attributes.get(_OWN_ARGUMENTS)
+    return mark.value.data if isinstance(mark, IntegerAttr) else None
