@@ -77,6 +77,18 @@ def _earlier(line: OpLine, exchanges: dict[Operand, OpLine]) -> OpLine | None:
     return next((first for first in firsts if first is not line), None)
 
 
+def _count_reads(outline: Outline) -> Counter[Operand]:
+    """Those of an alias count for what it stands for."""
+    reads: Counter[Operand] = Counter()
+    for line in reversed(list(outline.walk())):
+        if type(line) is AliasLine:
+            for operand, alias in zip(line.inputs, line.results, strict=True):
+                reads[operand] += reads[alias]
+        else:
+            reads.update(line.inputs)
+    return reads
+
+
 def _levels(
     memory: Memory, listing: Listing, usage: Usage, base: int, shift: int = 0
 ) -> Iterator[Level]:
@@ -260,6 +272,8 @@ class _ListingWriter:
                 results = _barrier(listing, line, operands)
             elif type(line) is AliasLine:
                 results = operands
+                pairs = zip(line.results, line.inputs, strict=True)
+                reshards.update([(new, reshards[old]) for new, old in pairs if old in reshards])
             elif type(line) is StackLine:
                 results = listing.paste(line.fragment, operands, line)
             else:
@@ -279,8 +293,8 @@ class _ListingWriter:
         if first is None:
             return listing.paste(self._fragments.of_reshard(line), [self.buffers[operand]], line)
         if outline not in self._reads:
-            self._reads[outline] = Counter(own for each in outline.walk() for own in each.inputs)
-        is_shared = self._reads[outline][operand] > 1
+            self._reads[outline] = _count_reads(outline)
+        is_shared = self._reads[outline][first.results[0]] > 1
         fragment = self._fragments.of_second_reshard(first, line, is_shared)
         return listing.paste(fragment, [self.buffers[copy] for copy in first.ends], line)
 

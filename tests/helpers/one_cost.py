@@ -1,8 +1,12 @@
-"""Holds the solver's figures against the report's: python one_cost.py (SEEDS | FILE...)
+"""Holds the solver's figures against the report's.
 
-Each program, random or from a file, is partitioned with and without a machine and a limit.
+    python one_cost.py (SEEDS | --staged SEEDS | --small-staged SEEDS | FILE...)
+
+Each program, random or from a file, is partitioned with and without a machine and a limit. One on
+several meshes is checked stage by stage, under each schedule.
 """
 
+import random
 import sys
 import warnings
 from dataclasses import dataclass, field
@@ -11,6 +15,8 @@ from pathlib import Path
 import pytest
 from partitioning import after
 from random_programs import generate
+from small_staged_programs import small_staged_program
+from staged_programs import random_staged_program
 
 from mesh_dialect import Machine, MeshWarning, PartitionPass, read_module
 from mesh_dialect.analysis.calls import entry_functions
@@ -18,11 +24,14 @@ from mesh_dialect.analysis.summary import summarize
 from mesh_dialect.analysis.timing import estimate_step
 from mesh_dialect.cost.scheduler import Scheduler
 from mesh_dialect.dialects.context import make_context
+from mesh_dialect.ir.tasks import STAGES
 from mesh_dialect.passes.pipeline.alike import AlikeStages
+from mesh_dialect.passes.pipeline.assigning import AssignStagesPass
 
 MACHINE = Machine.load("tpu-v5e")
 PEAK_TOLERANCE = 0.05
 TIME_TOLERANCE = 0.1
+STAGED_PROGRAMS = {"--staged": random_staged_program, "--small-staged": small_staged_program}
 
 
 @dataclass(frozen=True)
@@ -133,15 +142,27 @@ def check_one_cost(text):
     reported(text, memory_limit=limit, machine=MACHINE)
 
 
+def check_any(text):
+    assigned = after(text, AssignStagesPass(), tolerated=".")
+    if any(STAGES in op.attributes for op in assigned.ops):
+        check_stages(text, schedule="1f1b")
+        check_stages(text, schedule="gpipe")
+    else:
+        check_one_cost(text)
+
+
 if __name__ == "__main__":
-    if sys.argv[1].isdigit():
+    if write := STAGED_PROGRAMS.get(sys.argv[1]):
+        seeds = range(int(sys.argv[2]))
+        programs = ((f"seed {seed}", write(random.Random(seed))) for seed in seeds)
+    elif sys.argv[1].isdigit():
         programs = ((f"seed {seed}", generate(seed)[0]) for seed in range(int(sys.argv[1])))
     else:
         programs = ((name, Path(name).read_text()) for name in sys.argv[1:])
     passed = failed = 0
     for name, text in programs:
         try:
-            check_one_cost(text)
+            check_any(text)
             passed += 1
         except AssertionError as error:
             failed += 1
