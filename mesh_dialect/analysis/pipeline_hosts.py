@@ -41,7 +41,7 @@ def guests_by_host(
         first = min(reached, key=order.__getitem__, default=None)
         if first is not None and first in calls:
             readers[op] = first
-    guests: dict[_Op, Guests[_Op]] = defaultdict(Guests)
+    guests: dict[_Op, Guests[_Op]] = defaultdict(Guests[_Op])
     makers: dict[_Op | None, _Op] = {op: op for op in ops if op in calls}
     for op, reshard in reshards.items():
         maker = makers.get(reshard.source)

@@ -71,15 +71,13 @@ class StageRun(Generic[_Origin, _Slot]):
         yield held
 
     def moments(self, size: Callable[[_Slot], int]) -> Iterator[Moment[_Origin]]:
-        for step, ending, held in zip(
-            self.steps, self._endings, self.held_bytes(size), strict=False
-        ):
+        ahead = self.held_bytes(size)
+        for step, ending, held in zip(self.steps, self._endings, ahead, strict=False):
             if step.is_task:
                 reads = Counter(step.reads)
-                free = (
-                    n for n, slot in enumerate(step.reads) if slot in ending and reads[slot] < 2
-                )
-                yield Moment(step.origin, held - sum(map(size, step.reads)), frozenset(free))
+                free = {slot for slot in ending if reads[slot] == 1}
+                given_up = frozenset(n for n, slot in enumerate(step.reads) if slot in free)
+                yield Moment(step.origin, held - sum(map(size, step.reads)), given_up)
             elif step.writes:
                 yield Moment(step.origin, held + sum(map(size, step.writes)), frozenset())
 
@@ -152,6 +150,9 @@ def memory_by_stage(pipeline: Pipeline, task_peak: TaskPeak) -> dict[Stage, Stag
         in_flight = max(run.held_bytes(size_in_flight))
         own = memory[stage] = StageMemory(sum(map(size, run.arguments)), in_flight)
         for step, around, given_up in run.moments(size):
-            op, peak = task_peak(step.callee, given_up) if isinstance(step, Call) else (step, 0)
-            own.points.append((op, around + peak))
+            if isinstance(step, Call):
+                op, peak = task_peak(step.callee, given_up)
+                own.points.append((op, around + peak))
+            else:
+                own.points.append((step, around))
     return memory

@@ -39,8 +39,11 @@ _LAST_POSITION = 1 << 62
 
 @dataclass(eq=False, repr=False)
 class Step:
+    """Of a stage, in the driver."""
+
     turn: Turn
     runs: int
+    """How often, over all trips of the loops around it."""
     inputs: list[Operand]
     results: list[Operand]
 
@@ -95,12 +98,12 @@ def _task(lines: Sequence[Line], turn: Turn, runs: int) -> Task:
 
 def _turns(lines: Sequence[Line]) -> dict[Line, Turn]:
     """The task of a reshard has no turn of its own, and runs just ahead of the next step."""
-    marked = {line: turn_of(line.op) for line in lines if type(line) is PlainLine}
+    marked = {line: turn_of(line.op) if type(line) is PlainLine else None for line in lines}
     last = max(filter(None, marked.values()), default=Turn(0, 0, 0))
     following = last._replace(position=_LAST_POSITION)
     turns = {}
     for line in reversed(lines):
-        turns[line] = marked.get(line) or following
+        turns[line] = marked[line] or following
         if not (_is_transfer_end(line) and line.results):
             following = turns[line]
     return turns
@@ -132,10 +135,13 @@ class Staging:
         self._problem = outlines.problem
         root = outlines.root
         received = self._problem.graph.received
-        self._stand_ins = {a for a in root.arguments if type(a) is Copy and a.value in received}
+        self._stand_ins: set[Operand] = {
+            own for own in root.arguments if type(own) is Copy and own.value in received
+        }
         self.arguments = [own for own in root.arguments if own not in self._stand_ins]
         self.results = root.lines[-1].inputs
         self._read: set[Operand] = set()
+        """What is read outside of the task that makes it."""
         self.steps = self._steps(root, 1)
         for step in (*self.tasks, *self.ends):
             self._read.update(step.inputs)

@@ -48,9 +48,8 @@ def _origin(value: SSAValue) -> SSAValue:
 def _mesh_of(call: CallOp) -> str:
     """Until a driver is written, the call names it, and not the task."""
     mark = call.attributes.get(STAGE)
-    if isinstance(mark, SymbolRefAttr):
-        return mark.string_value()
-    return task_mesh(task_of(call)) or ""
+    named = mark.string_value() if isinstance(mark, SymbolRefAttr) else ""
+    return task_mesh(task_of(call)) or named
 
 
 def _has_effect(op: Operation) -> bool:

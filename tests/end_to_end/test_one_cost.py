@@ -1,12 +1,14 @@
 """The solver's peak and step time are the report's, and naming a machine never slows a step."""
 
+import random
 import re
 import sys
 
 import pytest
-from one_cost import check_one_cost, check_stages
+from one_cost import MACHINE, check_one_cost, check_stages, reported_stages
 from random_programs import generate
-from staged_programs import training
+from small_staged_programs import small_staged_program
+from staged_programs import random_staged_program, training
 from support import ROOT, SHARED, peer_module, shared
 
 sys.path.append(str(ROOT / "benchmarks"))
@@ -33,9 +35,36 @@ def test_the_example_of_a_pipeline():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stages, microbatches, devices", [(2, 4, 1), (3, 8, 2), (4, 100, 2)])
-def test_pipelined_training_steps(stages, microbatches, devices):
-    check_stages(training(stages, microbatches, devices))
+@pytest.mark.parametrize(
+    "stages, microbatches, devices, schedule",
+    [
+        (2, 4, 1, "1f1b"),
+        (3, 8, 2, "1f1b"),
+        (4, 100, 2, "1f1b"),
+        (2, 4, 1, "gpipe"),
+        (3, 100, 2, "gpipe"),
+    ],
+)
+def test_pipelined_training_steps(stages, microbatches, devices, schedule):
+    check_stages(training(stages, microbatches, devices), schedule=schedule)
+
+
+@pytest.mark.slow
+def test_a_reshard_merges_with_one_in_the_task_that_it_joins():
+    reported_stages(training(2, 2, 2), schedule="gpipe", machine=MACHINE, memory_limit=630)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2, 4, 5, 6, 7, 8, 9])
+def test_small_staged_programs(seed):
+    schedule = "gpipe" if seed % 2 else "1f1b"
+    check_stages(small_staged_program(random.Random(seed)), schedule=schedule)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed, schedule", [(1, "1f1b"), (2, "gpipe")])
+def test_random_staged_programs(seed, schedule):
+    check_stages(random_staged_program(random.Random(seed)), schedule=schedule)
 
 
 @pytest.mark.parametrize(
