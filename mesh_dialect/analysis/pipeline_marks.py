@@ -1,5 +1,6 @@
 """What a stage's function says about the driver around it, while the solver sees it alone."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import DenseArrayBase, IntegerAttr, i64
@@ -11,6 +12,7 @@ from mesh_dialect.ir.attributes import Placement, ShardingAttr
 TURN = "mesh.turn"
 _FAR_END = "mesh.far_end"
 _OWN_ARGUMENTS = "mesh.own_arguments"
+_GIVEN_UP = "mesh.given_up"
 
 
 class Turn(NamedTuple):
@@ -52,3 +54,13 @@ def own_arguments_of(function: FuncOp) -> int | None:
     """None unless `function` is a stage."""
     mark = function.attributes.get(_OWN_ARGUMENTS)
     return mark.value.data if isinstance(mark, IntegerAttr) else None
+
+
+def mark_given_up(function: FuncOp, arguments: Sequence[int]) -> None:
+    """Those that the caller donates, also for the sake of a result on another stage."""
+    function.attributes[_GIVEN_UP] = DenseArrayBase.from_list(i64, arguments)
+
+
+def given_up_by(function: FuncOp) -> list[int]:
+    mark = function.attributes.get(_GIVEN_UP)
+    return [*map(int, mark.get_values())] if isinstance(mark, DenseArrayBase) else []

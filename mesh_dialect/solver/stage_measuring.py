@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.pipeline import TransferSeconds, transfer_seconds
+from mesh_dialect.analysis.pipeline_marks import given_up_by
 from mesh_dialect.cost.arranging import Arrangement, Arranger
 from mesh_dialect.cost.buffers import Memory
 from mesh_dialect.cost.listing import Listing
@@ -47,7 +47,7 @@ class StageMeasurement:
         for task in staging.tasks:
             lines = [*task.lines, replace(end, inputs=task.results, time=task.lines[-1].time)]
             self.listings[task] = writer.block(Outline(task.inputs, lines[0].time, lines))
-        given_up = {root.arguments[n] for n in donated(outlines.problem.graph.root.function)}
+        given_up = {root.arguments[n] for n in given_up_by(outlines.problem.graph.root.function)}
         run = unrolled(staging, given_up)
         self._argument_bytes = sum(map(_slot_bytes, run.arguments))
         self._around: dict[tuple[Step, frozenset[int]], int] = {}

@@ -22,7 +22,7 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from mesh_dialect.analysis.donation import ALIASED, donated
-from mesh_dialect.analysis.pipeline_marks import mark_stage
+from mesh_dialect.analysis.pipeline_marks import mark_given_up, mark_stage
 from mesh_dialect.diagnostics import MeshError, position_in
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.spec_limits import read_spec_limits, write_spec_limits
@@ -135,6 +135,9 @@ class Projection:
                     attributes[i] = DictionaryAttr({ALIASED: IntegerAttr(number, i64)})
             part.function.arg_attrs = ArrayAttr(attributes)
             mark_stage(part.function, len(part.arguments))
+            mark_given_up(
+                part.function, [i for i, old in enumerate(part.arguments) if old in pairs]
+            )
             self._hand_on_spec_limits(part)
 
     def _hand_on_spec_limits(self, part: Part) -> None:

@@ -55,6 +55,21 @@ def test_a_reshard_merges_with_one_in_the_task_that_it_joins():
 
 
 @pytest.mark.slow
+def test_an_argument_is_donated_to_a_result_on_another_stage():
+    check_stages("""
+    mesh.mesh @a(shape = 2)
+    mesh.mesh @b(shape = 3) {device_ids = array<i64: 2, 3, 4>}
+    func.func @main(%x: tensor<6x8xf32> {tf.aliasing_output = 0 : i32}) -> tensor<6x8xf32> {
+      %0 = mesh.shard %x to <@a, [[0]]> : tensor<6x8xf32>
+      %1 = math.tanh %0 : tensor<6x8xf32>
+      %2 = mesh.shard %1 to <@a, [[0]]> : tensor<6x8xf32>
+      %3 = mesh.shard %2 to <@b, [[0]]> annotate_for_users : tensor<6x8xf32>
+      %4 = math.tanh %3 : tensor<6x8xf32>
+      return %4 : tensor<6x8xf32>
+    }""")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2, 4, 5, 6, 7, 8, 9])
 def test_small_staged_programs(seed):
     schedule = "gpipe" if seed % 2 else "1f1b"
