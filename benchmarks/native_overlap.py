@@ -73,7 +73,7 @@ def main() -> None:
             fast = seconds(link, file, *flags, "--blocking")
             link.delay_seconds = options.delay
             link.bytes_per_second = sent / fast
-            # The summary is of the busiest place in a long row of devices, so it needs a correction.
+            # The summary counts two neighbours where a rank has one, so a trial corrects it.
             link.bytes_per_second *= seconds(link, file, *flags, "--blocking") / fast - 1
             blocking = seconds(link, file, *flags, "--blocking")
             posted = seconds(link, file, *flags)

@@ -83,6 +83,17 @@ def _roots(entry: FuncOp) -> list[FuncOp]:
     return [*filter(task_mesh, callees_first(entry))] if is_driver(entry) else [entry]
 
 
+def _peaks(entry: FuncOp, liveness: Liveness) -> dict[FuncOp, int]:
+    """For each root, that of the fullest device that runs it."""
+    if not is_driver(entry):
+        return {entry: liveness.peak_bytes(entry)}
+    peaks: dict[FuncOp, int] = {}
+    for stage, memory in liveness.stages(entry).items():
+        for task in stage.tasks:
+            peaks[task] = max(peaks.get(task, 0), memory.peak_bytes)
+    return peaks
+
+
 def _shared_callees(entries: Sequence[FuncOp]) -> dict[FuncOp, list[FuncOp]]:
     """Those with collectives that several roots reach, callees first. Each has their entries."""
     users = defaultdict(list)
@@ -107,9 +118,9 @@ def schedule(entries: Sequence[FuncOp], machine: Machine, limit: int) -> None:
         settled.append(callee)
     for entry in entries:
         liveness = Liveness()
-        headroom = max(limit - liveness.peak_bytes(entry), 0)
-        for root in _roots(entry):
+        for root, peak in _peaks(entry, liveness).items():
             lister = liveness.lister if root is entry else Lister()
+            headroom = max(limit - peak, 0)
             _arrange(root, lister, machine, headroom, settled, is_entry=root is entry)
 
 

@@ -57,7 +57,8 @@ class Fragments:
         """Of an op that communicates, which can depend on the lines before it.
 
         At the ports of `slicings` it takes what those lines cut their tiles from, and cuts its halo
-        from that too. It may also share a halo with an `earlier` op that reads the same copy.
+        from that too. It may also share a halo with an `earlier` op that reads the same copy. Then
+        its last arguments are the results of that op's collectives.
         """
         key = self._key_of_op(line), *((port, _key_of(own)) for port, own in slicings.items())
         if earlier is not None:
@@ -82,19 +83,23 @@ class Fragments:
     def _of_op(
         self, line: OpLine, slicings: Mapping[int, ReshardLine], earlier: OpLine | None
     ) -> Listing:
+        halos: list[SSAValue] = []
+
         def write(build: DeviceBuilder, tiles: list[SSAValue]) -> Sequence[SSAValue]:
             tiles = [*tiles]
             for port, slicing in slicings.items():
                 tiles[port] = self._write_reshard(build, slicing, tiles[port])
             if earlier is None:
                 return self._write_op(build, line, tiles)
-            return self._write_behind(build, line, tiles, earlier)
+            results, received = self._write_behind(build, line, tiles, earlier)
+            halos.extend(received)
+            return results
 
         inputs = line.instance.inputs(line.op)
         types = self._port_types(line)[: len(inputs)]
         for port, slicing in slicings.items():
             types[port] = self._type(slicing.ends[0])
-        return self._read(types, inputs, write)
+        return self._read(types, inputs, write, halos)
 
     def _port_types(self, line: OpLine) -> list[Attribute]:
         values = (*line.instance.inputs(line.op), *line.op.results)
@@ -116,8 +121,11 @@ class Fragments:
 
     def _write_behind(
         self, build: DeviceBuilder, line: OpLine, tiles: list[SSAValue], earlier: OpLine
-    ) -> Sequence[SSAValue]:
-        """Leaves out the collectives that the optimizer merges into those of `earlier`."""
+    ) -> tuple[list[SSAValue], list[SSAValue]]:
+        """Leaves out the collectives that the optimizer merges into those of `earlier`.
+
+        It gives the op's results, and what stands for the results of those collectives.
+        """
         shared = dict(zip(line.inputs, tiles, strict=True))
         ports = zip(earlier.inputs, self._port_types(earlier), strict=False)
         inputs = [shared.get(own) or _placeholder(build, type_) for own, type_ in ports]
@@ -125,13 +133,15 @@ class Fragments:
         end = build.add(ReturnOp(*self._write_op(build, line, tiles)))
         self._costs.options.optimize(build.block.parent_op())
         ops = ops_of(build.block)
+        received = []
         for op in ops[: ops.index(border)]:
             if isinstance(op, CollectiveOp):
-                op.result.replace_all_uses_with(_placeholder(build, op.result.type))
+                received.append(_placeholder(build, op.result.type))
+                op.result.replace_all_uses_with(received[-1])
         results = list(end.operands)
         build.block.erase_op(border)
         build.block.erase_op(end)
-        return results
+        return results, received
 
     def of_reshard(self, line: ReshardLine) -> Listing:
         key = _key_of(line)
@@ -190,9 +200,16 @@ class Fragments:
         return restate_on_mesh(self._costs.mesh, find_mesh(self._original, name), sharding)
 
     def _read(
-        self, types: Sequence[Attribute], inputs: Sequence[SSAValue], write: _Write
+        self,
+        types: Sequence[Attribute],
+        inputs: Sequence[SSAValue],
+        write: _Write,
+        further: Sequence[SSAValue] = (),
     ) -> Listing:
-        """The listing of what `write` emits for tiles of `types`, which stand for `inputs`."""
+        """The listing of what `write` emits for tiles of `types`, which stand for `inputs`.
+
+        `write` may add to `further` the placeholders that become its last arguments.
+        """
         block = Block(arg_types=types)
         function = FuncOp("fragment", (types, ()), Region(block))
         self._module.body.block.add_op(function)
@@ -210,7 +227,7 @@ class Fragments:
         erase_dead_ops(function)
         if self._costs.portable:
             lower_permutes(function)
-        fragment = self.lister.fragment(block, tiles)
+        fragment = self.lister.fragment(block, [*tiles, *further])
         function.detach()
         return fragment
 

@@ -66,6 +66,15 @@ def _earlier(line: OpLine, exchanges: dict[Operand, OpLine]) -> OpLine | None:
     return next((first for first in firsts if first is not line), None)
 
 
+def _halos(listing: Listing, earlier: OpLine | None, count: int) -> list[Buffer]:
+    """What `earlier` has received. If it was lowered to other collectives, they go unmatched."""
+    if not count:
+        return []
+    sends = (item for item in listing.items if item.origin is earlier and item.work.send)
+    halos = [item.results[0] for item in sends]
+    return halos if len(halos) == count else [INDEX] * count
+
+
 def _count_reads(outline: Outline) -> Counter[Operand]:
     """Those of an alias count for what it stands for."""
     reads: Counter[Operand] = Counter()
@@ -118,7 +127,9 @@ class ListingWriter:
                 slicings = _slicings(line, reshards)
                 for port, slicing in slicings.items():
                     operands[port] = buffers[slicing.inputs[0]]
-                fragment = self._fragments.of_exchange(line, slicings, _earlier(line, exchanges))
+                earlier = _earlier(line, exchanges)
+                fragment = self._fragments.of_exchange(line, slicings, earlier)
+                operands += _halos(listing, earlier, len(fragment.arguments) - len(operands))
                 results = listing.paste(fragment, operands, line)
             elif type(line) is ReshardLine:
                 results = self._reshard(listing, outline, line, reshards.get(line.inputs[0]))

@@ -22,7 +22,6 @@ SHARED_PROGRAMS = [
 ]
 # `python tests/helpers/one_cost.py FILE...` takes the other models too.
 SHARED_MODELS = ["models/megatron_block_sp.mlir", "models/moe_ep.mlir", "large/heat.mlir"]
-ORDERED_OTHERWISE = ["movement/conv-kernel-grad-large.mlir", "movement/conv-training-step.mlir"]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -98,8 +97,5 @@ def test_generated_movements(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", [*SHARED_PROGRAMS, *SHARED_MODELS])
-def test_shared_programs(path, request):
-    if path in ORDERED_OTHERWISE:
-        reason = "the solver's listing is ordered otherwise than the code, and holds a quarter more"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_shared_programs(path):
     check_one_cost(shared(path).read_text())
