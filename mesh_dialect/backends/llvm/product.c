@@ -18,9 +18,11 @@ long POLL(void); // Lets MPI move data, and says whether it has more to move.
 #define POLL() 0
 #endif
 
-// One poll may move no more than one packet.
-static void make_progress(void) {
-  for (int polls = 0; polls < 32 && POLL(); polls++) continue;
+// A poll may move no more than one packet, so the polls keep pace with the work between them.
+static void make_progress(long multiplications) {
+  enum { MULTIPLICATIONS_PER_POLL = 1 << 20, MOST_POLLS = 128 };
+  for (int polls = 0; polls < MOST_POLLS && multiplications > 0 && POLL(); polls++)
+    multiplications -= MULTIPLICATIONS_PER_POLL;
 }
 
 typedef ELEMENT Element;
@@ -128,7 +130,7 @@ static void multiply(const Matrix *left, const Matrix *right, Element *result) {
         GEMM(ROW_MAJOR, a.is_depth_last ? AS_IT_IS : TRANSPOSED,
              b.is_depth_last ? TRANSPOSED : AS_IT_IS, m, n, d, 1, a.data, a.pitch, b.data, b.pitch,
              k > 0, result + i * columns + j, least(columns, INT_MAX));
-        make_progress();
+        make_progress(m * n * d);
       }
     }
   mesh_release(room);
@@ -198,7 +200,7 @@ static void multiply(const Matrix *left, const Matrix *right, Element *result) {
           for (long j = 0; j < n; j += COLUMNS)
             add_tile(a + i * d, (Vector *)(b + j * d), d, result + (row + i) * columns + column + j,
                      columns, m - i, least(COLUMNS, n - j));
-        make_progress();
+        make_progress(m * n * d);
       }
     }
   mesh_release(room);
