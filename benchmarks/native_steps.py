@@ -36,6 +36,7 @@ from mesh_dialect.runtime.tiling import Tiles, join_results
 
 STENCILS = {"heat": (4096, 200), "wave": (256, 120)}
 """The points along each side, and the steps. The wave's fields are back in their roles after 3."""
+STENCIL_TURNS = 7
 MLP_TOKENS, MLP_WIDTH = 1024, 2048
 
 
@@ -58,25 +59,40 @@ def _on_ranks(text: str, inputs: list[np.ndarray], options: Any) -> tuple[float,
     return median(stopwatch.seconds), join_results(program, results)
 
 
-def stencil(case: str, options: Any) -> Figures:
-    """The time of one step. Ours includes moving the grids in and out of their buffers."""
-    size, steps = STENCILS[case]
-    text, inputs = getattr(native_programs, case)(options.ranks, size, steps)
-    seconds, results = _on_ranks(text, inputs, options)
-    last = results[0] if case == "heat" else results[1][2:-2, 2:-2, 2:-2]
+def _devito(case: str, folder: str, options: Any, *modes: str) -> dict[str, float]:
+    """The median time of a call in each mode."""
     python = Path(options.devito_python)
     script = Path(__file__).parent / "peers/devito_steps.py"
+    launcher = [python.with_name("mpiexec"), "-n", str(options.ranks)]
+    arguments = [case, str(STENCILS[case][1]), str(options.rounds), folder, *modes]
+    # Devito compiles with the mpicc on the PATH.
+    path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
+    command = [*launcher, python, "-P", script, *arguments]
+    subprocess.run(command, check=True, env={**os.environ, "PATH": path})
+    seconds = json.loads(Path(folder, "devito.json").read_text())
+    return {mode: median(own) for mode, own in seconds.items()}
+
+
+def stencil(case: str, options: Any) -> Figures:
+    """The time of one step. Ours includes moving the grids in and out of their buffers.
+
+    Devito's best mode is timed anew, in turns with us: the least of six times is partly luck.
+    """
+    size, steps = STENCILS[case]
+    text, inputs = getattr(native_programs, case)(options.ranks, size, steps)
+    ours = []
+    theirs = []
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder, "inputs.npz"), *inputs)
-        launcher = [python.with_name("mpiexec"), "-n", str(options.ranks)]
-        command = [*launcher, python, "-P", script, case, str(steps), str(options.rounds), folder]
-        # Devito compiles with the mpicc on the PATH.
-        path = f"{python.parent}{os.pathsep}{os.environ['PATH']}"
-        subprocess.run(command, check=True, env={**os.environ, "PATH": path})
-        modes = json.loads(Path(folder, "devito.json").read_text())
+        modes = _devito(case, folder, options)
+        best = min(modes, key=modes.__getitem__)
+        for _ in range(STENCIL_TURNS):
+            seconds, results = _on_ranks(text, inputs, options)
+            ours.append(seconds)
+            theirs.append(_devito(case, folder, options, best)[best])
+        last = results[0] if case == "heat" else results[1][2:-2, 2:-2, 2:-2]
         difference = _difference(last, np.load(Path(folder, "devito.npy")))
-    best = min(modes, key=lambda mode: median(modes[mode]))
-    return Figures(seconds / steps, median(modes[best]) / steps, f"Devito, {best}", difference)
+    return Figures(median(ours) / steps, median(theirs) / steps, f"Devito, {best}", difference)
 
 
 def _numpy_share(ranks: int, rounds: int) -> None:

@@ -1,13 +1,15 @@
-"""Times a stencil in each of Devito's MPI modes. It runs under mpiexec, in Devito's own Python.
+"""Times a stencil in Devito's MPI modes, by default in all.
 
-devito_steps.py heat|wave STEPS ROUNDS FOLDER
+devito_steps.py heat|wave STEPS ROUNDS FOLDER [MODE ...]
 
+It runs under mpiexec, in Devito's own Python.
 FOLDER has `inputs.npz`, and gets `devito.npy` with the last grid and `devito.json` with the times.
 """
 
 import json
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -35,12 +37,12 @@ def wave(*fields: np.ndarray) -> tuple[Eq, TimeFunction, list[np.ndarray]]:
     return Eq(u.forward, 2 * u - u.backward + 0.12 * c * c * laplacian), u, times
 
 
-def main(case: str, steps: int, rounds: int, folder: Path) -> None:
+def main(case: str, steps: int, rounds: int, folder: Path, modes: Sequence[str]) -> None:
     world = MPI.COMM_WORLD
     inputs = list(np.load(folder / "inputs.npz").values())
     configuration["log-level"] = "ERROR"
     seconds: dict[str, list[float]] = {}
-    for mode in MODES:
+    for mode in modes:
         configuration["mpi"] = mode
         equation, u, start = {"heat": heat, "wave": wave}[case](*inputs)
         for number, array in enumerate(start):
@@ -66,4 +68,4 @@ def main(case: str, steps: int, rounds: int, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]))
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4]), sys.argv[5:] or MODES)
