@@ -30,6 +30,7 @@ from mesh_dialect.passes.pipeline.loops import (
     with_carries,
     without_unchanged_carries,
 )
+from mesh_dialect.passes.pipeline.loss_scales import is_invariant, split_scale
 from mesh_dialect.passes.support.linearity import scaled_operand
 from mesh_dialect.rules.local.scalars import neutral_element
 from mesh_dialect.runtime.constants import Evaluator
@@ -47,7 +48,7 @@ class Accumulator(NamedTuple):
 class Sum(NamedTuple):
     accumulators: list[Accumulator]
     guess: Guess | None
-    """If they are wider than the original. On one stage, the original serves better."""
+    """If they are wider or scaled apart. On one stage, the original serves better."""
 
 
 class _Term(NamedTuple):
@@ -94,6 +95,27 @@ def _added_terms(carry: Carry, loop: scf.ForOp, linear: _LinearOperand) -> list[
     own = _Term(carry.argument)
     is_sum = own in terms and _is_addition(carry.yielded.owner)  # pyright: ignore[reportArgumentType]
     return [term for term in terms if term != own] if is_sum else []
+
+
+def _open_scale(carry: Carry, loop: scf.ForOp, linear: _LinearOperand) -> _LinearOperand | None:
+    """If each trip adds a sum times a run-time number, lets the terms pass that. Returns how."""
+    added = _added_terms(carry, loop, linear)
+    if len(added) != 1 or added[0].then or not isinstance(scaled := added[0].value, OpResult):
+        return None
+    op = scaled.op
+    port = scaled_operand(op, Evaluator(), fast_math=True)
+    if port is None or linear(op) is not None or len(op.operands) != 2:
+        return None
+
+    def with_scale(other: Operation) -> int | None:
+        return port if other is op else linear(other)
+
+    if len(_added_terms(carry, loop, with_scale)) < 2 or not is_invariant(
+        op.operands[1 - port], loop
+    ):
+        return None
+    split_scale(loop, carry, op, 1 - port)
+    return with_scale
 
 
 def _like(op: Operation, operands: dict[int, SSAValue], place: InsertPoint) -> Operation:
@@ -183,14 +205,17 @@ def _split(loop: scf.ForOp, needless: Container[Hashable], fast_math: bool) -> I
     splitter = _Splitter(loop)
     sums: dict[BlockArgument, Sum] = {}
     for carry in carries_of(loop):
-        terms = _added_terms(carry, loop, linear)
         key = loop.location, carry.argument.index, carry.argument.type
+        with_scale = None if key in needless else _open_scale(carry, loop, linear)
+        carry = carries_of(loop)[carry.argument.index - 1] if with_scale else carry
+        terms = _added_terms(carry, loop, with_scale or linear)
         if len(terms) < 2 or key in needless:
             continue
         element = element_of(carry.argument)
         is_narrow = is_float(element) and bit_width(element) < bit_width(f32)
         accumulators = splitter.split(carry, terms, f32 if is_narrow else element)
-        guess = Guess(key, [each.argument for each in accumulators]) if is_narrow else None
+        is_guess = is_narrow or with_scale
+        guess = Guess(key, [each.argument for each in accumulators]) if is_guess else None
         sums[carry.argument] = Sum(accumulators, guess)
     if not sums:
         return

@@ -134,7 +134,10 @@ def test_a_norm_over_all_stages_sends_scalars(name):
 
 
 @pytest.mark.slow
-def test_a_tied_gradient_under_a_run_time_scale_crosses_once_with_fast_math():
+@pytest.mark.parametrize(
+    ("scale", "divides"), [(8, True), (2**-20, True), (np.inf, True), (0.25, False), (-4, False)]
+)
+def test_a_tied_gradient_under_a_run_time_scale_crosses_once(scale, divides):
     def loss(weights, x):
         for w in (*weights, weights[0].T):
             x = jnp.tanh(x @ w)
@@ -142,9 +145,13 @@ def test_a_tied_gradient_under_a_run_time_scale_crosses_once_with_fast_math():
 
     def step(weights, batch, scale):
         def add(total, x):
-            return jax.tree.map(lambda t, g: t + g / scale, total, jax.grad(loss)(weights, x)), None
+            return jax.tree.map(
+                lambda t, g: t + (g / scale if divides else g * (1 / scale)),
+                total,
+                jax.grad(loss)(weights, x),
+            ), None
 
         return lax.scan(add, jax.tree.map(jnp.zeros_like, weights), batch)[0]
 
-    constant = sent_by_stages(lambda weights, batch: step(weights, batch, 8.0), outs=True, rows=64)
-    assert sent_by_stages(step, np.float32(8), outs=True, rows=64, fast_math=True) <= constant + 8
+    activations = 2 * TRIPS * 64 * WIDTH * 4
+    assert sent_by_stages(step, np.float32(scale), outs=True, rows=64) <= activations + 16
