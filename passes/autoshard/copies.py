@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import chain
 from math import prod
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -29,9 +28,7 @@ from mesh_dialect.ir.shardings import SHARDINGS, defined_by
 from mesh_dialect.ir.symbols import find_mesh, meshes_of, symbol_names, unused_name
 from mesh_dialect.passes.autoshard.mesh_sizes import MeshShape, shape_of_mesh
 from mesh_dialect.passes.partition import PartitionPass
-from mesh_dialect.passes.partitioning_pass import SIMPLIFICATIONS
-from mesh_dialect.passes.recipe import AS_WRITTEN, Recipe
-from mesh_dialect.passes.support.importing import import_annotations
+from mesh_dialect.passes.recipe import AS_WRITTEN, Recipe, simplify
 from mesh_dialect.sharding.mesh import Mesh, Shape, same_devices
 from mesh_dialect.sharding.sharding import Sharding, divides
 from mesh_dialect.solver.call_graph import CallGraph
@@ -95,9 +92,7 @@ class ModuleCopy:
         ]:
             Rewriter.erase_op(op)
         copy.function.sym_visibility = None
-        import_annotations(Context(), copy.module)
-        for simplify in SIMPLIFICATIONS:
-            simplify(callees_first(copy.function)[::-1])
+        simplify(copy.function)
         return copy
 
     def declare(self, mesh: Mesh) -> MeshOp:

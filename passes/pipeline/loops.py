@@ -11,8 +11,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mesh_dialect.analysis.trips import progression, trip_count
 from mesh_dialect.descriptions.control import loop_of
 from mesh_dialect.dialects.properties import constant_number
-from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.ir.types import element_of
+from mesh_dialect.passes.support.carries import initial_values, without_unchanged_carries
 from mesh_dialect.rules.local.scalars import INDEX, Index, ScalarBuilder
 
 FIRST_CARRY = 3
@@ -56,48 +56,16 @@ def append_loop(
     return build.add(scf.ForOp(bounds[0], bounds[1], bounds[2], initial, body))
 
 
-def with_carries(loop: scf.ForOp, kept: Sequence[int], added: Sequence[SSAValue]) -> scf.ForOp:
-    """`added` start new carries, whose arguments and yields the body has at its end already."""
-    body = loop.body.block
-    count = len(loop.results)
-    end = end_of(body)
-    staying = {*kept, *range(count, count + len(added))}
-    end.operands = [value for i, value in enumerate(end.operands) if i in staying]
-    for argument in [a for a in body.args[1:] if a.index - 1 not in staying]:
-        body.erase_arg(argument)
-    initial = [*(loop.iter_args[i] for i in kept), *added]
-    new = scf.ForOp(loop.lb, loop.ub, loop.step, initial, loop.detach_region(loop.body))
-    new.location, results = loop.location, dict(zip(kept, new.results, strict=False))
-    Rewriter.replace_op(loop, new, [results.get(i) for i in range(count)])
-    return new
-
-
-def without_unchanged_carries(loop: scf.ForOp) -> scf.ForOp:
-    """The body reads from outside what each trip only hands on."""
-    kept = []
-    for i, carry in enumerate(carries_of(loop)):
-        if unannotated(carry.yielded) in (carry.argument, carry.initial):
-            carry.argument.replace_all_uses_with(carry.initial)
-            carry.result.replace_all_uses_with(carry.initial)
-        else:
-            kept.append(i)
-    return loop if len(kept) == len(loop.results) else with_carries(loop, kept, [])
-
-
-def _initial_values(loop: Operation) -> Sequence[SSAValue]:
-    return loop.operands[len(loop.operands) - len(end_of(loop.regions[-1].block).operands) :]
-
-
 def keeps_types(loop: Operation) -> bool:
     """In StableHLO, a carried value may gain or lose a `?` on its way."""
-    types = [value.type for value in _initial_values(loop)]
+    types = [value.type for value in initial_values(loop)]
     arguments = loop.regions[0].block.arg_types
     yielded = end_of(loop.regions[-1].block).operand_types
     return types == list(yielded) == list(arguments[len(arguments) - len(types) :])
 
 
 def _counters(loop: Operation) -> Iterator[tuple[int, tuple[int, int]]]:
-    for i, value in enumerate(_initial_values(loop)):
+    for i, value in enumerate(initial_values(loop)):
         element = element_of(value)
         is_signless = isinstance(element, IndexType) or (
             isinstance(element, IntegerType) and element.signedness.data == Signedness.SIGNLESS
@@ -127,7 +95,7 @@ def _copy_into(target: Block, source: Block, arguments: Sequence[SSAValue]) -> l
 def count_from_zero(loop: Operation, trips: int) -> scf.ForOp:
     """Replaces `loop`. Its counters are computed from the trip's number, which every stage has."""
     form = loop_of(loop)
-    initial = _initial_values(loop)
+    initial = initial_values(loop)
     counters = dict(_counters(loop))
     assert form is not None
     body = Block(arg_types=[INDEX, *(value.type for value in initial)])

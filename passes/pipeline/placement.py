@@ -8,7 +8,6 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.analysis.dead_code import erase_dead_ops
 from mesh_dialect.analysis.donation import donated
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.diagnostics import MeshError, warn
@@ -19,14 +18,16 @@ from mesh_dialect.ir.types import is_dynamic, is_tensor, tensor_type
 from mesh_dialect.passes.pipeline.anchors import Anchors
 from mesh_dialect.passes.pipeline.barriers import join_barriers, move_pieces_to_readers
 from mesh_dialect.passes.pipeline.cut import Net, cheapest_labels
+from mesh_dialect.passes.pipeline.dead_work import erase_dead_work
 from mesh_dialect.passes.pipeline.flattening import Flattener, why_on_one_mesh
 from mesh_dialect.passes.pipeline.guesses import needless
 from mesh_dialect.passes.pipeline.layout import Layout, Node, block_of, is_manual
-from mesh_dialect.passes.pipeline.loops import FIRST_CARRY, end_of, without_unchanged_carries
+from mesh_dialect.passes.pipeline.loops import FIRST_CARRY, end_of
 from mesh_dialect.passes.pipeline.recomputing import find_cheap_ops
 from mesh_dialect.passes.pipeline.stages import Stages
 from mesh_dialect.passes.pipeline.strands import strands_of
 from mesh_dialect.passes.pipeline.sums import join_sums, split_sums
+from mesh_dialect.passes.support.carries import without_unchanged_carries
 from mesh_dialect.passes.support.unused_work import remove_unused_work
 from mesh_dialect.solver.annotations import producer_claim
 from mesh_dialect.solver.call_graph import CallGraph
@@ -193,7 +194,7 @@ class _Attempt:
         remove_unused_work([function])
         for loop in layout.loops():
             without_unchanged_carries(loop)
-        erase_dead_ops(function)
+        erase_dead_work(function)
         self.sums = split_sums(layout, needless, fast_math)
         find_cheap_ops(layout)
         _cut(layout)

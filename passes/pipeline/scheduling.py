@@ -30,12 +30,12 @@ from mesh_dialect.passes.pipeline.loops import (
     carries_of,
     end_of,
     trips_from_zero,
-    without_unchanged_carries,
 )
 from mesh_dialect.passes.pipeline.outlining import call_new_task, copy_task, count_calls, task_of
 from mesh_dialect.passes.pipeline.rounds import write_rounds
 from mesh_dialect.passes.pipeline.stages import Stages
 from mesh_dialect.passes.pipeline.tables import Table, Unit, table_for
+from mesh_dialect.passes.support.carries import without_unchanged_carries
 
 
 def _origin(value: SSAValue) -> SSAValue:

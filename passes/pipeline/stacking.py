@@ -14,8 +14,9 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mesh_dialect.analysis.pipeline_stacks import empty_stack, load_row, store_row
 from mesh_dialect.ir.tasks import task_mesh
 from mesh_dialect.ir.transfer import TransferOp
-from mesh_dialect.passes.pipeline.loops import end_of, with_carries
+from mesh_dialect.passes.pipeline.loops import end_of
 from mesh_dialect.passes.pipeline.outlining import absorb, call_new_task, task_of
+from mesh_dialect.passes.support.carries import with_carries
 from mesh_dialect.rules.local.tensors import TensorBuilder
 
 

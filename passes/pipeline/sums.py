@@ -27,10 +27,9 @@ from mesh_dialect.passes.pipeline.loops import (
     builder_at,
     carries_of,
     end_of,
-    with_carries,
-    without_unchanged_carries,
 )
 from mesh_dialect.passes.pipeline.loss_scales import is_invariant, split_scale
+from mesh_dialect.passes.support.carries import with_carries, without_unchanged_carries
 from mesh_dialect.passes.support.linearity import scaled_operand
 from mesh_dialect.rules.local.scalars import neutral_element
 from mesh_dialect.runtime.constants import Evaluator

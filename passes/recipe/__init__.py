@@ -13,8 +13,6 @@ from mesh_dialect.passes.annotate.naming import entry_function
 from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.buffers import restore_buffers
 from mesh_dialect.passes.partitioning_pass import SIMPLIFICATIONS
-from mesh_dialect.passes.recipe.microbatches import cut_into_microbatches
-from mesh_dialect.passes.recipe.recomputing import recompute
 from mesh_dialect.passes.support.importing import (
     convert_annotations,
     import_annotations,
@@ -50,8 +48,12 @@ class Recipe(NamedTuple):
     def apply(self, function: FuncOp) -> FuncOp:
         """Returns the function that takes its place. After an error its module is of no use."""
         if self.recompute != "none":
+            from mesh_dialect.passes.recipe.recomputing import recompute
+
             recompute(function, is_selective=self.recompute == "selective")
         if self.microbatches > 1:
+            from mesh_dialect.passes.recipe.microbatches import cut_into_microbatches
+
             simplify(function)
             return cut_into_microbatches(function, self.microbatches)
         return function
@@ -64,9 +66,6 @@ AS_WRITTEN = Recipe()
 class _RecipePass(AtomicPass):
     function: str | None = None
     """The step, if the module has several public functions and no @main."""
-
-    def applies_to(self, module: ModuleOp) -> bool:
-        return True
 
     def follow(self, recipe: Recipe, ctx: Context, module: ModuleOp) -> None:
         convert_annotations(ctx, module)

@@ -3,12 +3,13 @@
 A sum over the batch is then a partial value, and its total is known only after the last microbatch.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from math import gcd, inf
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
+from mesh_dialect.analysis.reaching import reached
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.mesh_op import MeshOp
@@ -98,16 +99,6 @@ def _carry_sums_out_of_loops(problem: Problem, assignment: Assignment) -> None:
                 assignment[node] = choice
 
 
-def _reached(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    found = dict.fromkeys(starts)
-    pending = list(found)
-    while pending:
-        fresh = [node for node in neighbours(pending.pop()) if node not in found]
-        found.update(dict.fromkeys(fresh))
-        pending += fresh
-    return list(found)
-
-
 def _producers(node: Node) -> Iterable[Node]:
     operands = node.ports[: node.signature.operands]
     is_given = node.role is NodeRole.ARGUMENT  # A donated one also reads its result.
@@ -132,10 +123,10 @@ def _untangle(value: Value, assignment: Assignment) -> bool:
         if reader.node.role is not NodeRole.ARGUMENT
         and value.tensor.sends(source, assignment[reader.node].ids[reader.port])
     ]
-    later = [node for node in _reached(waiting, _readers) if assignment[node].axes]
+    later = [node for node in reached(waiting, _readers) if assignment[node].axes]
     if not later:
         return False
-    earlier = [node for node in _reached([value.producer], _producers) if assignment[node].axes]
+    earlier = [node for node in reached([value.producer], _producers) if assignment[node].axes]
     for side in (earlier, later):
         if not any(node.signature.rule.heavy for node in side):
             assignment.update((node, node.signature.replicated) for node in side)

@@ -9,11 +9,12 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import reachable_ops
-from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.dense import splat
 from mesh_dialect.dialects.elements import bit_width, is_float
+from mesh_dialect.dialects.shortcuts import ops_of
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.ir.types import element_of, is_tensor, shape_of, tensor_type
+from mesh_dialect.passes.support.inlining import inline_calls, may_inline
 from mesh_dialect.rules.local.tensors import TensorBuilder, index_list, static_shape
 from mesh_dialect.sharding.reduction import Reduction
 
@@ -105,54 +106,7 @@ class ProgramBuilder(TensorBuilder):
         return self.value(make_op("stablehlo.dynamic_update_slice", operands, [stack.type]))
 
 
-def carried_arguments(loop: Operation) -> Sequence[SSAValue]:
-    """Those of the body, without a counter of the loop's own."""
-    arguments = loop.regions[-1].block.args
-    return arguments[len(arguments) - len(loop.results) :]
-
-
-def with_carry(loop: Operation, initial: SSAValue) -> Operation:
-    """Replaces `loop`. The new carry comes last, and is handed on as it is."""
-    for region in loop.regions:
-        region.block.insert_arg(initial.type, len(region.block.args))
-    end = terminator_of(loop.regions[-1])
-    end.operands = [*end.operands, loop.regions[-1].block.args[-1]]
-    new = _rebuilt(loop, [*loop.operands, initial], [*loop.result_types, initial.type])
-    Rewriter.replace_op(loop, new, new.results[:-1])
-    return new
-
-
-def without_idle_carries(loop: Operation) -> Operation:
-    """Replaces `loop`. Whoever read what each trip only hands on reads it from outside."""
-    count = len(loop.results)
-    first = len(loop.operands) - count
-    end = terminator_of(loop.regions[-1])
-    kept = [i for i, own in enumerate(carried_arguments(loop)) if end.operands[i] is not own]
-    if len(kept) == count:
-        return loop
-    end.operands = [end.operands[i] for i in kept]
-    initial = list(loop.operands[first:])
-    for region in loop.regions:
-        for i, argument in enumerate(region.block.args[len(region.block.args) - count :]):
-            if i not in kept:
-                argument.replace_all_uses_with(initial[i])
-                region.block.erase_arg(argument)
-    operands = [*loop.operands[:first], *(initial[i] for i in kept)]
-    new = _rebuilt(loop, operands, [loop.results[i].type for i in kept])
-    results = dict(zip(kept, new.results, strict=True))
-    Rewriter.replace_op(loop, new, [results.get(i, initial[i]) for i in range(count)])
-    return new
-
-
-def _rebuilt(
-    loop: Operation, operands: Sequence[SSAValue], types: Sequence[Attribute]
-) -> Operation:
-    new = type(loop).create(
-        operands=operands,
-        result_types=types,
-        properties=loop.properties,
-        attributes=loop.attributes,
-        regions=[loop.detach_region(region) for region in list(loop.regions)],
-    )
-    new.location = loop.location
-    return new
+def inline_where(block: Block, should: Callable[[Operation], bool]) -> None:
+    """The calls in `block`, and then those that their callees bring. None may be recursive."""
+    while calls := [op for op in ops_of(block) if may_inline(op) and should(op)]:
+        inline_calls(calls)

@@ -14,7 +14,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.analysis.calls import callee_of, calls_in, find_function, is_private
+from mesh_dialect.analysis.calls import callee_of, calls_in, find_function
 from mesh_dialect.analysis.dead_code import erase_unused, is_removable
 from mesh_dialect.analysis.flops import flops_of
 from mesh_dialect.analysis.sizes import tensor_bytes
@@ -42,8 +42,7 @@ from mesh_dialect.passes.recipe.batch import (
 )
 from mesh_dialect.passes.recipe.building import ProgramBuilder, is_in_stablehlo
 from mesh_dialect.passes.recipe.stashing import annotations_aside
-from mesh_dialect.passes.support.inlining import inline_call, may_inline
-from mesh_dialect.passes.support.unreached import erase_unreached
+from mesh_dialect.passes.support.inlining import inline_calls, may_inline
 from mesh_dialect.rules.local.scalars import INDEX, neutral_element
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.sharding.mesh import Mesh
@@ -65,7 +64,16 @@ def _inline_mesh_ops(function: FuncOp) -> None:
         for call in calls:
             if not may_inline(call):
                 raise NoCut("this call would have to be inlined", call)
-            inline_call(call)
+        inline_calls(calls)
+
+
+def _inlined(call: Operation) -> list[Operation]:
+    """The ops that take its place."""
+    block = call.parent
+    assert block is not None
+    others = set(block.ops)
+    inline_calls([call])
+    return [op for op in block.ops if op not in others]
 
 
 class _LoopWriter:
@@ -135,7 +143,7 @@ class _LoopWriter:
             is_inside = is_total or not varying.isdisjoint(inputs)
             is_after = not finished.isdisjoint(inputs)
             if is_inside and is_after and may_inline(op):
-                pending += reversed(inline_call(op))
+                pending += reversed(_inlined(op))
                 continue
             if is_inside and is_after:
                 raise NoCut(f"each would wait for the others at {name_of(op)}", op)
@@ -225,12 +233,10 @@ def cut_into_microbatches(function: FuncOp, count: int) -> FuncOp:
         solution = split_in_time(problem_in_time(function, time))
         write_reshards(module, [solution], {})
         write_entry(function, Entry(solution.problem.meshes, ()))
-        written = localize(module, PartitionPass())
+        localize(module, PartitionPass())
         function = find_function(module, function.sym_name.data)
         del function.attributes[INTERFACE]
         _inline_mesh_ops(function)
         _LoopWriter(function, count, is_stablehlo).write()
-    callees = {callee for callee in written if is_private(callee) and callee is not function}
-    erase_unreached(module, callees.__contains__)
     Rewriter.erase_op(time)
     return function

@@ -1,36 +1,21 @@
 """Saving less for the backward pass, which computes the rest again."""
 
-from collections.abc import Callable
-
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation
 
-from mesh_dialect.analysis.calls import callee_of, callees_first, is_private, reachable_ops
+from mesh_dialect.analysis.calls import callee_of, callees_first, reachable_ops
 from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.descriptions.movement import Slice, Update
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.shortcuts import ops_of
 from mesh_dialect.ir.shard_op import ShardOp
-from mesh_dialect.passes.recipe.building import (
-    ProgramBuilder,
-    is_in_stablehlo,
-    without_idle_carries,
-)
+from mesh_dialect.passes.recipe.building import ProgramBuilder, inline_where, is_in_stablehlo
 from mesh_dialect.passes.recipe.saving import Arithmetic
 from mesh_dialect.passes.recipe.scans import is_scan, recompute_between
 from mesh_dialect.passes.recipe.segments import recompute_within
-from mesh_dialect.passes.support.inlining import inline_call, may_inline
-from mesh_dialect.passes.support.unreached import erase_unreached
+from mesh_dialect.passes.support.carries import without_unchanged_carries
 from mesh_dialect.solver.call_graph import CallGraph
-
-
-def _inline(block: Block, should: Callable[[Operation], bool]) -> None:
-    pending = ops_of(block)
-    while pending:
-        op = pending.pop()
-        if may_inline(op) and should(op):
-            pending += inline_call(op)
 
 
 def _takes_rows(call: Operation) -> bool:
@@ -48,13 +33,15 @@ class _Recomputer:
 
     def visit(self, block: Block) -> None:
         """A call that multiplies may hold a whole layer, or a loop over layers, so it is opened."""
-        _inline(block, lambda call: bool(self.arithmetic.flops(call)))
+        inline_where(block, lambda call: bool(self.arithmetic.flops(call)))
         scans = []
         for op in ops_of(block):
             if is_loop(op) and self.arithmetic.flops(op):
                 body = op.regions[-1].block
-                _inline(body, lambda call: bool(self.arithmetic.flops(call)) or _takes_rows(call))
-                scans += [without_idle_carries(op)] if is_scan(op) else []
+                inline_where(
+                    body, lambda call: bool(self.arithmetic.flops(call)) or _takes_rows(call)
+                )
+                scans += [without_unchanged_carries(op)] if is_scan(op) else []
         paired = self._pair(scans)
         for op in ops_of(block):
             # Such as the user's own loop over microbatches, which has both passes in its body.
@@ -85,7 +72,7 @@ def recompute(function: FuncOp, is_selective: bool) -> bool:
     """Returns whether anything runs again. It may inline calls either way."""
     module = function.parent_op()
     assert isinstance(module, ModuleOp)
-    callees = set(callees_first(function)) - {function}
+    callees = callees_first(function)[:-1]
     calls = CallGraph(module)
     ops = reachable_ops(function)
     is_manual = any(op.name.startswith("mesh.") and not isinstance(op, ShardOp) for op in ops)
@@ -93,5 +80,4 @@ def recompute(function: FuncOp, is_selective: bool) -> bool:
         return False
     recomputer = _Recomputer(function, is_selective)
     recomputer.visit(function.body.block)
-    erase_unreached(module, set(filter(is_private, callees)).__contains__)
     return recomputer.has_changed

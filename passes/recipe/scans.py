@@ -21,13 +21,13 @@ from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.dialects.shortcuts import ops_of
 from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor, shape_of
-from mesh_dialect.passes.recipe.building import (
-    ProgramBuilder,
-    carried_arguments,
-    with_carry,
-    without_idle_carries,
-)
+from mesh_dialect.passes.recipe.building import ProgramBuilder
 from mesh_dialect.passes.recipe.saving import Arithmetic, copies_of, ops_behind, ops_to_repeat
+from mesh_dialect.passes.support.carries import (
+    carried_arguments,
+    with_carries,
+    without_unchanged_carries,
+)
 from mesh_dialect.rules.local.tensors import static_shape
 
 _MOST_TRIPS = 4096
@@ -174,7 +174,7 @@ def recompute_between(
     arithmetic: Arithmetic,
     is_selective: bool,
 ) -> Operation:
-    """Returns the loop that stands for `forward`. Neither loop may have idle carries."""
+    """Returns the loop that stands for `forward`. Neither loop may have unchanged carries."""
     counted = _counted_values(forward) | _counted_values(backward)
     stacks = _stacks_in_step(forward, backward, counted)
     if not stacks:
@@ -207,10 +207,11 @@ def recompute_between(
     for value in saved:
         with build.before(forward):
             empty = build.filled(0, [trips, *static_shape(value)], element_of(value))
-        forward = with_carry(forward, empty)
+        so_far = body.insert_arg(empty.type, len(body.args))
         end = terminator_of(forward.regions[-1])
         with build.before(end):
-            end.operands[len(forward.results) - 1] = build.with_row(body.args[-1], written, value)
+            end.operands = [*end.operands, build.with_row(so_far, written, value)]
+        forward = with_carries(forward, range(len(forward.results)), [empty])
         with build.before(first_read.op):
             values[value] = build.row(forward.results[-1], read)
     Rewriter.insert_op(copies_of(again, values), InsertPoint.before(first_read.op))
@@ -222,7 +223,7 @@ def recompute_between(
         end.operands[stack.number] = carried_arguments(forward)[stack.number]
         unused.append(forward.operands[stack.number - len(forward.results)])
     erase_behind([stack.write.op.results[0] for stack in stacks], body)
-    forward = without_idle_carries(forward)
+    forward = without_unchanged_carries(forward)
     erase_behind(unused)
     return forward
 

@@ -11,7 +11,7 @@ The solver then decides where the sum is reduced, under the rules on floats.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, i64
@@ -19,6 +19,7 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import Rewriter
 
 from mesh_dialect.analysis.calls import callee_of
+from mesh_dialect.analysis.reaching import reached
 from mesh_dialect.descriptions.arithmetic import Contraction, Reduce, Window
 from mesh_dialect.descriptions.control import Link, Use, is_loop, links_of
 from mesh_dialect.descriptions.movement import Scatter
@@ -59,18 +60,6 @@ def _makes_sum(op: Operation) -> bool:
     if isinstance(inner, Reduce | Scatter):
         return adds_up(inner.combiner)
     return isinstance(inner, Contraction) or op.name == "chlo.ragged_dot" or _is_psum(op)
-
-
-def _reached(
-    starts: Iterable[SSAValue], neighbours: Callable[[SSAValue], Iterable[SSAValue]]
-) -> set[SSAValue]:
-    found = set(starts)
-    pending = [*found]
-    while pending:
-        fresh = set(neighbours(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
 
 
 def _links_across(op: Operation) -> Sequence[Link]:
@@ -126,17 +115,17 @@ def _terms(candidates: Iterable[SSAValue], flow: _LinearFlow) -> set[SSAValue]:
     def unread_sources(value: SSAValue) -> Iterator[SSAValue]:
         return filter(flow.targets, flow.sources(value))
 
-    ahead = _reached(candidates, flow.targets)
+    ahead = reached(candidates, flow.targets)
     totals = [value for value in ahead if _adds(value.owner) and [*unread_sources(value)][1:]]
-    behind = _reached(totals, unread_sources)
+    behind = reached(totals, unread_sources)
     makers = (value for value in behind if isinstance(value, OpResult) and _makes_sum(value.op))
-    sums = _reached(makers, lambda value: behind.intersection(flow.targets(value)))
+    sums = reached(makers, lambda value: behind & set(flow.targets(value)))
 
     def terms_behind(value: SSAValue) -> list[SSAValue]:
         return [source for source in unread_sources(value) if source in sums]
 
     added = (own for own in map(terms_behind, totals) if len(own) > 1)
-    return _reached((term for own in added for term in own), terms_behind)
+    return set(reached((term for own in added for term in own), terms_behind))
 
 
 def _all_reduces_behind(value: SSAValue, constants: Evaluator) -> list[AllReduceOp]:

@@ -9,7 +9,6 @@ several meshes is checked stage by stage, under each schedule.
 import random
 import sys
 import warnings
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -25,6 +24,7 @@ from mesh_dialect.analysis.timing import estimate_step
 from mesh_dialect.cost.scheduler import Scheduler
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.ir.tasks import STAGES
+from mesh_dialect.passes import insert_reshards
 from mesh_dialect.passes.pipeline.alike import AlikeStages
 from mesh_dialect.passes.pipeline.assigning import AssignStagesPass
 
@@ -34,34 +34,35 @@ TIME_TOLERANCE = 0.1
 STAGED_PROGRAMS = {"--staged": random_staged_program, "--small-staged": small_staged_program}
 
 
-@dataclass(frozen=True)
-class _Watched(PartitionPass):
-    """Notes the solver's peak and step time of each function, before the function changes."""
-
-    figures: dict = field(default_factory=dict)
-
-    def solve(self, module):
-        solutions = super().solve(module)
-        for solution in solutions:
-            name = solution.problem.graph.root.function.sym_name.data
-            if self.machine:
-                self.figures[name] = solution.arrangement.peak_bytes, solution.step.seconds
-            else:
-                step = Scheduler(MACHINE).step(solution.measurement.listing)
-                self.figures[name] = solution.peak_bytes, step.seconds
-        return solutions
+def _expected(solution, machine):
+    """The solver's peak and step time."""
+    if machine:
+        return solution.arrangement.peak_bytes, solution.step.seconds
+    return solution.peak_bytes, Scheduler(MACHINE).step(solution.measurement.listing).seconds
 
 
 def reported(text, **options):
     """The report's summary of each function, which must agree with what the solver expected."""
     ctx = make_context()
     module = read_module(text, ctx=ctx)
-    watched = _Watched(recompute="none", **options)
-    with warnings.catch_warnings(action="ignore", category=MeshWarning):
-        watched.partition(ctx, module)
-    assert watched.figures, "the solver saw no function"
+    figures = {}
+    write = insert_reshards.write_reshards
+
+    def watched(inner, solutions, placements):
+        for solution in solutions:
+            name = solution.problem.graph.root.function.sym_name.data
+            figures[name] = _expected(solution, options.get("machine"))
+        write(inner, solutions, placements)
+
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        warnings.catch_warnings(action="ignore", category=MeshWarning),
+    ):
+        patch.setattr(insert_reshards, "write_reshards", watched)
+        PartitionPass(**options).partition(ctx, module)
+    assert figures, "the solver saw no function"
     summaries = {}
-    for name, (peak, seconds) in watched.figures.items():
+    for name, (peak, seconds) in figures.items():
         summary = summaries[name] = summarize(module, name, MACHINE)
         where = f"@{name} with {[*options]}"
         assert peak == pytest.approx(summary.peak_bytes, rel=PEAK_TOLERANCE), (
@@ -97,9 +98,7 @@ def reported_stages(text, **options):
     (driver,) = entry_functions(module)
     summary = summarize(module, driver.sym_name.data, MACHINE)
     assert len(figures) > 1, "the solver saw no stages"
-    # The driver drops a stage whose work nobody uses, and its transfers. The solver counts those.
-    has_idle_stage = not all(own.stage.tasks for own in summary.stages)
-    for own in () if has_idle_stage else summary.stages:
+    for own in summary.stages:
         parts = [each for devices, each in figures.items() if own.stage.devices[0] in devices]
         peaks = [peak for peak, _ in parts]
         seconds = sum(seconds for _, seconds in parts)

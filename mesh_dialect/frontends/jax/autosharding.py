@@ -15,15 +15,11 @@ from xdsl.dialects.func import FuncOp
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.backends.xla.hardware import in_physical_order
 from mesh_dialect.diagnostics import MeshError, warn
-from mesh_dialect.dialects.context import make_context
-from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.frontends.jax.hardware import partition_pass_for
 from mesh_dialect.frontends.jax.program import Program, Replacement
-from mesh_dialect.passes.autoshard import autoshard
+from mesh_dialect.frontends.jax.searching import search
 from mesh_dialect.passes.autoshard.copies import ModuleCopy
 from mesh_dialect.passes.autoshard.recipe_search import Wishes
-from mesh_dialect.passes.support.importing import convert_annotations
-from mesh_dialect.sharding.mesh import Mesh
 
 Trace = Callable[[Sequence[Any]], Any]
 """Traces the function, given a sharding or None for each array among its arguments."""
@@ -116,16 +112,8 @@ class AutoshardedProgram(Program):
             if set(used) != set(listed):
                 raise MeshError("the function's shardings are on other devices than `devices`")
             listed = used
-        module = read_module(lowered.as_text(debug_info=True), "<jax>")
-        convert_annotations(make_context(), module)
-        main = find_function(module, "main")
         partition = partition_pass_for(listed[0], options, listed)
-        if mesh:  # JAX declares a mesh only if an op or an argument that is read names it.
-            ModuleCopy.of(main).declare(Mesh(mesh.axis_sizes, axis_names=map(str, mesh.axis_names)))
-        # JAX cannot combine arrays on different meshes.
-        found = autoshard(
-            main, len(listed), partition, is_even=True, keeps_mesh=True, wishes=wishes
-        )
+        found = search(lowered, len(listed), partition, wishes, mesh)
         self.explanation = found.explanation
         shardings = found.shardings
         shape = shardings.mesh.static_shape
@@ -133,7 +121,7 @@ class AutoshardedProgram(Program):
         mesh = mesh or jax.sharding.Mesh(
             np.reshape(listed, shape), names, axis_types=(AxisType.Auto,) * len(names)
         )
-        read = _positions_in(main, traced, lowered)
+        read = _positions_in(shardings.function, traced, lowered)
         specs = shardings.specs("argument")
         for place, number in read.items():
             stated[place] = stated[place] or NamedSharding(mesh, PartitionSpec(*specs[number]))

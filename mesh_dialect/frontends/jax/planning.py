@@ -7,15 +7,12 @@ import jax
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.dialects.context import make_context
-from mesh_dialect.dialects.reader import read_module
+from mesh_dialect.frontends.jax.searching import search
 from mesh_dialect.machine.machine import Machine
-from mesh_dialect.passes.autoshard import autoshard
 from mesh_dialect.passes.autoshard.recipe_search import Wishes
 from mesh_dialect.passes.partition import PartitionPass
-from mesh_dialect.passes.support.importing import convert_annotations
 
 
 def lacks_devices(devices: Any) -> bool:
@@ -42,12 +39,7 @@ class PlannedProgram:
         if self.partition.target is None:
             refuse_to_run(devices)
         lowered = traced.lower(lowering_platforms=(_platform_of(self.partition.target),))
-        module = read_module(lowered.as_text(debug_info=True), "<jax>")
-        convert_annotations(make_context(), module)
-        main = find_function(module, "main")
-        found = autoshard(
-            main, int(devices), self.partition, is_even=True, keeps_mesh=True, wishes=wishes
-        )
+        found = search(lowered, int(devices), self.partition, wishes)
         self.explanation = found.explanation
         self._annotated = found.annotated.copy.module
 

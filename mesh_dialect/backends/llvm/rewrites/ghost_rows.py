@@ -23,6 +23,7 @@ from mesh_dialect.backends.llvm.rewrites.index_boxes import border
 from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.mesh_to_mpi.emitting import emitting_before
+from mesh_dialect.passes.support.carries import rebuilt
 from mesh_dialect.rules.local.scalars import INDEX
 from mesh_dialect.rules.local.tensors import TensorBuilder
 
@@ -64,8 +65,7 @@ class _Rewrite:
         self._rewrite_body([ghost for ghost in step.ghosts if ghost not in lasting])
         with emitting_before(loop) as build:
             spares = numbers[len(step.old) :]
-            new = build.add(_rebuilt(loop, [*starts, *spares, build.index(0)]))
-            new.attributes = loop.attributes
+            new = build.add(rebuilt(loop, [*starts, *spares, build.index(0)]))
             results: list[SSAValue] = list(new.results[: len(starts)])
             for place in step.places:
                 buffer = slots.buffer(build, results[place], step.whole)
@@ -169,21 +169,6 @@ def _taken_out(build: TensorBuilder, result: SSAValue, buffer: SSAValue) -> SSAV
             Rewriter.replace_op(user, [], [result])
     view = writable(build, buffer)
     return view if _only_fills_buffers(result) else copy_of(build, view)
-
-
-def _rebuilt(loop: Operation, starts: list[SSAValue]) -> Operation:
-    """With the types of `starts`, which the body has already. Those beyond its own are new."""
-    regions = [loop.detach_region(region) for region in loop.regions]
-    if isinstance(loop, scf.ForOp):
-        return scf.ForOp(loop.lb, loop.ub, loop.step, starts, regions[0])
-    test = regions[0].block
-    assert test.last_op is not None
-    for argument, start in zip(test.args, starts, strict=False):
-        if argument.type != start.type:
-            Rewriter.replace_value_with_new_type(argument, start.type)
-    added = [test.insert_arg(INDEX, len(test.args)) for _ in starts[len(test.args) :]]
-    test.last_op.operands = [*test.last_op.operands, *added]
-    return scf.WhileOp(starts, [start.type for start in starts], *regions)
 
 
 def _places_of_grids(loop: Operation) -> dict[Attribute, list[int]]:
