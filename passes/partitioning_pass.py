@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from xdsl.dialects.builtin import IntegerAttr, ModuleOp
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 
+from mesh_dialect.diagnostics import MeshError
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.passes.optimize import optimize_collectives
@@ -23,7 +24,8 @@ from mesh_dialect.solver.solution import Solution
 from mesh_dialect.solver.solving import solve
 from mesh_dialect.units import parse_bytes
 
-SCHEDULES = "1f1b", "gpipe", "none"
+SCHEDULES = "1f1b", "gpipe", "interleaved", "none"
+_SCHEDULE_NAMES = "1f1b, gpipe, interleaved or none"
 RECOMPUTATIONS = "none", "selective", "full"
 SIMPLIFICATIONS = (
     remove_degenerate_work,
@@ -36,6 +38,8 @@ SIMPLIFICATIONS = (
 """Each runs on the functions that the solver is about to read."""
 MEMORY_LIMIT = "mesh.memory_limit"
 """On a function: the limit that the solver works to, where it is not the option's."""
+SCHEDULE = "mesh.schedule"
+"""On a function: the schedule that it gets unless the option names one."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +58,16 @@ class PartitioningPass(AtomicPass):
     """A preset or a `.toml` file. Minimize the step time on it, within its memory."""
     exchange: bool = False
     """Let a resharding send boxes straight to the devices that lack them, by permutes."""
-    schedule: str = "1f1b"
-    """How a loop over microbatches is pipelined across sub-meshes: `1f1b`, `gpipe` or `none`."""
+    schedule: str = "auto"
+    """Of a pipeline: `1f1b`, `gpipe`, `interleaved` or `none`. `auto` is the function's or 1F1B."""
     recompute: str | None = None
     """The most to recompute for the sake of the memory limit: `none`, `selective` or `full`."""
 
     def __post_init__(self) -> None:
         if (limit := self._stated_limit()) is not None and (limit < 1 or limit is True):
             raise ValueError("memory-limit must be a positive number of bytes")
-        if self.schedule not in SCHEDULES:
-            raise ValueError(f"schedule must be 1f1b, gpipe or none, got {self.schedule!r}")
+        if self.schedule not in ("auto", *SCHEDULES):
+            raise ValueError(f"schedule must be {_SCHEDULE_NAMES}, got {self.schedule!r}")
         if self.recompute not in (None, *RECOMPUTATIONS):
             raise ValueError(f"recompute must be none, selective or full, got {self.recompute!r}")
 
@@ -96,6 +100,12 @@ class PartitioningPass(AtomicPass):
         """The one that is stated, and not the machine's."""
         left = function.attributes.get(MEMORY_LIMIT)
         return max(left.value.data, 1) if isinstance(left, IntegerAttr) else self._stated_limit()
+
+    def schedule_for(self, function: FuncOp) -> str:
+        own = function.attributes.get(SCHEDULE, StringAttr("1f1b"))
+        if not isinstance(own, StringAttr) or own.data not in SCHEDULES:
+            raise MeshError(f"`{SCHEDULE}` must be {_SCHEDULE_NAMES}, got {own}", function)
+        return own.data if self.schedule == "auto" else self.schedule
 
     def applies_to(self, module: ModuleOp) -> bool:
         return is_annotated(module)

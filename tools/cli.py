@@ -86,9 +86,9 @@ def add_partition_flags(parser: argparse.ArgumentParser) -> None:
     add("--exchange", action="store_true", help="reshard by permutes of boxes where that is less")
     add(
         "--schedule",
-        choices=("1f1b", "gpipe"),
-        default="1f1b",
-        help="how to pipeline a loop over microbatches across sub-meshes (default: 1f1b)",
+        choices=("auto", "1f1b", "gpipe", "interleaved"),
+        default="auto",
+        help="how to pipeline a loop over microbatches (default: the function's own, or 1f1b)",
     )
 
 

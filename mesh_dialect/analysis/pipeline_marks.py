@@ -15,6 +15,35 @@ _OWN_ARGUMENTS = "mesh.own_arguments"
 _GIVEN_UP = "mesh.given_up"
 
 
+class Pace(NamedTuple):
+    """How a task goes through the microbatches. By default it takes one in each round.
+
+    Otherwise they come in groups. A group makes several *laps* around the stages before the next
+    one starts, and the task works in one of those laps.
+    """
+
+    lap: int = 0
+    laps: int = 1
+    group: int = 1
+    """The microbatches in each."""
+    larger_groups: int = 0
+    """So many of the first have one more."""
+
+    @property
+    def first_regular(self) -> int:
+        """The first microbatch after the larger groups."""
+        return self.larger_groups * (self.group + 1)
+
+    def delay(self, microbatch: int) -> int:
+        """How many rounds after microbatch 0 the task works on this one."""
+        if microbatch < self.first_regular:
+            place = microbatch % (self.group + 1)
+            return self.laps * (microbatch - place) + place
+        place = (microbatch - self.first_regular) % self.group
+        saved_by_shorter_laps = self.lap if self.larger_groups else 0
+        return self.laps * (microbatch - place) + place - saved_by_shorter_laps
+
+
 class Turn(NamedTuple):
     """When a task, a transfer or a loop runs, among those of its block."""
 
@@ -24,15 +53,19 @@ class Turn(NamedTuple):
     """The round of the phase in which it works on microbatch 0."""
     position: int
     """Within a round."""
+    pace: Pace = Pace()
 
 
 def mark_turn(op: Operation, turn: Turn) -> None:
-    op.attributes[TURN] = DenseArrayBase.from_list(i64, turn)
+    op.attributes[TURN] = DenseArrayBase.from_list(i64, [*turn[:-1], *turn.pace])
 
 
 def turn_of(op: Operation) -> Turn | None:
     mark = op.attributes.get(TURN)
-    return Turn(*map(int, mark.get_values())) if isinstance(mark, DenseArrayBase) else None
+    if not isinstance(mark, DenseArrayBase):
+        return None
+    phase, start, position, *pace = map(int, mark.get_values())
+    return Turn(phase, start, position, Pace(*pace))
 
 
 def mark_far_end(call: Operation, placement: Placement) -> None:

@@ -169,7 +169,7 @@ class Driver:
         for call in [op for op in root.walk() if isinstance(op, CallOp)]:
             bypass_if_idle(call)
         write_interface(root, Interface(self.entry.meshes, ends[0], ends[1], self.entry.fallbacks))
-        schedule_driver(root, self.options.schedule)
+        schedule_driver(root, self.options.schedule_for(root))
         return root
 
 

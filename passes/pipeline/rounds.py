@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.passes.pipeline.loops import append_loop, builder_at, carries_of
@@ -25,28 +25,30 @@ class _Phase:
         self.loop = loop
         self.table = table
         self.names_carries = names_carries
-        self.made_in: dict[SSAValue, int] = {
-            result: start for op, start in table.starts.items() for result in op.results
+        self.makers: dict[SSAValue, Operation] = {
+            result: op for op in table.starts for result in op.results
         }
-        """The round in which a value's copy for microbatch 0 is made."""
-        self.carries = [carry for carry in carries_of(loop) if carry.yielded in self.made_in]
+        """For a carried value, that is the op which makes it for the next microbatch."""
+        self.carries = [carry for carry in carries_of(loop) if carry.yielded in self.makers]
         self.becomes: dict[SSAValue, list[SSAValue]] = {}
-        self.kept_for: dict[SSAValue, int] = {}
-        """How many rounds later it is last read."""
+        self.kept_for: dict[SSAValue, list[Operation]] = {}
+        """The ops that must have taken a microbatch before its copy of a value can go."""
         for carry in self.carries:
-            self.made_in[carry.argument] = self.made_in[carry.yielded] - 1
+            self.makers[carry.argument] = self.makers[carry.yielded]
             self.becomes.setdefault(carry.yielded, []).append(carry.argument)
-            self.kept_for[carry.argument] = 1
-        for op, start in table.starts.items():
-            for value in filter(self.made_in.__contains__, op.operands):
-                self.kept_for[value] = max(self.kept_for.get(value, 0), start - self.made_in[value])
+            self.kept_for[carry.argument] = [self.makers[carry.yielded]]
+        for op in table.starts:
+            for value in filter(self.makers.__contains__, op.operands):
+                self.kept_for.setdefault(value, []).append(op)
 
     def _held_before(self, round_: int) -> list[tuple[SSAValue, int]]:
-        return [
-            (value, round_ - age - self.made_in[value])
-            for value, rounds in self.kept_for.items()
-            for age in range(1, rounds + 1)
-        ]
+        done = {op: self.table.done_before(op, round_) for op in self.table.starts}
+        held = []
+        for value, readers in self.kept_for.items():
+            made = done[self.makers[value]] + isinstance(value, BlockArgument)
+            oldest = min(map(done.__getitem__, readers))
+            held += ((value, microbatch) for microbatch in reversed(range(oldest, made)))
+        return held
 
     def _write_round(
         self, block: Block, round_: int, copies: _Copies, number: Callable[[int], SSAValue]
@@ -55,7 +57,7 @@ class _Phase:
         counter = self.loop.body.block.args[0]
         for op, microbatch in self.table.round(round_):
             values: dict[SSAValue, SSAValue] = {
-                value: copies[value, microbatch] for value in op.operands if value in self.made_in
+                value: copies[value, microbatch] for value in op.operands if value in self.makers
             }
             if counter in op.operands:
                 values[counter] = number(microbatch)
@@ -67,9 +69,12 @@ class _Phase:
                     copies[carried, microbatch + 1] = own
 
     def _write_loop(
-        self, build: ScalarBuilder, rounds: range, copies: _Copies
+        self, build: ScalarBuilder, rounds: range, group: int, copies: _Copies
     ) -> tuple[scf.ForOp, _Copies]:
-        """Returns it with the copies in its body, which is written as its first round."""
+        """Returns it with the copies in its body, which is written as its first trip.
+
+        A trip has `rounds.step` rounds, in which each op takes `group` microbatches.
+        """
         held = self._held_before(rounds.start)
         body = Block(arg_types=[INDEX, *(value.type for value, _ in held)])
         inside = builder_at(self.loop.location, body)
@@ -78,26 +83,36 @@ class _Phase:
             for (value, _), argument in inner.items():
                 argument.name_hint = value.name_hint
 
-        def number(microbatch: int) -> SSAValue:
-            return inside.index(inside.plus(body.args[0], microbatch - rounds.start))
+        first = inside.times(body.args[0], group)
 
-        self._write_round(body, rounds.start, inner, number)
-        inside.add(scf.YieldOp(*(inner[key] for key in self._held_before(rounds.start + 1))))
-        loop = append_loop(build, rounds, [copies[key] for key in held], body)
+        def number(microbatch: int) -> SSAValue:
+            return inside.index(inside.plus(first, microbatch - rounds.start * group))
+
+        second_trip = rounds.start + rounds.step
+        for round_ in range(rounds.start, second_trip):
+            self._write_round(body, round_, inner, number)
+        inside.add(scf.YieldOp(*(inner[key] for key in self._held_before(second_trip))))
+        trips = range(rounds.start, rounds.start + len(rounds))
+        loop = append_loop(build, trips, [copies[key] for key in held], body)
         copies.update(zip(self._held_before(rounds.stop), loop.results, strict=True))
         return loop, inner
 
     def write(self, stacks: Stacks) -> None:
         """Ahead of the old loop, whose results it takes over as far as it computes them."""
         build = builder_at(self.loop.location)
-        microbatches = self.table.microbatches
-        last_start = max(self.table.starts.values())
-        steady = range(last_start, microbatches)
+        table = self.table
+        microbatches = table.microbatches
+        pace = table.pace_of(next(iter(table.starts)))
+        period = pace.laps * pace.group
+        first = max(table.round_of(op, pace.first_regular) for op in table.starts)
+        drained = min(table.round_of(op, microbatches) for op in table.starts)
+        steady = range(first, first + max(drained - first, 0) // period * period, period)
+        end = 1 + max(table.round_of(op, microbatches - 1) for op in table.starts)
         copies: _Copies = {(carry.argument, 0): carry.initial for carry in self.carries}
-        for round_ in range(last_start):
+        for round_ in range(first):
             self._write_round(build.block, round_, copies, build.index)
-        loop, inner = self._write_loop(build, steady, copies) if steady else (None, {})
-        for round_ in range(max(last_start, microbatches), microbatches + last_start):
+        loop, inner = self._write_loop(build, steady, pace.group, copies) if steady else (None, {})
+        for round_ in range(steady.stop, end):
             self._write_round(build.block, round_, copies, build.index)
         Rewriter.inline_block(build.block, InsertPoint.before(self.loop))
         for carry in self.carries:
@@ -110,7 +125,7 @@ def write_rounds(driver: FuncOp, loop: scf.ForOp, table: Table[Operation]) -> No
     """Replaces `loop`. If there are several phases, the ops of each must all start together."""
     tables = table.phases()
     phases = [_Phase(loop, each, names_carries=len(tables) == 1) for each in tables]
-    phase_of = {value: phase for phase in phases for value in phase.made_in}
+    phase_of = {value: phase for phase in phases for value in phase.makers}
     own_phase = {op: phase for phase in phases for op in phase.table.starts}
     read_later = [
         (value, op)

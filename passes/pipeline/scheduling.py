@@ -15,6 +15,7 @@ from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue
 
 from mesh_dialect.analysis.calls import defined_functions, is_private, reachable_ops
 from mesh_dialect.analysis.dead_code import erase_dead_ops
+from mesh_dialect.analysis.pipeline_marks import Pace
 from mesh_dialect.analysis.schedule import interface_of_driver, task_called_by
 from mesh_dialect.diagnostics import warn
 from mesh_dialect.dialects.properties import integer, name_of
@@ -24,7 +25,7 @@ from mesh_dialect.ir.symbols import modules_in
 from mesh_dialect.ir.tasks import STAGE, is_driver, task_mesh
 from mesh_dialect.ir.transfer import TransferOp
 from mesh_dialect.ir.types import is_dynamic
-from mesh_dialect.passes.partitioning_pass import PartitioningPass
+from mesh_dialect.passes.partitioning_pass import SCHEDULE, PartitioningPass
 from mesh_dialect.passes.pipeline.loops import (
     Carry,
     carries_of,
@@ -201,13 +202,17 @@ def _table(body: _Body, schedule: str) -> Table[Operation] | None:
     if len({unit.stage for unit in units}) == len(units):
         return None  # Sends do not block, so the stages overlap as the loop stands.
     block = body.loop.body.block
-    if is_dynamic((*(value for op in block.ops for value in op.results), *block.args)):
+    values = (*(value for op in block.ops for value in op.results), *block.args)
+    if schedule == "gpipe" and is_dynamic(values):
         schedule = "1f1b"  # A stack needs rows of a known size.
     table = table_for(schedule, units, body.microbatches)
     starts: dict[Operation, int] = {body.calls[n]: start for n, start in table.starts.items()}
     # A receiver that stacked a value for a later phase would have to wait for it at once.
     add_transfers = _sent_when_read if len(table.phases()) > 1 else _sent_when_made
-    return Table(body.microbatches, add_transfers(body, starts))
+    paces: dict[Operation, Pace] = {body.calls[n]: pace for n, pace in table.paces.items()}
+    for op in body.transfers if paces else ():
+        paces[op] = table.paces[body.maker(op.input) or 0]
+    return Table(body.microbatches, add_transfers(body, starts), paces)
 
 
 def _stages_of(driver: FuncOp) -> Stages:
@@ -272,6 +277,8 @@ def schedule_driver(driver: FuncOp, schedule: str) -> None:
     interface = interface_of_driver(driver)
     loops = _simplified_loops(driver)
     notes = [] if schedule == "none" else _pipeline_loops(driver, loops, schedule)
+    if schedule != "none":
+        driver.attributes.pop(SCHEDULE, None)
     erase_dead_ops(driver)
     if not is_driver(driver):  # Back ends know a driver by its calls and transfers.
         call_new_task(driver, interface.meshes[0], "idle", end_of(driver.body.block))
@@ -294,7 +301,7 @@ class ScheduleStagesPass(PartitioningPass):
 
     def rewrite(self, ctx: Context, module: ModuleOp) -> None:
         for driver in _drivers_in(module):
-            schedule_driver(driver, self.schedule)
+            schedule_driver(driver, self.schedule_for(driver))
 
 
 def _drivers_in(module: ModuleOp) -> list[FuncOp]:

@@ -48,7 +48,7 @@ class _StagedFunction:
         self.options = options
         self.stages = projection.stages
         self.parts = projection.parts
-        mark_turns(projection, options.schedule)
+        mark_turns(projection, options.schedule_for(projection.function))
         self.modules = {part: self._module_of(part) for part in self.parts}
         self._ends = Ends(projection)
         self._alike = AlikeStages(options)

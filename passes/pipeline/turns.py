@@ -107,5 +107,5 @@ def mark_turns(projection: Projection, schedule: str) -> None:
                 # A loop may have been built anew, but around the same body.
                 key = op.body.block if isinstance(op, scf.ForOp) else op
                 for original in skeleton.originals.get(key, ()):
-                    mark_turn(original, Turn(number, start, position))
+                    mark_turn(original, Turn(number, start, position, phase.pace_of(op)))
     Rewriter.erase_op(driver)

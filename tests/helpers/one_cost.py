@@ -146,8 +146,8 @@ def check_one_cost(text):
 def check_any(text):
     assigned = after(text, AssignStagesPass(), tolerated=".")
     if any(STAGES in op.attributes for op in assigned.ops):
-        check_stages(text, schedule="1f1b")
-        check_stages(text, schedule="gpipe")
+        for schedule in ("1f1b", "gpipe", "interleaved"):
+            check_stages(text, schedule=schedule)
     else:
         check_one_cost(text)
 

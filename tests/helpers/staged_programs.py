@@ -22,27 +22,27 @@ def dot(left, right, contracted, types):
     return f"stablehlo.dot_general {left}, {right}, contracting_dims = {dimensions} : {signature}"
 
 
-def training(stages, trips, devices=1, tied=False, split="[[], [0]]"):
-    """Sums of gradients, with a layer on each stage. `tied` applies the first weight again."""
+def training(stages, trips, devices=1, tied=False, split="[[], [0]]", runs=1):
+    """Sums of gradients, with `runs` layers on each stage. `tied` applies the first weight again."""
     row, weight = "tensor<4x6xf32>", "tensor<6x6xf32>"
-    batch, homes = f"tensor<{trips}x4x6xf32>", list(range(stages))
-    uses, types = homes + [0] * tied, ", ".join([weight] * stages)
+    batch, homes = f"tensor<{trips}x4x6xf32>", list(range(stages * runs))
+    uses, types = homes + [0] * tied, ", ".join([weight] * len(homes))
     lines = [
         f"mesh.mesh @m{s}(shape = {devices}) "
         f"{{device_ids = array<i64: {str([*range(s * devices, (s + 1) * devices)])[1:-1]}>}}"
-        for s in homes
+        for s in range(stages)
     ]
     lines += [
         f"func.func @main(%batch: {batch}, {', '.join(f'%p{s}: {weight}' for s in homes)})"
         f" -> ({types}) {{",
         f"%xs = mesh.shard %batch to <@m0, {split}> : {batch}",
-        *(f"%w{s} = mesh.shard %p{s} to <@m{s}, [[]]> : {weight}" for s in homes),
+        *(f"%w{s} = mesh.shard %p{s} to <@m{s % stages}, [[]]> : {weight}" for s in homes),
         f"%zero = arith.constant dense<0.0> : {weight}",
         *(
             f"%c{name} = arith.constant {n} : index"
             for name, n in (("0", 0), ("1", 1), ("m", trips))
         ),
-        f"%r:{stages} = scf.for %i = %c0 to %cm step %c1 "
+        f"%r:{len(homes)} = scf.for %i = %c0 to %cm step %c1 "
         f"iter_args({', '.join(f'%s{s} = %zero' for s in homes)}) -> ({types}) {{",
         f"%h0 = tensor.extract_slice %xs[%i, 0, 0] [1, 4, 6] [1, 1, 1] : {batch} to {row}",
     ]
@@ -57,7 +57,11 @@ def training(stages, trips, devices=1, tied=False, split="[[], [0]]"):
         lines.append(f"%t{n} = arith.addf {sums[s]}, %g{n} : {weight}")
         d, sums[s] = f"%d{n}", f"%t{n}"
     lines.append(f"scf.yield {', '.join(sums)} : {types}\n}}")
-    return "\n".join([*lines, f"return {', '.join(f'%r#{s}' for s in homes)} : {types}\n}}"])
+    results = [f"%r#{s}" for s in homes]
+    for s in homes if runs > 1 else ():  # Between two stages, a gradient could be on either.
+        lines.append(f"%o{s} = mesh.shard %r#{s} to <@m{s % stages}, [[]]> : {weight}")
+        results[s] = f"%o{s}"
+    return "\n".join([*lines, f"return {', '.join(results)} : {types}\n}}"])
 
 
 class _Writer:

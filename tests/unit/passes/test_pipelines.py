@@ -454,7 +454,9 @@ def test_halos_in_the_signature_are_refused(end):
 
 
 def test_options_that_do_not_fit():
-    with pytest.raises(ValueError, match="schedule must be 1f1b, gpipe or none, got 'zigzag'"):
+    with pytest.raises(
+        ValueError, match="schedule must be 1f1b, gpipe, interleaved or none, got 'zigzag'"
+    ):
         PartitionPass(schedule="zigzag")
     with pytest.raises(MeshError, match="that is not portable"):
         after(training(2, 2), PartitionPass(portable=True))
