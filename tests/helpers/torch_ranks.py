@@ -575,6 +575,33 @@ def classes_out_of_range():
                 ours(wrong, table)
 
 
+def cross_entropies():
+    class Classifier(nn.Module):
+        def __init__(self, options):
+            super().__init__()
+            self.head = nn.Conv1d(3, 5, 1)
+            self.register_buffer("mask", torch.tensor([0, 0, 0, 0, -math.inf])[:, None])
+            self.loss = nn.CrossEntropyLoss(ignore_index=1, **options)
+
+        def forward(self, x, labels):
+            logits = self.head(x) + (0 if self.loss.label_smoothing else self.mask)
+            return self.loss(logits.flatten(1) if labels.dim() == 1 else logits, labels).square()
+
+    weighted = {"weight": torch.rand(5), "reduction": "none"}
+    for options, pixels in (weighted, ()), ({}, (2,)), ({"label_smoothing": 0.1}, ()):
+        eager = Classifier(options)
+        x = torch.randn(7, 3, *pixels or (1,))
+        labels = torch.randint(4, (7, *pixels))
+        ours = partition_torch(copy.deepcopy(eager), x, labels, mesh=line(), shardings={"x": ["d"]})
+        eager(x, labels).sum().backward()
+        loss = whole(ours(x, labels)).sum()
+        with torch.profiler.profile() as profile:
+            loss.backward()
+        assert_same_gradients(ours, eager)
+        is_long = any("log_softmax_backward" in each.name for each in profile.events())
+        assert pixels or is_long == ("label_smoothing" in options)
+
+
 def _outcome(case):
     name, *arguments = case.split(":")
     start = time.process_time()

@@ -92,6 +92,7 @@ class Layout:
         self._padding = {
             d: rows for d, own in self._held.items() if (rows := (self._tile[d] or 0) - len(own))
         }
+        self._specs: dict[Any, Any] = {}
 
     def tile_of(self, tensor: Any) -> Any:
         """From a DTensor, or from a whole tensor. Autograd must be off."""
@@ -110,7 +111,12 @@ class Layout:
     def distributed(self, tile: Any) -> Any:
         for d in self._padding:
             tile = tile.narrow(d, 0, len(self._held[d]))
-        return _wrapped(tile.contiguous(), self._device_mesh, self.placements, self._shape)
+        tile = tile.contiguous()
+        # Making a spec takes long, and so does hashing a new one in each of an optimizer's ops.
+        if tile.dtype not in self._specs:
+            first = _wrapped(tile, self._device_mesh, self.placements, self._shape)
+            self._specs[tile.dtype] = first._spec
+        return dtensors.DTensor(tile.detach(), self._specs[tile.dtype], requires_grad=False)
 
     def whole(self, tile: Any) -> Any:
         return self.distributed(tile).full_tensor() if self._held else tile

@@ -9,6 +9,7 @@ from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.donation import KEPT_COPIES
 from mesh_dialect.frontends.torch.boundary import PartitionStepPass, gather_again
+from mesh_dialect.frontends.torch.cross_entropy import shorten_cross_entropy
 from mesh_dialect.frontends.torch.decompositions import decompositions
 from mesh_dialect.frontends.torch.graphs import functional
 from mesh_dialect.frontends.torch.guard import Guard
@@ -150,7 +151,9 @@ def trace_step(
         changed = [change.name for change in before.changes()]
     if changed:
         check_state(call, changed)
-    return found[0], import_graph(functional(graph, decompositions()))
+    graph = functional(graph, decompositions())
+    shorten_cross_entropy(graph)
+    return found[0], import_graph(graph)
 
 
 def gradient_results(given: Outputs, imported: Imported) -> dict[int, int]:
