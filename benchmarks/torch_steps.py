@@ -128,7 +128,13 @@ def compare(layout: str, mesh: Any, options: argparse.Namespace) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layouts", nargs="*", default=list(PEERS), help=", ".join(PEERS))
-    for name, default in {"width": 256, "layers": 4, "batch": 8, "length": 256, "steps": 7}.items():
+    for name, default in {
+        "width": 256,
+        "layers": 4,
+        "batch": 8,
+        "length": 256,
+        "steps": 25,
+    }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -595,6 +595,8 @@ def cross_entropies():
         ours = partition_torch(copy.deepcopy(eager), x, labels, mesh=line(), shardings={"x": ["d"]})
         eager(x, labels).sum().backward()
         loss = whole(ours(x, labels)).sum()
+        loss.backward(retain_graph=True)  # It must leave the saved tensors for the next.
+        ours.zero_grad()
         with torch.profiler.profile() as profile:
             loss.backward()
         assert_same_gradients(ours, eager)

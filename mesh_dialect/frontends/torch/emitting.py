@@ -121,7 +121,8 @@ class _Emitter(HelperOps):
         for i, prepare in aten_calls.preparations(op).items():
             operands[i] = self.emit(prepare, operands[i])
         if self._overwritten.get(op) == 1:  # It commutes.
-            operands.reverse()
+            # Saved tensors keep their order, so that any backward graph suits any forward one.
+            operands = [*map(self._node, operands)][::-1]
         function, args, kwargs = aten_calls.call_of(op, operands, self._device)
         if op in self._overwritten:
             function = getattr(getattr(aten, f"{function._opname}_"), function._overloadname)

@@ -7,8 +7,9 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from mesh_dialect.descriptions.arithmetic import Contraction, Reduce
 from mesh_dialect.descriptions.elementwise.description import Elementwise
-from mesh_dialect.descriptions.movement import Concat, Reshape
+from mesh_dialect.descriptions.movement import Concat, Gather, Reshape
 from mesh_dialect.descriptions.registry import describe
+from mesh_dialect.descriptions.routine import Routine
 from mesh_dialect.dialects.aten import AtenOp, BeginBackwardOp, Operand, argument
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.dialects.shortcuts import ops_of
@@ -17,26 +18,28 @@ from mesh_dialect.ir.collectives import AllReduceOp
 _UPDATES = "aten.index_copy", "aten.index_put", "aten.index_add", "aten.scatter", "aten.scatter_add"
 """They write a little of a large tensor, such as a cache."""
 _COMMUTATIVE = "aten.add", "aten.mul"
-_POINTWISE = (*_COMMUTATIVE, "aten.sub", "aten.div", "aten.neg", "aten.relu", "aten.silu")
+_UNARY = "aten.neg", "aten.relu", "aten.silu", "aten.exp"
+_POINTWISE = (*_COMMUTATIVE, *_UNARY, "aten.sub", "aten.div")
 
 
 def _writes_new_tensor(op: Operation) -> bool:
     """Then it is done with its operands when it returns."""
     description = describe(op)
-    is_computed = isinstance(description, Contraction | Elementwise | Reduce)
+    is_computed = isinstance(description, Contraction | Elementwise | Reduce | Gather | Routine)
     return isinstance(description, Concat) or (is_computed and isinstance(op, AtenOp))
 
 
 class _Finder:
-    def __init__(self, function: FuncOp, replaced: Collection[SSAValue]) -> None:
+    def __init__(self, function: FuncOp, replaced: Collection[SSAValue], keeps_saved: bool) -> None:
         self.ops = ops_of(function.body.block)
         self._places = {op: place for place, op in enumerate(self.ops)}
         borders = (place for op, place in self._places.items() if isinstance(op, BeginBackwardOp))
         self._border = next(borders, len(self.ops))
         self._replaced = replaced
+        self._keeps_saved = keeps_saved
 
     def _is_spare(self, value: SSAValue, reader: Operation) -> bool:
-        """Whether nothing reads its memory after `reader`, not even a second backward pass."""
+        """Whether nothing reads its memory after `reader`."""
         if constant_number(value) is not None:  # It is filled anew for each reader.
             return True
         place = self._places[reader]
@@ -46,7 +49,7 @@ class _Finder:
         maker = value.owner
         if not isinstance(maker, Operation):
             return value in self._replaced and reader.name in _UPDATES
-        if self._places[maker] < self._border < place:
+        if self._keeps_saved and self._places[maker] < self._border < place:
             return False
         if isinstance(describe(maker), Reshape):
             return self._is_spare(maker.operands[0], maker)
@@ -66,8 +69,13 @@ class _Finder:
         return next((i for i in alike if self._is_spare(op.operands[i], op)), None)
 
 
-def overwritten_operands(function: FuncOp, writes: dict[int, int]) -> dict[Operation, int]:
-    """`writes` has the result that replaces each argument which the model changes."""
+def overwritten_operands(
+    function: FuncOp, writes: dict[int, int], keeps_saved: bool
+) -> dict[Operation, int]:
+    """`writes` has the result that replaces each argument which the model changes.
+
+    If it `keeps_saved`, the backward pass can run again on the same saved tensors.
+    """
     end = function.body.block.last_op
     assert end is not None
     makers = {number: end.operands[result].owner for number, result in writes.items()}
@@ -78,6 +86,6 @@ def overwritten_operands(function: FuncOp, writes: dict[int, int]) -> dict[Opera
         if isinstance(old := op.operands[0], BlockArgument) and old.index == number
         if old.has_one_use()
     }
-    finder = _Finder(function, replaced)
+    finder = _Finder(function, replaced, keeps_saved)
     found = {op: finder.operand(op) for op in finder.ops}
     return {op: operand for op, operand in found.items() if operand is not None}

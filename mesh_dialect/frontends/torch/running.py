@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from mesh_dialect.analysis.calls import find_function
@@ -77,20 +77,23 @@ class Step:
             groups=groups,
             device=device,
         )
-        self._overwritten = overwritten_operands(function, self.writes)
-        self._graphs = self._emit(self._overwritten)
+        self._overwritten = partial(overwritten_operands, function, self.writes)
+        self._graphs = self._emit(self._overwritten(keeps_saved=False))
         self._compiled: dict[Identity, Graphs] = {}
 
-    def graphs(self, backend: Any) -> Graphs:
+    @cached_property
+    def _repeatable_graphs(self) -> Graphs:
+        return self._emit(self._overwritten(keeps_saved=True))
+
+    def graphs(self, backend: Any, keeps_saved: bool = False) -> Graphs:
         """Compiled, if there is a back end of `torch.compile`."""
         if backend is None:
-            return self._graphs
+            return self._repeatable_graphs if keeps_saved else self._graphs
         key = Identity(backend)
         if key not in self._compiled:
             # The compiler cannot make a collective functional again.
-            graphs = self._emit(
-                {op: i for op, i in self._overwritten.items() if isinstance(op, AtenOp)}
-            )
+            overwritten = self._overwritten(keeps_saved=True).items()
+            graphs = self._emit({op: i for op, i in overwritten if isinstance(op, AtenOp)})
             compiled = (g and torch.compile(g, backend=backend, dynamic=False) for g in graphs)
             self._compiled[key] = Graphs(*compiled)
         return self._compiled[key]
@@ -128,8 +131,9 @@ class Step:
         tiles = [layout.tile_of(x) for layout, x in zip(layouts, tangents, strict=True)]
         taken = {_address(tile) for tile in tiles}
         saved[:0] = tiles
+        retains_graph = torch._C._autograd._get_current_graph_task_keep_graph()
         with torch.autocast(self._device.type, enabled=False):
-            results = self.graphs(backend).backward(saved)
+            results = self.graphs(backend, retains_graph).backward(saved)
         gradients = [None] * len(inputs)
         for (number, result), tile in zip(
             self._gradients.items(), _owned(results, taken), strict=True
