@@ -2,6 +2,7 @@
 
     python benchmarks/measured_estimates.py [--backends llvm xla] [--only NAME ...]
 
+`--models` takes steps that JAX lowers in place of the programs here.
 The programs run on two devices. Use idle cores: other work slows the two sides unequally.
 """
 
@@ -63,6 +64,21 @@ PROGRAMS = {
 }
 
 
+def lowered_models() -> dict[str, str]:
+    import models
+
+    steps = {
+        "gpt dp": models.gpt_step("dp", 2, 256, 8, DEVICES, length=128),
+        "gpt fsdp": models.gpt_step("fsdp", 2, 512, 4, DEVICES, length=64),
+        "gpt tp": models.gpt_step("megatron_sp", 2, 256, 4, DEVICES, length=128),
+        "experts": models.expert_layer(256, 8, DEVICES, length=128, experts=4),
+        "convnet": models.convnet_step(32, 32, DEVICES, length=32),
+        "decode": models.decode_step(1024, 16, DEVICES, length=256),
+        "gelu mlp": models.megatron_mlp(512, 8, DEVICES, length=128),
+    }
+    return {name: step.text() for name, step in steps.items()}
+
+
 def tool(name: str) -> list[str]:
     return [sys.executable, "-m", f"mesh_dialect.tools.{name}"]
 
@@ -90,15 +106,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backends", nargs="+", choices=["llvm", "xla"], default=["llvm", "xla"])
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=PROGRAMS, metavar="NAME")
+    parser.add_argument("--models", action="store_true")
     options = parser.parse_args()
+    programs = lowered_models() if options.models else {n: PROGRAMS[n] for n in options.only}
     errors = {backend: [] for backend in options.backends}
     for backend, own in errors.items():
         with tempfile.TemporaryDirectory() as folder:
             machine = Path(folder, "host.toml")
             measure_host(backend, machine)
             print(machine.read_text())
-            for name in options.only:
-                seconds, estimate = timed(PROGRAMS[name], backend, machine)
+            for name, program in programs.items():
+                seconds, estimate = timed(program, backend, machine)
                 own.append(abs(estimate / seconds - 1))
                 times = f"{format_seconds(seconds):>9}, estimate {format_seconds(estimate):>9}"
                 print(f"{backend:4} {name:11} {times} {estimate / seconds - 1:+5.0%}", flush=True)

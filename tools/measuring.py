@@ -54,7 +54,7 @@ class Devices(Protocol):
     def add(self, count: int) -> Probe: ...
 
     def arithmetic(self) -> tuple[int, Probe]:
-        """Its FLOPs, on a vector that stays in a CPU's cache."""
+        """Its FLOPs, on an array that stays in a CPU's cache."""
         ...
 
     def collective(
@@ -115,7 +115,8 @@ def _with_kernels(machine: Machine, devices: Devices, largest: int, side: int) -
     sides = side, side // 4, side // 16
     shapes = [MatrixShape(rows, rows, depth) for rows in sides for depth in sides]
     # With few rows, loading the other matrix takes about as long as multiplying.
-    shapes += (MatrixShape(side // share, 2 * side, 2 * side) for share in (16, 64))
+    # Like a layer's weights, it is too large for a cache.
+    shapes += (MatrixShape(side // share, 4 * side, 2 * side) for share in (16, 32, 64, 128))
     timings = {shape: _seconds(devices.matmul(main, shape)) for shape in shapes}
     return with_fitted_matmuls(machine, main, timings, ELEMENT_BYTES[main])
 

@@ -14,17 +14,19 @@ from jax.experimental import multihost_utils
 
 from mesh_dialect.backends.xla.hardware import allocatable_bytes, in_physical_order, slice_of
 from mesh_dialect.machine.machine import MatrixShape
-from mesh_dialect.tools.measuring import CACHED_ELEMENTS, Devices, Probe
+from mesh_dialect.tools.measuring import Devices, Probe
 
 _ALL = "groups", "group"
-_DEGREE = 16
+_CACHED_ROWS = 256, 256
+_LAYER_FLOPS = 5 + 18 + 23
+"""Of `_between_matmuls` for each element, as estimates count them."""
 
 
-def _polynomial(x: Any) -> Any:
-    total = x
-    for term in range(1, _DEGREE + 1):
-        total = total * x + term / 100
-    return total
+def _between_matmuls(x: Any) -> Any:
+    """A layer's other work. XLA runs its reductions and broadcasts well below a CPU's peak."""
+    centered = x - x.mean(-1, keepdims=True)
+    normalized = centered * jax.lax.rsqrt((centered * centered).mean(-1, keepdims=True) + 1e-6)
+    return jax.nn.softmax(jax.nn.gelu(normalized))
 
 
 def _shift(x: Any) -> Any:
@@ -129,9 +131,9 @@ class JaxDevices(Devices):
         return self._probe(lambda a, b: [a + b], vector, vector, is_in_place=True)
 
     def arithmetic(self) -> tuple[int, Probe]:
-        vector = jax.ShapeDtypeStruct((CACHED_ELEMENTS,), jnp.float32)
-        probe = self._probe(lambda x: [_polynomial(x)], vector, is_in_place=True)
-        return 2 * _DEGREE * CACHED_ELEMENTS, probe
+        rows = jax.ShapeDtypeStruct(_CACHED_ROWS, jnp.float32)
+        probe = self._probe(lambda x: [_between_matmuls(x)], rows, is_in_place=True)
+        return _LAYER_FLOPS * rows.size, probe
 
     def collective(
         self, name: str, groups: np.ndarray, count: int, beside: MatrixShape | None = None

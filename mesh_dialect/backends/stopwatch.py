@@ -22,9 +22,13 @@ class Stopwatch:
         barrier()
         self.seconds.append(time.perf_counter() - start)
 
-    def run(self, call: Callable[[], _Result], barrier: Barrier = lambda: None) -> _Result:
-        """Gives the result of a first call, which is not timed."""
+    def run(
+        self, call: Callable[[], _Result], barrier: Barrier = lambda: None, warm_up: int = 0
+    ) -> _Result:
+        """Gives the result of a first call. Neither it nor up to `warm_up` more are timed."""
         result = call()
+        for _ in range(min(warm_up, self.repeat)):
+            call()
         for _ in range(self.repeat):
             self.time(call, barrier)
         return result

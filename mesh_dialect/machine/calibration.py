@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mesh_dialect.limits import MAX_MATRIX_TRAFFIC
 from mesh_dialect.machine.machine import Machine, MatrixShape
 from mesh_dialect.machine.network import Level, Link
 from mesh_dialect.sharding.mesh import Mesh
@@ -163,6 +164,7 @@ def with_fitted_matmuls(
             matrix_prologue=figures["prologue"],
             matrix_tail=figures["tail"],
             matrix_overlap=figures["overlap"],
+            matrix_traffic=max(figures["traffic"], 1),
         )
 
     def estimate(figures: Figures) -> np.ndarray:
@@ -179,6 +181,8 @@ def with_fitted_matmuls(
         "prologue": machine.matrix_prologue or 8,
         "tail": machine.matrix_tail or 512,
         "overlap": machine.matrix_overlap or 0.5,
+        "traffic": max(machine.matrix_traffic, 2),
     }
-    figures = fit(start, estimate, list(timings.values()), highest={"overlap": 1})
+    highest = {"overlap": 1, "traffic": MAX_MATRIX_TRAFFIC}
+    figures = fit(start, estimate, list(timings.values()), highest=highest)
     return with_figures(figures | {name: round(figures[name]) for name in ("prologue", "tail")})

@@ -50,6 +50,8 @@ class Machine:
     """The share of a collective's time in which the device can run kernels that do not need it."""
     matrix_overlap: float = 0.0
     """The share of a dot's other work, such as its loads, that can run beside its matrix FLOPs."""
+    matrix_traffic: float = 1.0
+    """How many times a dot's bytes move: a CPU's library first copies its operands into panels."""
     matrix_efficiency: float = 1.0
     """The share of the peak that `matrix_flops` are."""
     matrix_tile: int = 1
@@ -120,6 +122,8 @@ class Machine:
         """
         if not (matrix_flops or vector_flops or bytes_moved):
             return 0.0
+        if matrix_flops:
+            bytes_moved *= self.matrix_traffic
         vector = max(vector_flops / self.vector_flops, bytes_moved / self.memory_bandwidth)
         matrix = self._matrix_seconds(matrix_flops, element_name, shape) if matrix_flops else 0.0
         return self.kernel_latency + matrix + vector - self.matrix_overlap * min(matrix, vector)

@@ -48,7 +48,8 @@ def _lines(machine: Machine) -> Iterator[str]:
     yield f"kernel_latency = {_time(machine.kernel_latency)}"
     if machine.dispatch:
         yield f"dispatch = {_time(machine.dispatch)}"
-    for name in ("overlap", "matrix_overlap", "matrix_efficiency", "fused_efficiency"):
+    shares = "overlap", "matrix_overlap", "matrix_efficiency", "fused_efficiency"
+    for name in (*shares, "matrix_traffic"):
         yield f"{name} = {_decimal(getattr(machine, name))}"
     for name in ("matrix_tile", "matrix_tail", "matrix_prologue"):
         yield f"{name} = {getattr(machine, name)}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mesh_dialect.diagnostics import MeshError, Position
-from mesh_dialect.limits import MAX_DEVICES, MAX_LINK_FIGURE, MAX_MESH_RANK
+from mesh_dialect.limits import MAX_DEVICES, MAX_LINK_FIGURE, MAX_MATRIX_TRAFFIC, MAX_MESH_RANK
 from mesh_dialect.machine.network import SMALL_SHARE, Level
 from mesh_dialect.toml_text import parse_toml
 from mesh_dialect.units import parse_bandwidth, parse_bytes, parse_flop_rate, parse_seconds
@@ -160,7 +160,7 @@ def _fields(name: str, top: _Table) -> Fields:
         *("memory", "memory_bandwidth", "memory_efficiency", "matrix_flops", "matrix_efficiency"),
         *("vector_flops", "kernel_latency", "overlap", "matrix_overlap", "links"),
         *("matrix_tile", "matrix_tail", "matrix_prologue", "fused_efficiency", "dispatch"),
-        "memory_reserved",
+        *("memory_reserved", "matrix_traffic"),
     )
     (rates,) = top.tables("matrix_flops", "[matrix_flops]")
     for key in rates.entries:
@@ -184,6 +184,7 @@ def _fields(name: str, top: _Table) -> Fields:
         "kernel_latency": top.get("kernel_latency", _seconds, 0.0),
         "overlap": top.get("overlap", _within(0, 1), 0.0),
         "matrix_overlap": top.get("matrix_overlap", _within(0, 1), 0.0),
+        "matrix_traffic": top.get("matrix_traffic", _within(1, MAX_MATRIX_TRAFFIC), 1.0),
         "matrix_efficiency": share,
         "matrix_tile": top.get("matrix_tile", _COUNT, 1),
         "matrix_tail": top.get("matrix_tail", _ELEMENTS, 0),

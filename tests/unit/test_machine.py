@@ -67,6 +67,13 @@ def test_a_dots_loads_can_hide_behind_its_flops(load):
     assert machine.kernel_seconds(1e14, 0, "bf16", 2 * one_second) == pytest.approx(2.25 + 2e-6)
 
 
+def test_only_a_dots_bytes_move_several_times(load):
+    machine = load("matrix_traffic = 3\n" + NODES)
+    one_second = machine.memory_bandwidth
+    assert machine.kernel_seconds(1e14, 0, "bf16", one_second) == pytest.approx(4 + 2e-6)
+    assert machine.kernel_seconds(0, 1, "bf16", one_second) == pytest.approx(1 + 2e-6)
+
+
 @pytest.mark.parametrize(
     "mesh, axes, collective, gigabytes, microseconds",
     [

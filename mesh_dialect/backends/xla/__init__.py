@@ -10,7 +10,7 @@ from xdsl.dialects.func import FuncOp
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.schedule import unroll
 from mesh_dialect.backends.stopwatch import Stopwatch
-from mesh_dialect.backends.xla.executable import Executable, local_devices, reporting
+from mesh_dialect.backends.xla.executable import WARM_UP_CALLS, Executable, local_devices, reporting
 from mesh_dialect.ir.tasks import is_driver
 from mesh_dialect.runtime.driver import absent
 from mesh_dialect.sharding.mesh import Mesh
@@ -55,6 +55,8 @@ def _run_driver(
             for i, slot in enumerate(schedule.arguments)
         ]
         executable = DriverExecutable(module, schedule, devices)
-        results = stopwatch.run(lambda: jax.block_until_ready(executable.run(arguments)))
+        results = stopwatch.run(
+            lambda: jax.block_until_ready(executable.run(arguments)), warm_up=WARM_UP_CALLS
+        )
         pairs = list(zip(schedule.results, results, strict=True))
         return [[np.asarray(r[d]) if d in r else absent(slot) for slot, r in pairs] for d in tiles]

@@ -25,6 +25,8 @@ from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.op_sharding import get_op_sharding
 
 _USUAL_CPU_DEVICES = 8
+WARM_UP_CALLS = 10
+"""XLA allocates anew in each call. On CPUs the first calls are slow, since the heap still grows."""
 
 
 def import_jax(devices: int, at: Operation | None = None, is_distributed: bool = False) -> Any:
@@ -145,5 +147,7 @@ class Executable:
             copies = ([*map(np.array, pieces)] for pieces in zip(*tiles, strict=True))
             arguments = [jax.device_put(pieces, self.devices) for pieces in copies]
             stopwatch = stopwatch or Stopwatch()
-            results = stopwatch.run(lambda: jax.block_until_ready(self.start(arguments)))
+            results = stopwatch.run(
+                lambda: jax.block_until_ready(self.start(arguments)), warm_up=WARM_UP_CALLS
+            )
             return [[np.asarray(shards[r]) for shards in results] for r in range(len(tiles))]

@@ -164,6 +164,13 @@ def test_measuring_finds_a_machine_that_it_was_told_nothing_of():
     assert ours == pytest.approx(theirs, rel=0.2)
 
 
+def test_measuring_finds_that_dots_with_few_rows_are_slow():
+    packing = replace(SLOW_NETWORK, matrix_traffic=4)
+    found, _ = measure(Simulated(packing, np.arange(16) // 8), None, None, 2**29)
+    kernel = 2 * 24 * 10_000**2, 0, "bf16", 2e8, MatrixShape(24, 10_000, 10_000)
+    assert found.kernel_seconds(*kernel) == pytest.approx(packing.kernel_seconds(*kernel), rel=0.1)
+
+
 def test_ranks_must_be_numbered_node_by_node():
     assert node_size_of("aabbcc") == 2
     with pytest.raises(MeshError, match="consecutive numbers; the nodes have 2, 2"):
