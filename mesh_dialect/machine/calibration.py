@@ -181,8 +181,12 @@ def with_fitted_matmuls(
         "prologue": machine.matrix_prologue or 8,
         "tail": machine.matrix_tail or 512,
         "overlap": machine.matrix_overlap or 0.5,
-        "traffic": max(machine.matrix_traffic, 2),
     }
     highest = {"overlap": 1, "traffic": MAX_MATRIX_TRAFFIC}
-    figures = fit(start, estimate, list(timings.values()), highest=highest)
+    measured = list(timings.values())
+    # A fit cannot walk from a library that packs its operands to one that does not.
+    fits = [
+        fit(start | {"traffic": times}, estimate, measured, highest=highest) for times in (1, 4)
+    ]
+    figures = min(fits, key=lambda own: np.abs(np.log(estimate(own) / measured)).sum())
     return with_figures(figures | {name: round(figures[name]) for name in ("prologue", "tail")})

@@ -109,9 +109,8 @@ def _open_scale(carry: Carry, loop: scf.ForOp, linear: _LinearOperand) -> _Linea
     def with_scale(other: Operation) -> int | None:
         return port if other is op else linear(other)
 
-    if len(_added_terms(carry, loop, with_scale)) < 2 or not is_invariant(
-        op.operands[1 - port], loop
-    ):
+    has_terms = len(_added_terms(carry, loop, with_scale)) > 1
+    if not has_terms or not is_invariant(op.operands[1 - port], loop):
         return None
     split_scale(loop, carry, op, 1 - port)
     return with_scale
@@ -205,10 +204,13 @@ def _split(loop: scf.ForOp, needless: Container[Hashable], fast_math: bool) -> I
     sums: dict[BlockArgument, Sum] = {}
     for carry in carries_of(loop):
         key = loop.location, carry.argument.index, carry.argument.type
-        with_scale = None if key in needless else _open_scale(carry, loop, linear)
-        carry = carries_of(loop)[carry.argument.index - 1] if with_scale else carry
+        if key in needless:
+            continue
+        with_scale = _open_scale(carry, loop, linear)
+        if with_scale:  # It now starts from zero.
+            carry = carries_of(loop)[carry.argument.index - 1]
         terms = _added_terms(carry, loop, with_scale or linear)
-        if len(terms) < 2 or key in needless:
+        if len(terms) < 2:
             continue
         element = element_of(carry.argument)
         is_narrow = is_float(element) and bit_width(element) < bit_width(f32)
