@@ -30,9 +30,10 @@ from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.symbols import meshes_of, symbol_names
 from mesh_dialect.ir.types import as_tensor_type, is_tensor, shape_of
 from mesh_dialect.passes.annotate.from_python import reads_annotated
-from mesh_dialect.passes.annotate.layer_dealing import NUMBER, deal, layer_number
+from mesh_dialect.passes.annotate.layer_dealing import NUMBER, deal, layer_number, runs_of
 from mesh_dialect.passes.annotate.naming import entry_function, matches, selected, value_names
 from mesh_dialect.passes.annotate.plan_file import SIDES, Entry, PlanFile, plan_from, read_plan
+from mesh_dialect.passes.annotate.runs import Run
 from mesh_dialect.passes.atomic import AtomicPass
 from mesh_dialect.sharding.sharding import REPLICATED
 
@@ -65,6 +66,8 @@ class _Choice(NamedTuple):
     placement: Placement
     is_open: bool
     """The plan gives only the mesh, and leaves the sharding to the solver."""
+    runs: tuple[Run, ...] = ()
+    """Of a stack of layers. `placement` names the first one's mesh."""
 
     def annotation(self, value: SSAValue, for_users: bool) -> ShardOp:
         op = ShardOp(value, self.placement, for_users)
@@ -93,15 +96,29 @@ def _matched(
     return matched | {i: dealt[number] for i, number in layers.items()}
 
 
+def _runs_in(stack: SSAValue, entry: Entry, plan: PlanFile, subject: str) -> tuple[Run, ...]:
+    shape = shape_of(as_tensor_type(stack.type))
+    if not shape or not all(shape):
+        raise ValueError(f"{subject} is {stack.type}, but a stack needs known sizes, and layers")
+    meshes = (plan.sub_meshes.get(name, plan.mesh) for name in entry.meshes)
+    if len({(mesh.shape, mesh.axis_names) for mesh in meshes}) > 1:
+        raise ValueError("the meshes that share a stack must have the same shape and axis names")
+    return runs_of(shape[0] or 0, entry.meshes, entry.layers)
+
+
 def _choose(
     plan: PlanFile, side: str, values: Sequence[SSAValue], names: list[list[str]]
 ) -> dict[int, _Choice]:
     """The first entry that gives a value a mesh decides that, and likewise for its sharding."""
     meshes: dict[int, str] = {}
     entries: dict[int, Entry] = {}
+    runs: dict[int, tuple[Run, ...]] = {}
     for entry in plan.entries[side]:
         with errors_at(entry.place):
             for i, mesh in _matched(entry, side, values, names).items():
+                if entry.is_stacked and i not in meshes:
+                    runs[i] = _runs_in(values[i], entry, plan, f"{side} {i} ({names[i][0]})")
+                    meshes[i] = runs[i][0].mesh
                 if mesh is not None:
                     meshes.setdefault(i, mesh)
                 if entry.written:
@@ -115,7 +132,7 @@ def _choose(
             sharding = entry.sharding_on(mesh)
             sharding.check(mesh, shape_of(as_tensor_type(values[i].type)))
             chosen[i] = _Choice(Placement(name, sharding), False)
-    return dict(sorted(chosen.items()))
+    return {i: own._replace(runs=runs.get(i, ())) for i, own in sorted(chosen.items())}
 
 
 def _declare_meshes(module: ModuleOp, plan: PlanFile) -> None:
@@ -174,9 +191,11 @@ def annotate(module: ModuleOp, plan: PlanFile) -> None:
         with errors_at(tie.place):
             arguments = selected(tie.arguments, "argument", block.args, argument_names)
             _donate(function, arguments, selected(tie.results, "result", results, result_names))
+    stacks: dict[SSAValue, tuple[Run, ...]] = {}
     for i, choice in _choose(plan, "argument", block.args, argument_names).items():
         block.insert_op_before(op := choice.annotation(block.args[i], False), first)
         op.location = function.location
+        stacks[op.result] = choice.runs
         block.args[i].replace_uses_with_if(
             op.result, lambda use, op=op: reads_annotated(use.operation, op)
         )
@@ -184,6 +203,11 @@ def annotate(module: ModuleOp, plan: PlanFile) -> None:
         block.insert_op_before(op := choice.annotation(terminator.operands[i], True), terminator)
         op.location = terminator.location
         terminator.operands[i] = op.result
+        stacks[op.result] = choice.runs
+    if stacks := {value: runs for value, runs in stacks.items() if len(runs) > 1}:
+        from mesh_dialect.passes.pipeline.unstacking import unstack
+
+        unstack(function, stacks)
 
 
 def refuse_to_replace_applied_plan(path: str, module: ModuleOp) -> None:

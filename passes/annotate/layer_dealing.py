@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from itertools import groupby
 
 from mesh_dialect.passes.annotate.naming import matches
+from mesh_dialect.passes.annotate.runs import Run
 
 NUMBER = "#"
 """In a pattern: the number of a layer."""
@@ -29,3 +31,10 @@ def deal(layers: Sequence[int], meshes: Sequence[str], counts: Sequence[int]) ->
         raise ValueError(f"`layers` adds up to {sum(counts)}, but there are {len(layers)} layers")
     dealt = (mesh for mesh, count in zip(meshes, counts, strict=True) for _ in range(count))
     return dict(zip(sorted(layers), dealt, strict=True))
+
+
+def runs_of(layers: int, meshes: Sequence[str], counts: Sequence[int]) -> tuple[Run, ...]:
+    """As `deal`, for the rows of a stack."""
+    dealt = deal(range(layers), meshes, counts)
+    groups = ((mesh, [*rows]) for mesh, rows in groupby(dealt, dealt.__getitem__))
+    return tuple(Run(range(rows[0], rows[-1] + 1), mesh) for mesh, rows in groups)

@@ -47,6 +47,8 @@ class Entry:
     """Several share the layers among them."""
     layers: tuple[int, ...] = ()
     """How many each of those gets, unless all get the same."""
+    is_stacked: bool = False
+    """The layers are the rows of each value, and not values with numbers in their names."""
 
     def sharding_on(self, mesh: Mesh) -> Sharding:
         check_plannable(mesh, sharding := sharding_in(self.written, mesh))
@@ -102,7 +104,7 @@ def read_entry(
     whole: str | None = None,
 ) -> Entry:
     """`whole` is the name of `mesh`, for an entry that may choose between it and `sub_meshes`."""
-    keys = "position", "name", *_SHARDING_KEYS, "mesh", "layers"
+    keys = "position", "name", *_SHARDING_KEYS, "mesh", "layers", "stacked"
     table = known_keys(table, f"[[{side}]]", *keys)
     positions = listed(table, "position", int)
     patterns = listed(table, "name", str)
@@ -114,14 +116,19 @@ def read_entry(
         )
     meshes = meshes_named(table, sub_meshes, whole)
     layers = tuple(listed(table, "layers", int) or ())
-    if len(meshes) > 1 and (positions or any(NUMBER not in each for each in patterns or ())):
+    is_stacked = table.get("stacked", False)
+    if not isinstance(is_stacked, bool) or (is_stacked and not meshes):
+        raise ValueError("`stacked` must be true or false, and needs a `mesh`")
+    is_numbered = not positions and all(NUMBER in each for each in patterns or ())
+    if len(meshes) > 1 and not is_numbered and not is_stacked:
         raise ValueError(
-            f"to deal layers to several meshes, put `{NUMBER}` for their number in `name`"
+            f"to deal layers to several meshes, put `{NUMBER}` for their number in `name`, "
+            "or say `stacked = true`"
         )
     if layers and (len(layers) != len(meshes) or min(layers) < 0):
         raise ValueError(f"`layers` must have a count for each of the entry's {len(meshes)} meshes")
     written = {key: table[key] for key in _SHARDING_KEYS if key in table}
-    entry = Entry(place, positions or [], patterns or [], written, meshes, layers)
+    entry = Entry(place, positions or [], patterns or [], written, meshes, layers, is_stacked)
     if not sub_meshes or not (written or meshes):
         entry.sharding_on(mesh)
     return entry

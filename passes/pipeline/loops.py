@@ -64,7 +64,7 @@ def keeps_types(loop: Operation) -> bool:
     return types == list(yielded) == list(arguments[len(arguments) - len(types) :])
 
 
-def _counters(loop: Operation) -> Iterator[tuple[int, tuple[int, int]]]:
+def counters_of(loop: Operation) -> Iterator[tuple[int, tuple[int, int]]]:
     for i, value in enumerate(initial_values(loop)):
         element = element_of(value)
         is_signless = isinstance(element, IndexType) or (
@@ -74,7 +74,7 @@ def _counters(loop: Operation) -> Iterator[tuple[int, tuple[int, int]]]:
             yield i, found
 
 
-def _count(
+def counter_at(
     build: ScalarBuilder, trip: Index, start: Index, step: Index, type_: Attribute
 ) -> SSAValue:
     number = build.plus(start, build.times(trip, step))
@@ -96,7 +96,7 @@ def count_from_zero(loop: Operation, trips: int) -> scf.ForOp:
     """Replaces `loop`. Its counters are computed from the trip's number, which every stage has."""
     form = loop_of(loop)
     initial = initial_values(loop)
-    counters = dict(_counters(loop))
+    counters = dict(counters_of(loop))
     assert form is not None
     body = Block(arg_types=[INDEX, *(value.type for value in initial)])
     inside = builder_at(loop.location, body)
@@ -107,7 +107,7 @@ def count_from_zero(loop: Operation, trips: int) -> scf.ForOp:
 
     def counted(build: ScalarBuilder, trip: Index, values: Sequence[SSAValue]) -> list[SSAValue]:
         values = [
-            _count(build, trip, *counters[i], value.type) if i in counters else value
+            counter_at(build, trip, *counters[i], value.type) if i in counters else value
             for i, value in enumerate(values)
         ]
         if form.forwards:
@@ -120,7 +120,7 @@ def count_from_zero(loop: Operation, trips: int) -> scf.ForOp:
             inside.index_cast(bound) if (known := constant_number(bound)) is None else int(known)
             for bound in (loop.operands[0], loop.operands[2])
         )
-        arguments.insert(0, _count(inside, body.args[0], start, step, loop.operands[0].type))
+        arguments.insert(0, counter_at(inside, body.args[0], start, step, loop.operands[0].type))
     yielded = _copy_into(body, loop.regions[-1].block, arguments)
     inside.add(
         scf.YieldOp(*(body.args[1 + i] if i in counters else v for i, v in enumerate(yielded)))

@@ -56,7 +56,7 @@ class _Cuts(NamedTuple):
     depth: int = 0
 
 
-def _rule_for_any_size(op: Operation) -> Rule | None:
+def rule_for_any_size(op: Operation) -> Rule | None:
     """If a copy of `op` with new types does the same to a part of its operands."""
     description = describe(op)
     kinds = Elementwise, Broadcast, Transpose, Reduce, Contraction, LoopNest
@@ -106,7 +106,7 @@ class _PartBuilder(TensorBuilder):
                 return self._of_operand(value.op.operands, d, rows)
             if is_cut and isinstance(description, Reshape):
                 return self._of_reshape(value, rows)
-            rule = _rule_for_any_size(value.op)
+            rule = rule_for_any_size(value.op)
             if rule and rule.results[0][d] and (is_cut or rule.repeats is not None):
                 return self.copy_for(value.op, rule, rule.results[0][d][0], rows)
         return self.slice(value, {d: (rows.start, len(rows))})
@@ -217,7 +217,7 @@ class Concatenations:
 
     def _follow(self, build: _PartBuilder, op: Operation) -> SSAValue | None:
         """The result, if `op` reduces along the cut dimension."""
-        if (rule := _rule_for_any_size(op)) is None or not is_tensor(result := op.results[0]):
+        if (rule := rule_for_any_size(op)) is None or not is_tensor(result := op.results[0]):
             return None
         ports = zip(op.operands, rule.operands, strict=False)
         cut = [(own[c.dimension], c) for value, own in ports if (c := self.cuts.get(value))]

@@ -11,8 +11,9 @@ from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.shortcuts import ops_of
 from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.passes.recipe.building import ProgramBuilder, inline_where, is_in_stablehlo
+from mesh_dialect.passes.recipe.rows import is_scan
 from mesh_dialect.passes.recipe.saving import Arithmetic
-from mesh_dialect.passes.recipe.scans import is_scan, recompute_between
+from mesh_dialect.passes.recipe.scans import recompute_between
 from mesh_dialect.passes.recipe.segments import recompute_within
 from mesh_dialect.passes.support.carries import without_unchanged_carries
 from mesh_dialect.solver.call_graph import CallGraph

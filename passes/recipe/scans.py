@@ -4,24 +4,20 @@ The forward loop writes a row of some stacks in each trip, and the backward loop
 the rewrite it stacks less, and the backward loop makes the other rows from that.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mesh_dialect.analysis.counters import evaluate
 from mesh_dialect.analysis.dead_code import erase_behind, erase_unused
-from mesh_dialect.analysis.trips import progression, trip_count
-from mesh_dialect.descriptions.base import FromOperand
-from mesh_dialect.descriptions.control import loop_of
-from mesh_dialect.descriptions.movement import Broadcast, Range, Reshape, Slice, Update
+from mesh_dialect.analysis.trips import trip_count
+from mesh_dialect.descriptions.movement import Broadcast, Reshape, Slice, Update
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.definitions import terminator_of
-from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.dialects.shortcuts import ops_of
 from mesh_dialect.ir.types import element_of, is_dynamic, is_tensor, shape_of
 from mesh_dialect.passes.recipe.building import ProgramBuilder
+from mesh_dialect.passes.recipe.rows import Numbers, counted_values, row_index
 from mesh_dialect.passes.recipe.saving import Arithmetic, copies_of, ops_behind, ops_to_repeat
 from mesh_dialect.passes.support.carries import (
     carried_arguments,
@@ -29,58 +25,6 @@ from mesh_dialect.passes.support.carries import (
     without_unchanged_carries,
 )
 from mesh_dialect.rules.local.tensors import static_shape
-
-_MOST_TRIPS = 4096
-_Numbers = tuple[int, ...]
-"""One for each trip."""
-
-
-def is_scan(op: Operation) -> bool:
-    form = loop_of(op)
-    if form is None or form.forwards or is_dynamic([*op.operands, *op.results]):
-        return False
-    return 1 < (trip_count(op) or 0) <= _MOST_TRIPS
-
-
-def _counted_values(loop: Operation) -> dict[SSAValue, _Numbers]:
-    """The integers of its body that follow from the trip's number."""
-    trips = range(trip_count(loop) or 0)
-    body = loop.regions[-1].block
-    counters = {own: progression(loop, i) for i, own in enumerate(carried_arguments(loop))}
-    if len(counters) < len(body.args):
-        start, step = (constant_number(loop.operands[i]) for i in (0, 2))
-        is_known = isinstance(start, int) and isinstance(step, int)
-        counters[body.args[0]] = (start, step) if is_known else None  # pyright: ignore[reportArgumentType]
-    known = {
-        value: tuple(counter[0] + trip * counter[1] for trip in trips)
-        for value, counter in counters.items()
-        if counter is not None and not shape_of(value)
-    }
-    for op in ops_of(body):
-        if len(op.results) != 1 or shape_of(op.results[0]) or op.regions:
-            continue
-        columns = [known.get(own) or [constant_number(own)] * len(trips) for own in op.operands]
-        try:
-            rows = ([column[trip] for column in columns] for trip in trips)
-            numbers = tuple(evaluate(op, row) for row in rows if None not in row)  # pyright: ignore[reportArgumentType]
-        except ValueError:
-            continue
-        if numbers and isinstance(numbers[0], int):
-            known[op.results[0]] = numbers  # pyright: ignore[reportArgumentType]
-    return known
-
-
-def _row_index(
-    op: Operation, ranges: Sequence[Range], stack: SSAValue, row: SSAValue
-) -> SSAValue | None:
-    """Which row `op` reads or writes. None unless it is one whole row."""
-    first, *others = ranges
-    rest = shape_of(stack)[1:]
-    if shape_of(row) not in (rest, (1, *rest)) or not isinstance(first.start, FromOperand):
-        return None
-    is_whole = first.size in (1, -1) and all(own.stride == 1 for own in others)
-    index = op.operands[first.start.operand]
-    return index if is_whole and not shape_of(index) else None
 
 
 class _Access(NamedTuple):
@@ -123,14 +67,14 @@ def _stack_at(forward: Operation, number: int, reading: Block) -> _Stack | None:
     if not update.ranges or (tested and tested.first_use):
         return None
     piece = op.operands[update.piece]
-    written = _row_index(op, update.ranges, argument, piece)
+    written = row_index(op, update.ranges, argument, piece)
     reads = []
     for use in forward.results[number].uses:
         reader = use.operation
         cut = describe(reader)
         if reader.parent is not reading or not isinstance(cut, Slice) or use.index:
             return None
-        index = _row_index(reader, cut.ranges, argument, reader.results[0])
+        index = row_index(reader, cut.ranges, argument, reader.results[0])
         if index is None:
             return None
         reads.append(_Access(reader, index))
@@ -140,7 +84,7 @@ def _stack_at(forward: Operation, number: int, reading: Block) -> _Stack | None:
 
 
 def _stacks_in_step(
-    forward: Operation, backward: Operation, counted: dict[SSAValue, _Numbers]
+    forward: Operation, backward: Operation, counted: dict[SSAValue, Numbers]
 ) -> list[_Stack]:
     """Those whose rows are all written once, and are written and read in the same order."""
     rows = list(range(trip_count(forward) or 0))
@@ -175,7 +119,7 @@ def recompute_between(
     is_selective: bool,
 ) -> Operation:
     """Returns the loop that stands for `forward`. Neither loop may have unchanged carries."""
-    counted = _counted_values(forward) | _counted_values(backward)
+    counted = counted_values(forward) | counted_values(backward)
     stacks = _stacks_in_step(forward, backward, counted)
     if not stacks:
         return forward

@@ -6,7 +6,7 @@ each of its answers, and so partition exactly when `jax.jit` would compile.
 
 import os
 from collections.abc import Callable, Hashable, Sequence
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from jax._src.mesh import get_concrete_mesh
 from jax.extend.backend import register_backend_cache
 from xdsl.dialects.builtin import ModuleOp
 
+from mesh_dialect.dialects.context import make_context
 from mesh_dialect.frontends.jax.arguments import Arguments
 from mesh_dialect.frontends.jax.autosharding import AutoshardedProgram
 from mesh_dialect.frontends.jax.dispatch import Dispatcher
@@ -29,6 +30,7 @@ from mesh_dialect.frontends.jax.staged_program import (
     span_several_meshes,
 )
 from mesh_dialect.frontends.reporting import report_on
+from mesh_dialect.passes.annotate import AnnotatePass
 from mesh_dialect.passes.autoshard.recipe_search import Wishes
 from mesh_dialect.passes.recipe import check_microbatches
 
@@ -145,7 +147,9 @@ class JittedFunction:
         known = self._cache.get((traced.jaxpr, traced._params["ctx_mesh"]), list[StagedProgram])
         program = next((each for each in known if each.serves(stated)), None)
         if program is None:
-            program = StagedProgram(traced, stated, self._plan, self._options)
+            plan = None if self._plan is None else AnnotatePass(self._plan)
+            place = None if plan is None else partial(plan.apply, make_context())
+            program = StagedProgram(traced, stated, place, self._options)
             known.append(program)
         return program, traced
 

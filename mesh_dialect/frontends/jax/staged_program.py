@@ -32,12 +32,12 @@ from mesh_dialect.analysis.schedule import unroll
 from mesh_dialect.backends.xla.driver import DriverExecutable, Shards
 from mesh_dialect.backends.xla.executable import Executable, local_devices
 from mesh_dialect.diagnostics import MeshError, errors_at
-from mesh_dialect.dialects.context import make_context
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.frontends.jax.arguments import is_same_sharding
 from mesh_dialect.frontends.jax.hardware import partition_pass_for
-from mesh_dialect.frontends.jax.partitioning import annotate, partition_within
+from mesh_dialect.frontends.jax.partitioning import Annotate, annotate, partition_within
+from mesh_dialect.frontends.jax.stacks import Stack
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.interface import GlobalTensor, read_interface
 from mesh_dialect.ir.mesh_op import MeshOp
@@ -46,7 +46,7 @@ from mesh_dialect.ir.spec_limits import SpecLimits
 from mesh_dialect.ir.symbols import find_mesh, meshes_of, symbol_names, unused_name
 from mesh_dialect.ir.tasks import is_driver
 from mesh_dialect.ir.types import shape_of
-from mesh_dialect.passes.annotate import AnnotatePass
+from mesh_dialect.passes.annotate.runs import pieces_of
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.op_sharding import OpSharding, get_op_sharding
 from mesh_dialect.solver.annotations import is_within
@@ -138,6 +138,15 @@ def _undecided(main: FuncOp, avals: Sequence[Any]) -> dict[int, SpecLimits]:
     return {n: SpecLimits(aval.ndim) for n, aval in enumerate(avals) if not stated[n]}
 
 
+def _avals_of_pieces(main: FuncOp, pieces: Sequence[range], avals: Sequence[Any]) -> list[Any]:
+    types = (*main.function_type.inputs, *main.function_type.outputs)
+    return [
+        aval.update(shape=shape_of(types[number])[: aval.ndim])
+        for own, aval in zip(pieces, avals, strict=True)
+        for number in own
+    ]
+
+
 def _in_default_layout(array: Any) -> Any:
     """Our executables take no other."""
     is_default = pxla.is_default_layout(array.format.layout, array.sharding, array.aval)
@@ -157,7 +166,7 @@ class StagedProgram:
     """Stands in for a `Program`, and for what that has compiled."""
 
     def __init__(
-        self, traced: Any, stated: Sequence[Any], plan: str | None, options: dict[str, Any]
+        self, traced: Any, stated: Sequence[Any], place: Annotate | None, options: dict[str, Any]
     ) -> None:
         """`stated` has the sharding of each array among the arguments, or None."""
         self._jaxpr = jaxpr = traced.jaxpr
@@ -165,19 +174,24 @@ class StagedProgram:
         self._out_tree = traced.out_tree
         self._stated = stated
         self._jax_meshes: dict[str, Any] = {}
-        avals = (*jaxpr.in_avals, *jaxpr.out_avals)
         is_donated = traced._params["donated_invars"]
         with jax.set_mesh(None):
             self.module = module = _lowered_without_shardings(jaxpr, is_donated)
-        if plan is not None:
-            AnnotatePass(plan).apply(make_context(), module)
-        for number, sharding in enumerate((*stated, *traced._params["out_shardings"])):
-            if isinstance(sharding, jax.sharding.Sharding):
-                self._state(module, number, sharding)
+        if place is not None:
+            place(module)
         main = find_function(module, "main")
+        pieces = pieces_of(main)
+        given = (*stated, *traced._params["out_shardings"])
+        for (number, *others), sharding in zip(pieces, given, strict=True):
+            if isinstance(sharding, jax.sharding.Sharding) and not others:
+                self._state(module, number, sharding)
+        whole_avals = (*jaxpr.in_avals, *jaxpr.out_avals)
+        avals = _avals_of_pieces(main, pieces, whole_avals)
         _tie_updates(main)
         # As in `jax.jit`, a donated array lives on unless a result can take its place.
-        self._consumed = [number for number in donated(main) if is_donated[number]]
+        taken = donated(main).keys()
+        self._consumed = [n for n, own in enumerate(is_donated) if own and taken >= {*pieces[n]}]
+        donors = [number for n in self._consumed for number in pieces[n]]
         ids = {device for mesh in meshes_of(module).values() for device in mesh.devices}
         devices = local_devices(sorted(ids), main)
         self.partition = partition_pass_for(devices[min(ids)], options)
@@ -187,15 +201,19 @@ class StagedProgram:
         assert interface is not None
         tensors = filter(None, (*interface.arguments, *interface.results))
         shardings = [self._named(*pair) for pair in zip(tensors, avals, strict=True)]
-        self._shardings = shardings[: len(stated)]
-        self._result_shardings = shardings[len(stated) :]
+        self._stacks = [
+            Stack(aval, [avals[n].shape for n in own], [shardings[n] for n in own])
+            for aval, own in zip(whole_avals, pieces, strict=True)
+        ]
+        self._shardings = [stack.sharding for stack in self._stacks[: len(stated)]]
+        self._result_shardings = [stack.sharding for stack in self._stacks[len(stated) :]]
         self._place = pxla.InputsHandler(self._shardings, [None] * len(stated))
-        self._joiners = [*map(_joiner, jaxpr.out_avals, self._result_shardings)]
+        self._joiners = [*map(_joiner, avals, shardings)][len(main.args) :]
         self._home = find_mesh(main, interface.meshes[0])
         self._executable: DriverExecutable | Executable = (
-            DriverExecutable(module, unroll(main), devices, self._consumed)
+            DriverExecutable(module, unroll(main), devices, donors)
             if is_driver(main)
-            else Executable(module, "main", self._home, devices, donors=self._consumed)
+            else Executable(module, "main", self._home, devices, donors=donors)
         )
 
     def serves(self, stated: Sequence[Any]) -> bool:
@@ -238,11 +256,13 @@ class StagedProgram:
     def run(self, leaves: Sequence[Any]) -> Any:
         with jax.set_mesh(None):  # Our own small `jit`s run on single devices.
             arrays = self._place(leaves)
-            usable = map(_in_default_layout, arrays)
+            stacks = zip(self._stacks, arrays, strict=False)
+            usable = (_in_default_layout(own) for stack, a in stacks for own in stack.split(a))
             tiles = self._run([{s.device.id: s.data for s in a.addressable_shards} for a in usable])
+            pieces = (join(shards) for join, shards in zip(self._joiners, tiles, strict=True))
+            results = [stack.join(pieces) for stack in self._stacks[len(arrays) :]]
         for number in self._consumed:
             arrays[number].delete()
-        results = (join(shards) for join, shards in zip(self._joiners, tiles, strict=True))
         return self._out_tree.unflatten(results)
 
     @property
