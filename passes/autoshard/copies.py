@@ -1,6 +1,7 @@
 """The user's function, and copies of it on other meshes."""
 
 from collections.abc import Iterator
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from itertools import chain
 from math import prod
@@ -194,7 +195,9 @@ class Program:
                 raise MeshError(f"{message}; give the mesh its sizes", op)
             if not same_devices(mesh, first):
                 message = f"{name} has other devices than an earlier annotation's mesh"
-                raise MeshError(f"{message}; mesh-autoshard does not plan stages", op)
+                raise MeshError(
+                    f"{message}; mesh-autoshard plans stages only from a plain step", op
+                )
             if devices not in (None, mesh.size):
                 raise MeshError(
                     f"devices is {devices}, but this annotation is on {name}, which has "
@@ -234,6 +237,13 @@ class Program:
         return Program(
             function, self.devices, self.options, self.is_even, self.is_mesh_fixed, recipe
         )
+
+    def on(self, devices: int, options: PartitionPass) -> "Program":
+        """The same for other devices. It has no mesh of the user's."""
+        program = shallow_copy(self)
+        program.devices = devices
+        program.options = options
+        return program
 
     def _suits_callers(self, choice: Choice) -> bool:
         shape = choice.signature.ports[-1].shape if self.is_even else ()

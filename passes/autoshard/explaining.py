@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from mesh_dialect.analysis.summary import Costs
+from mesh_dialect.diagnostics import MeshWarning
 from mesh_dialect.dialects.properties import name_of
 from mesh_dialect.ir.cause import place_of
 from mesh_dialect.passes.annotate.naming import value_names
@@ -15,7 +17,6 @@ from mesh_dialect.passes.recipe import AS_WRITTEN, Recipe
 from mesh_dialect.sharding.mesh import Mesh, format_shape
 from mesh_dialect.solver.graph import Value
 from mesh_dialect.solver.holdings import footprint_of
-from mesh_dialect.solver.waste import waste_in
 from mesh_dialect.units import format_bytes, format_seconds
 
 _MESHES_SHOWN = 5
@@ -35,10 +36,44 @@ def _table(rows: Sequence[Sequence[str]], text_columns: Sequence[int]) -> list[s
     ]
 
 
-def _bound(mesh: Mesh, figures: Figures, least_compute: float) -> str:
+class Row(NamedTuple):
+    """A candidate, as the table shows it."""
+
+    mesh: Mesh
+    """Of a pipeline, that of each stage."""
+    recipe: Recipe
+    figures: Figures
+    stages: int = 1
+    runs: int = 1
+    schedule: str = "-"
+
+    @property
+    def kind(self) -> tuple[Recipe, int, int]:
+        return self.recipe, self.stages, self.runs
+
+    @property
+    def order(self) -> str:
+        return f"{self.schedule} in {self.runs} runs" if self.runs > 1 else self.schedule
+
+    def __str__(self) -> str:
+        mesh = f"mesh {format_shape(self.mesh.shape)}"
+        if self.stages > 1:
+            mesh = f"{self.stages} stages of {mesh}, {self.order},"
+        return f"{mesh} with {self.recipe}" if self.recipe != AS_WRITTEN else mesh.rstrip(",")
+
+
+def rows_of(trials: Sequence[Trial]) -> list[Row]:
+    return [Row(trial.mesh, trial.program.recipe, trial.figures) for trial in trials]
+
+
+def _bound(row: Row, least_compute: float) -> str:
+    mesh = row.mesh
+    figures = row.figures
     if figures.excess_bytes:
         return f"memory, {format_bytes(figures.excess_bytes)} too much"
     if figures.seconds - figures.compute_seconds > _NOTABLE_WAITING * figures.seconds:
+        if row.stages > 1:
+            return "communication, and waiting for other stages"
         numbers = figures.busiest_axes
         names = [mesh.axis_names[n] if mesh.axis_names else f"axis {n}" for n in numbers]
         return f"communication along {', '.join(names)}" if names else "communication"
@@ -46,37 +81,28 @@ def _bound(mesh: Mesh, figures: Figures, least_compute: float) -> str:
     return "compute, which it splits less well" if is_uneven else "compute"
 
 
-def _shown(trials: Sequence[Trial]) -> list[Trial]:
-    """The best of each recipe, then the other best, in the order of `trials`."""
-    firsts = {trial.program.recipe: trial for trial in reversed(trials)}.values()
-    by_interest = sorted(trials, key=lambda trial: trial not in firsts)
-    return sorted(by_interest[:_MESHES_SHOWN], key=trials.index)
+def _shown(rows: Sequence[Row]) -> list[Row]:
+    """The best of each kind, then the other best, in the order of `rows`."""
+    firsts = {row.kind: row for row in reversed(rows)}.values()
+    by_interest = sorted(rows, key=lambda row: row not in firsts)
+    return sorted(by_interest[:_MESHES_SHOWN], key=rows.index)
 
 
-def _meshes(trials: Sequence[Trial], first: Figures) -> list[str]:
-    shown = _shown(trials)
-    has_recipes = any(trial.program.recipe != AS_WRITTEN for trial in shown)
-    chosen = ("mesh", *Recipe._fields) if has_recipes else ("mesh",)
-    rows: list[Sequence[str]] = [(*chosen, "step", "compute", "waiting", "memory", "bound by")]
-    listed = [first, *(trial.figures for trial in shown[1:])]
-    for trial, figures in zip(shown, listed, strict=True):
-        recipe = trial.program.recipe
-        alike = (own for t, own in zip(shown, listed, strict=True) if t.program.recipe == recipe)
-        least = min(own.compute_seconds for own in alike)
-        step = figures.seconds
-        compute = figures.compute_seconds
+def _meshes(rows: Sequence[Row]) -> list[str]:
+    shown = _shown(rows)
+    has_recipes = any(row.recipe != AS_WRITTEN for row in shown)
+    has_stages = any(row.stages > 1 for row in shown)
+    chosen = ("mesh", *Recipe._fields * has_recipes, *("stages", "schedule") * has_stages)
+    lines: list[Sequence[str]] = [(*chosen, "step", "compute", "waiting", "memory", "bound by")]
+    for row in shown:
+        least = min(own.figures.compute_seconds for own in shown if own.kind == row.kind)
+        step = row.figures.seconds
+        compute = row.figures.compute_seconds
         times = map(format_seconds, (step, compute, max(step - compute, 0)))
-        memory = format_bytes(figures.peak_bytes)
-        bound = _bound(trial.mesh, figures, least)
-        choices = map(str, recipe) if has_recipes else ()
-        rows.append((format_shape(trial.mesh.shape), *choices, *times, memory, bound))
-    return _table(rows, (0, len(rows[0]) - 1))
-
-
-def _choice(trial: Trial) -> str:
-    mesh = f"mesh {format_shape(trial.mesh.shape)}"
-    recipe = trial.program.recipe
-    return mesh if recipe == AS_WRITTEN else f"{mesh} with {recipe}"
+        memory = format_bytes(row.figures.peak_bytes)
+        choices = map(str, (*row.recipe * has_recipes, *(row.stages, row.order) * has_stages))
+        lines.append((format_shape(row.mesh.shape), *choices, *times, memory, _bound(row, least)))
+    return _table(lines, (0, len(lines[0]) - 1))
 
 
 def _setting(program: Program) -> str:
@@ -87,9 +113,9 @@ def _setting(program: Program) -> str:
     return f"{count} {machine.name} device{'s' * (count > 1)} of {format_bytes(limit)}"
 
 
-def _warnings(program: Program, trial: Trial) -> list[str]:
+def _warnings(program: Program, waste: Sequence[MeshWarning]) -> list[str]:
     """What the chosen solution wastes, and what the estimates guess."""
-    notes = [f"{place_of(each.position)}: {each.message}" for each in waste_in(trial.solution)]
+    notes = [f"{place_of(each.position)}: {each.message}" for each in waste]
     guesses = Costs(program.options.target).caveats(program.original.function)
     notes += (f"{place_of(guess.op)}: {guess.message}" for guess in guesses)
     notes = list(dict.fromkeys(notes))
@@ -101,13 +127,13 @@ def _warnings(program: Program, trial: Trial) -> list[str]:
     return lines
 
 
-def explain_choice(program: Program, trials: Sequence[Trial], chosen: Figures) -> str:
+def explain_choice(program: Program, rows: Sequence[Row], waste: Sequence[MeshWarning]) -> str:
     name = program.original.function.sym_name.data
-    title = f"@{name} on {_setting(program)} takes {_choice(trials[0])}. Estimates for each device:"
-    return "\n".join([title, *_meshes(trials, chosen), *_warnings(program, trials[0])])
+    title = f"@{name} on {_setting(program)} takes {rows[0]}. Estimates for each device:"
+    return "\n".join([title, *_meshes(rows), *_warnings(program, waste)])
 
 
-def _largest_at_peak(program: Program, trial: Trial) -> list[str]:
+def explain_peak(trial: Trial) -> str:
     solution = trial.solution
     graph = solution.problem.graph
     held = Counter[Value]()
@@ -118,7 +144,7 @@ def _largest_at_peak(program: Program, trial: Trial) -> list[str]:
         freed = (each for drop in drops for each in drop.freed)
         held[value] = sum(size for size, first, last in holdings if first <= peak <= last)
         held[value] -= sum(size for size, first, last in freed if first <= peak <= last)
-    names = value_names(program.original.function, "argument")
+    names = value_names(trial.program.original.function, "argument")
     rows = []
     arguments = dict[SSAValue, list[str]](zip(graph.root.function.args, names, strict=True))
     for value, size in (+held).most_common(_TENSORS_SHOWN):
@@ -130,18 +156,16 @@ def _largest_at_peak(program: Program, trial: Trial) -> list[str]:
             source = f"argument {arguments[ssa][0]!r}"
         sharding = solution.assignment[value.producer].shardings[value.port]
         rows.append((format_bytes(size), f"{ssa.type} as {sharding}", source))
-    return _table(rows, (1, 2))
+    return "\n".join(["The largest tensors at the peak, on one device:", *_table(rows, (1, 2))])
 
 
-def explain_failure(program: Program, trials: Sequence[Trial], chosen: Figures, advice: str) -> str:
+def explain_failure(
+    program: Program, rows: Sequence[Row], waste: Sequence[MeshWarning], advice: str
+) -> str:
     name = program.original.function.sym_name.data
-    return "\n".join(
-        [
-            f"no solution that we found fits @{name} on {_setting(program)}: the least memory is "
-            f"{format_bytes(chosen.peak_bytes)}, on {_choice(trials[0])}; {advice}",
-            *_meshes(trials, chosen),
-            *_warnings(program, trials[0]),
-            "The largest tensors at the peak, on one device:",
-            *_largest_at_peak(program, trials[0]),
-        ]
+    least = min(rows, key=lambda row: row.figures.peak_bytes)
+    title = (
+        f"no solution that we found fits @{name} on {_setting(program)}: the least memory is "
+        f"{format_bytes(least.figures.peak_bytes)}, on {least}; {advice}"
     )
+    return "\n".join([title, *_meshes(rows), *_warnings(program, waste)])

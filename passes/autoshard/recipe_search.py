@@ -5,12 +5,13 @@ the devices, would fit, and the search begins with the fewest microbatches for w
 Each recipe is probed on two meshes, and the best one gets the whole search over meshes.
 """
 
-from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.analysis.sizes import tensor_bytes
+from mesh_dialect.analysis.timing import estimate_step
 from mesh_dialect.passes.autoshard import tuning
 from mesh_dialect.passes.autoshard.copies import Program
 from mesh_dialect.passes.autoshard.mesh_search import MeshSearch, preference
@@ -18,7 +19,7 @@ from mesh_dialect.passes.autoshard.trials import Trial
 from mesh_dialect.passes.partitioning_pass import RECOMPUTATIONS
 from mesh_dialect.passes.recipe import Recipe
 from mesh_dialect.passes.recipe.batch import NoCut
-from mesh_dialect.passes.recipe.microbatches import batch_size
+from mesh_dialect.passes.recipe.microbatches import Batch, find_batch
 
 
 class Wishes(NamedTuple):
@@ -26,17 +27,10 @@ class Wishes(NamedTuple):
 
     microbatches: int | None = None
     recompute: str | None = None
+    stages: int | None = None
 
 
-PLAIN = Wishes(*Recipe())
-
-
-def best_recipes(plain: Program, wishes: Wishes, prefers_plain: bool) -> list[Trial]:
-    """A trial for each recipe and mesh that was solved, the best first.
-
-    With `prefers_plain`, nothing more is rewritten than the wishes ask for if that fits.
-    """
-    return _Search(plain, wishes).run(prefers_plain)
+PLAIN = Wishes(*Recipe(), stages=1)
 
 
 def _preference(trial: Trial) -> tuple[int, float]:
@@ -46,39 +40,44 @@ def _preference(trial: Trial) -> tuple[int, float]:
     return excess, seconds * (1 + tuning.WORTH_A_REWRITE * rewrites)
 
 
-class _Search:
+class RecipeSearch:
     def __init__(self, plain: Program, wishes: Wishes) -> None:
         self.plain = plain
         self.wishes = wishes
         self.room = plain.devices * (plain.options.limit or 0)
         self.state = sum(map(tensor_bytes, plain.base.function.args))
-        self._program = cache(plain.following)
+        self.first = Recipe(wishes.microbatches or 1, wishes.recompute or "none")
+        self.program = cache(plain.following)
         self._peaks: dict[Recipe, int] = {}
         self._searches: dict[Recipe, MeshSearch] = {}
 
     def run(self, prefers_plain: bool) -> list[Trial]:
-        first = Recipe(self.wishes.microbatches or 1, self.wishes.recompute or "none")
-        if None not in self.wishes:
+        """A trial for each recipe and mesh that was solved, the best first.
+
+        With `prefers_plain`, nothing more is rewritten than the wishes ask for if that fits.
+        """
+        first = self.first
+        if self.wishes.microbatches and self.wishes.recompute:
             return self._search(first).run()
         is_done = False
-        if self._peak(first) <= self.room and (prefers_plain or self._is_roomy(first)):
+        if self.peak(first) <= self.room and (prefers_plain or self._is_roomy(first)):
             trials = self._search(first).run()
             if not trials[0].figures.excess_bytes:
                 return trials
             is_done = True
         # The most recomputation first, which is the quickest to solve and the likeliest to fit.
-        for recipe in reversed(list(self._recomputations(first))):
+        for recipe in reversed(self.recomputations):
             self._vary_microbatches(recipe)
-        leanest = min(self._peaks, key=self._peak)
+        leanest = min(self._peaks, key=self.peak)
         best = self._ranked()[0].program.recipe if self._searches else leanest
         if not (is_done and best == first):
             self._search(best).run()
         return self._ranked()
 
-    def _peak(self, recipe: Recipe) -> int:
+    def peak(self, recipe: Recipe) -> int:
         """On whole tensors."""
         if recipe not in self._peaks:
-            self._peaks[recipe] = peak_bytes(self._program(recipe).base.function)
+            self._peaks[recipe] = peak_bytes(self.program(recipe).base.function)
         return self._peaks[recipe]
 
     def _ranked(self) -> list[Trial]:
@@ -87,30 +86,49 @@ class _Search:
 
     def _search(self, recipe: Recipe) -> MeshSearch:
         if recipe not in self._searches:
-            self._searches[recipe] = MeshSearch(self._program(recipe))
+            self._searches[recipe] = MeshSearch(self.program(recipe))
         return self._searches[recipe]
 
     def _is_roomy(self, recipe: Recipe) -> bool:
-        return self._peak(recipe) - self.state <= self.room * tuning.NOTABLE_ACTIVATIONS
-
-    def _recomputations(self, first: Recipe) -> Iterator[Recipe]:
-        """Each that needs notably less memory than the one before."""
-        yield first
-        last = first
-        for name in RECOMPUTATIONS[1:] if self.wishes.recompute is None else ():
-            recipe = first._replace(recompute=name)
-            saved = self._peak(last) - self._peak(recipe)
-            if saved > (self._peak(last) - self.state) * tuning.NOTABLE_SAVING:
-                last = recipe
-                yield recipe
+        return self.peak(recipe) - self.state <= self.room * tuning.NOTABLE_ACTIVATIONS
 
     @cached_property
-    def _counts(self) -> list[int]:
+    def recomputations(self) -> list[Recipe]:
+        """Each that needs notably less memory than the one before."""
+        found = [self.first]
+        for name in RECOMPUTATIONS[1:] if self.wishes.recompute is None else ():
+            recipe = self.first._replace(recompute=name)
+            saved = self.peak(found[-1]) - self.peak(recipe)
+            if saved > (self.peak(found[-1]) - self.state) * tuning.NOTABLE_SAVING:
+                found.append(recipe)
+        return found
+
+    @cached_property
+    def least_seconds(self) -> float:
+        """If the devices shared all work evenly and sent nothing. Each still starts its kernels."""
+        machine = self.plain.options.target
+        assert machine is not None
+        devices = self.plain.devices
+        as_one = replace(
+            machine,
+            memory_bandwidth=machine.memory_bandwidth * devices,
+            vector_flops=machine.vector_flops * devices,
+            matrix_flops=tuple((name, rate * devices) for name, rate in machine.matrix_flops),
+            matrix_tail=machine.matrix_tail * devices,
+        )
+        return estimate_step(self.plain.base.function, as_one).seconds
+
+    @cached_property
+    def batch(self) -> Batch:
+        return find_batch(self.plain.base.cloned().function)
+
+    @cached_property
+    def counts(self) -> list[int]:
         """Of microbatches, each at least twice the last."""
         if self.wishes.microbatches is not None:
             return [self.wishes.microbatches]
         try:
-            batch = batch_size(self.plain.base.cloned().function)
+            batch = self.batch.size
         except NoCut:
             return [1]
         counts = [1]
@@ -121,14 +139,14 @@ class _Search:
 
     def _vary_microbatches(self, first: Recipe) -> None:
         """More of them, for as long as that helps."""
-        activations = (self._peak(first) - self.state) * first.microbatches
+        activations = (self.peak(first) - self.state) * first.microbatches
         spare = max(self.room - self.state, self.room * tuning.NOTABLE_SAVING)
-        counts = [own for own in self._counts if activations / own <= spare] or self._counts[-1:]
+        counts = [own for own in self.counts if activations / own <= spare] or self.counts[-1:]
         last = None
         for count in counts[: tuning.COUNTS_OF_A_RECIPE]:
             recipe = first._replace(microbatches=count)
             try:
-                peak = self._peak(recipe)
+                peak = self.peak(recipe)
             except NoCut:
                 break
             if peak > self.room:

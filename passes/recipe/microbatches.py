@@ -7,6 +7,7 @@
 """
 
 from functools import cache
+from typing import NamedTuple
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp, f32
@@ -217,10 +218,18 @@ def _declare_time(function: FuncOp, count: int) -> MeshOp:
     return time
 
 
-def batch_size(function: FuncOp) -> int:
-    """Each count of microbatches must divide it. It may change the function's module."""
+class Batch(NamedTuple):
+    size: int
+    """Each count of microbatches must divide it."""
+    arguments: frozenset[int]
+    """The positions of those that have it."""
+
+
+def find_batch(function: FuncOp) -> Batch:
+    """It may change the function's module."""
     with annotations_aside(function):
-        return size_of(batch_of(problem_in_time(function, _declare_time(function, 2))))
+        places = batch_of(problem_in_time(function, _declare_time(function, 2)))
+    return Batch(size_of(places), frozenset(function.args.index(own.ssa) for own, _ in places))
 
 
 def cut_into_microbatches(function: FuncOp, count: int) -> FuncOp:

@@ -37,7 +37,7 @@ def counted_values(loop: Operation) -> dict[SSAValue, Numbers]:
         start, step = (constant_number(loop.operands[i]) for i in (0, 2))
         is_known = isinstance(start, int) and isinstance(step, int)
         counters[body.args[0]] = (start, step) if is_known else None  # pyright: ignore[reportArgumentType]
-    known = {
+    known: dict[SSAValue, Numbers] = {
         value: tuple(counter[0] + trip * counter[1] for trip in trips)
         for value, counter in counters.items()
         if counter is not None and not shape_of(value)

@@ -119,7 +119,11 @@ def _terms(candidates: Iterable[SSAValue], flow: _LinearFlow) -> set[SSAValue]:
     totals = [value for value in ahead if _adds(value.owner) and [*unread_sources(value)][1:]]
     behind = reached(totals, unread_sources)
     makers = (value for value in behind if isinstance(value, OpResult) and _makes_sum(value.op))
-    sums = reached(makers, lambda value: behind & set(flow.targets(value)))
+
+    def targets_behind(value: SSAValue) -> set[SSAValue]:
+        return behind & set(flow.targets(value))
+
+    sums = reached(makers, targets_behind)
 
     def terms_behind(value: SSAValue) -> list[SSAValue]:
         return [source for source in unread_sources(value) if source in sums]

@@ -1,7 +1,7 @@
-"""Small training steps in plain JAX: python training_steps.py COUNT [FIRST]
+"""Small training steps in plain JAX: python training_steps.py [--stages] COUNT [FIRST]
 
 Each gets a memory limit under which `mesh-autoshard` must cut it into microbatches, recompute, or
-both. It is then partitioned, and must give JAX's values.
+both. It is then partitioned, and must give JAX's values. With `--stages` it is cut into two.
 """
 
 import random
@@ -17,7 +17,8 @@ from mesh_dialect import PartitionPass, print_module, read_module, simulate
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.memory import peak_bytes
 from mesh_dialect.dialects.context import make_context
-from mesh_dialect.passes.autoshard import autoshard
+from mesh_dialect.passes.annotate.runs import pieces_of
+from mesh_dialect.passes.autoshard import autoshard, autoshard_with_stages
 from mesh_dialect.passes.autoshard.recipe_search import Wishes
 from mesh_dialect.passes.recipe import MicrobatchPass, RecomputePass
 
@@ -147,13 +148,41 @@ def check_under_a_limit(seed):
     return found.recipe
 
 
+def check_in_stages(seed):
+    """Returns what was chosen."""
+    jitted, arguments = training_step(seed, batch=8, depth=4)
+    ctx = make_context()
+    main = find_function(read_module(jitted.lower(*arguments).as_text(), ctx=ctx), "main")
+    options = PartitionPass(machine="cpu", schedule=("auto", "gpipe")[seed % 2])
+    wishes = Wishes(2, ("none", "full", "selective")[seed % 3], stages=2)
+    found = autoshard_with_stages(main, 2, options, wishes)
+    module = read_module(print_module(found.module), ctx=ctx)
+    main = find_function(module, "main")
+    pieces = pieces_of(main)
+    inputs = []
+    for array, (_, *others) in zip(jax.tree.leaves(arguments), pieces, strict=False):
+        rows = [main.args[n - 1].type.get_shape()[0] for n in others]
+        inputs += np.split(array, np.cumsum(rows)) if others else [array]
+    options.apply(ctx, module)
+    results = [*inputs, *simulate(module, "main", inputs).results]
+    wanted = jax.tree.leaves(jitted(*arguments))
+    for own, array in zip(pieces[-len(wanted) :], wanted, strict=True):
+        actual = np.concatenate([np.ravel(results[n]) for n in own])
+        np.testing.assert_allclose(actual, np.ravel(array), rtol=1e-3, atol=1e-4)
+    return found.dealing.recipe
+
+
 if __name__ == "__main__":
+    check = check_under_a_limit
+    if sys.argv[1] == "--stages":
+        check = check_in_stages
+        del sys.argv[1]
     count, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
     failures = 0
     chosen = Counter()
     for seed in range(first, first + count):
         try:
-            chosen[check_under_a_limit(seed)] += 1
+            chosen[check(seed)] += 1
         except Exception as error:
             failures += 1
             print(f"seed {seed}: {type(error).__name__}: {str(error)[:300]}", flush=True)

@@ -21,6 +21,7 @@ def partition_jit(
     memory_limit: int | str | None = None,
     microbatches: int | None = None,
     recompute: str | None = None,
+    stages: int | None = None,
     pass_options: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> Any:
@@ -30,15 +31,16 @@ def partition_jit(
     the shapes and partition it at once. `pass_options` are `mesh-partition`'s. `plan` is the path
     of a sharding plan; it, or shardings on different devices, may put the function on sub-meshes.
     With `devices`, a number or a list, `mesh-autoshard` chooses the mesh and the shardings,
-    and the `microbatches` and what to `recompute` unless those are given. With a `machine` and
-    examples, that number may be more than JAX has: the result then reports, but does not run.
+    and the `microbatches`, what to `recompute` and the `stages` unless those are given. With a
+    `machine` and examples, that number may be more than JAX has: the result then reports, but does
+    not run.
     """
     import jax
 
     from mesh_dialect.frontends.jax.function import JittedFunction
 
     stated = {"plan": plan, "devices": devices, "machine": machine, "memory_limit": memory_limit}
-    stated |= {"microbatches": microbatches, "recompute": recompute}
+    stated |= {"microbatches": microbatches, "recompute": recompute, "stages": stages}
     stated = {name: value for name, value in stated.items() if value is not None}
     options = {**(pass_options or {}), **stated}
     if function is None:

@@ -10,7 +10,6 @@ from jax._src.core import trace_state_clean
 from jax.ref import AbstractRef
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
 
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.backends.xla.hardware import in_physical_order
@@ -18,6 +17,8 @@ from mesh_dialect.diagnostics import MeshError, warn
 from mesh_dialect.frontends.jax.hardware import partition_pass_for
 from mesh_dialect.frontends.jax.program import Program, Replacement
 from mesh_dialect.frontends.jax.searching import search
+from mesh_dialect.frontends.jax.staged_program import StagedProgram, runs_on_sub_meshes
+from mesh_dialect.passes.autoshard import FoundStages
 from mesh_dialect.passes.autoshard.copies import ModuleCopy
 from mesh_dialect.passes.autoshard.recipe_search import Wishes
 
@@ -81,56 +82,81 @@ def _with_stated(traced: Any, placed: Sequence[Any], mesh: Any) -> list[Any]:
     return [own or NamedSharding(mesh, PartitionSpec()) for own in stated]
 
 
-def _positions_in(main: FuncOp, traced: Any, lowered: Any) -> dict[int, int]:
-    """Where `main` has each array that it reads. Tokens and closed-over values come first."""
+def _positions_read(traced: Any, lowered: Any, arguments: int) -> dict[int, int]:
+    """Where `@main` has each array that it reads. Tokens and closed-over values come first."""
     facts = lowered._lowering.compile_args
-    tokens = len(main.args) - len(facts["global_in_avals"])
+    tokens = arguments - len(facts["global_in_avals"])
     closed_over = len(lowered._lowering.const_args) + len(traced._consts)
     kept = enumerate(sorted(facts["kept_var_idx"]), tokens)
     return {place - closed_over: position for position, place in kept if place >= closed_over}
 
 
-class AutoshardedProgram(Program):
-    def __init__(
-        self,
-        trace: Trace,
-        placed: Sequence[Any],
-        devices: int | Sequence[Any],
-        options: dict[str, Any],
-        wishes: Wishes,
-    ) -> None:
-        listed = _listed(devices)
-        options = {"machine": "cpu"} | options if listed[0].platform == "cpu" else options
-        traced = trace(placed)
-        if len(listed) > 1:
-            _require_placed_references(traced, placed)
-        mesh = _given_mesh(traced, placed)
-        stated = _with_stated(traced, placed, mesh)
-        lowered = (traced if stated == placed else trace(stated)).lower()
-        used = list(mesh.devices.flat if mesh else lowered._lowering._device_list or ())
-        if len(used) > 1:
-            if set(used) != set(listed):
-                raise MeshError("the function's shardings are on other devices than `devices`")
-            listed = used
-        partition = partition_pass_for(listed[0], options, listed)
-        found = search(lowered, len(listed), partition, wishes, mesh)
-        self.explanation = found.explanation
-        shardings = found.shardings
-        shape = shardings.mesh.static_shape
-        names = shardings.axis_names
-        mesh = mesh or jax.sharding.Mesh(
-            np.reshape(listed, shape), names, axis_types=(AxisType.Auto,) * len(names)
-        )
-        read = _positions_in(shardings.function, traced, lowered)
-        specs = shardings.specs("argument")
-        for place, number in read.items():
-            stated[place] = stated[place] or NamedSharding(mesh, PartitionSpec(*specs[number]))
+def _can_have_stages(traced: Any, lowered: Any) -> bool:
+    """We run a pipeline's executables ourselves, from one process and on plain arrays."""
+    is_closed = not traced._consts and not lowered._lowering.const_args
+    return is_closed and runs_on_sub_meshes(traced.jaxpr) and jax.process_count() == 1
 
-        def annotate(again: ModuleOp) -> None:
-            rewritten = found.recipe.apply(find_function(again, "main"))
-            found.annotated.annotations.write(ModuleCopy.of(rewritten, found.rewritten))
 
-        # JAX takes its devices from the arguments that are read, or else from the context.
-        with jax.set_mesh(mesh) if not read and trace_state_clean() else nullcontext():
-            traced = trace([own or NamedSharding(mesh, PartitionSpec()) for own in stated])
-        super().__init__(traced, Replacement(traced, options, annotate))
+def _in_stages(
+    found: FoundStages, traced: Any, lowered: Any, listed: Sequence[Any], options: dict[str, Any]
+) -> StagedProgram:
+    kept = sorted(lowered._lowering.compile_args["kept_var_idx"])
+
+    def place(module: ModuleOp) -> None:
+        rewritten = found.dealing.recipe.apply(find_function(module, "main"))
+        found.dealing.write(rewritten, dict(enumerate(kept)), [device.id for device in listed])
+
+    program = StagedProgram(traced, [None] * len(traced.jaxpr.in_avals), place, options)
+    program.explanation = found.explanation
+    return program
+
+
+def autosharded(
+    trace: Trace,
+    placed: Sequence[Any],
+    devices: int | Sequence[Any],
+    options: dict[str, Any],
+    wishes: Wishes,
+) -> Program | StagedProgram:
+    listed = _listed(devices)
+    options = {"machine": "cpu"} | options if listed[0].platform == "cpu" else options
+    traced = trace(placed)
+    if len(listed) > 1:
+        _require_placed_references(traced, placed)
+    mesh = _given_mesh(traced, placed)
+    stated = _with_stated(traced, placed, mesh)
+    lowered = (traced if stated == placed else trace(stated)).lower()
+    used = list(mesh.devices.flat if mesh else lowered._lowering._device_list or ())
+    if len(used) > 1:
+        if set(used) != set(listed):
+            raise MeshError("the function's shardings are on other devices than `devices`")
+        listed = used
+    if not _can_have_stages(traced, lowered):
+        if (wishes.stages or 1) > 1:
+            raise MeshError("`stages` needs one process, and a function of arrays without effects")
+        wishes = wishes._replace(stages=1)
+    partition = partition_pass_for(listed[0], options, listed)
+    found = search(lowered, len(listed), partition, wishes, mesh)
+    if isinstance(found, FoundStages):
+        return _in_stages(found, traced, lowered, listed, options)
+    shardings = found.shardings
+    shape = shardings.mesh.static_shape
+    names = shardings.axis_names
+    mesh = mesh or jax.sharding.Mesh(
+        np.reshape(listed, shape), names, axis_types=(AxisType.Auto,) * len(names)
+    )
+    read = _positions_read(traced, lowered, len(shardings.function.args))
+    specs = shardings.specs("argument")
+    for place, number in read.items():
+        stated[place] = stated[place] or NamedSharding(mesh, PartitionSpec(*specs[number]))
+
+    def annotate(again: ModuleOp) -> None:
+        rewritten = found.recipe.apply(find_function(again, "main"))
+        found.annotated.annotations.write(ModuleCopy.of(rewritten, found.rewritten))
+
+    # JAX takes its devices from the arguments that are read, or else from the context.
+    with jax.set_mesh(mesh) if not read and trace_state_clean() else nullcontext():
+        traced = trace([own or NamedSharding(mesh, PartitionSpec()) for own in stated])
+    program = Program(traced, Replacement(traced, options, annotate))
+    program.explanation = found.explanation
+    return program

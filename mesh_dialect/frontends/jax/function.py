@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.frontends.jax.arguments import Arguments
-from mesh_dialect.frontends.jax.autosharding import AutoshardedProgram
+from mesh_dialect.frontends.jax.autosharding import autosharded
 from mesh_dialect.frontends.jax.dispatch import Dispatcher
 from mesh_dialect.frontends.jax.hardware import partition_pass_for
 from mesh_dialect.frontends.jax.nesting import call_traced
@@ -31,6 +31,7 @@ from mesh_dialect.frontends.jax.staged_program import (
 )
 from mesh_dialect.frontends.reporting import report_on
 from mesh_dialect.passes.annotate import AnnotatePass
+from mesh_dialect.passes.autoshard import check_stages
 from mesh_dialect.passes.autoshard.recipe_search import Wishes
 from mesh_dialect.passes.recipe import check_microbatches
 
@@ -68,10 +69,13 @@ class JittedFunction:
         self._devices = self._options.pop("devices", None)
         if plan is not None and self._devices is not None:
             raise TypeError("give a `plan`, or `devices` to have one found, but not both")
-        self._wishes = Wishes(self._options.pop("microbatches", None), options.get("recompute"))
-        check_microbatches(self._wishes.microbatches)
-        if self._devices is None and self._wishes.microbatches is not None:
-            raise TypeError("`microbatches` needs `devices`")
+        microbatches = self._options.pop("microbatches", None)
+        stages = self._options.pop("stages", None)
+        check_microbatches(microbatches)
+        check_stages(stages)
+        if self._devices is None and (microbatches or stages):
+            raise TypeError(f"`{'microbatches' if microbatches else 'stages'}` needs `devices`")
+        self._wishes = Wishes(microbatches, options.get("recompute"), stages)
         self._cache = _Cache()
         self._dispatcher = Dispatcher(jitted, self._run)
         self._last: _AnyProgram | None = None
@@ -91,12 +95,14 @@ class JittedFunction:
         key = "examples", arguments.kind, get_concrete_mesh()
         return self._cache.get(key, arguments.as_examples)
 
-    def _program_for(self, arguments: Arguments) -> tuple[_AnyProgram, Any]:
+    def _program_for(
+        self, arguments: Arguments, must_lower: bool = False
+    ) -> tuple[_AnyProgram, Any]:
         """And the trace that it was found by."""
         if examples := self._examples_for(arguments):
             arguments = arguments.placed_like(examples)
         if self._devices is not None:
-            self._last, traced = self._autosharded(arguments)
+            self._last, traced = self._autosharded(arguments, must_lower)
         else:
             self._last, traced = self._staged(arguments) or self._annotated(arguments)
         return self._last, traced
@@ -113,7 +119,7 @@ class JittedFunction:
 
         return self._cache.get(lowered._lowering, make), traced
 
-    def _autosharded(self, arguments: Arguments) -> tuple[Program | PlannedProgram, Any]:
+    def _autosharded(self, arguments: Arguments, must_lower: bool) -> tuple[_AnyProgram, Any]:
         def trace(shardings: Sequence[Any]) -> Any:
             return arguments.with_shardings(shardings).trace(self._jitted)
 
@@ -124,7 +130,13 @@ class JittedFunction:
         options = self._devices, self._options, self._wishes
         if lacks_devices(self._devices):
             return self._cache.get(key, lambda: PlannedProgram(traced, *options)), traced
-        return self._cache.get(key, lambda: AutoshardedProgram(trace, placed, *options)), traced
+        program = self._cache.get(key, lambda: autosharded(trace, placed, *options))
+        if must_lower and isinstance(program, StagedProgram):
+            if self._wishes.stages:
+                refuse_lowering()
+            options = self._devices, self._options, self._wishes._replace(stages=1)
+            program = self._cache.get((key, 1), lambda: autosharded(trace, placed, *options))
+        return program, traced
 
     def _staged(self, arguments: Arguments) -> tuple[StagedProgram, Any] | None:
         """None for what JAX itself can lower."""
@@ -153,10 +165,12 @@ class JittedFunction:
             known.append(program)
         return program, traced
 
-    def _runnable_for(self, arguments: Arguments) -> tuple[Program | StagedProgram, Any]:
+    def _runnable_for(
+        self, arguments: Arguments, must_lower: bool = False
+    ) -> tuple[Program | StagedProgram, Any]:
         if lacks_devices(self._devices):
             refuse_to_run(self._devices)
-        program, traced = self._program_for(arguments)
+        program, traced = self._program_for(arguments, must_lower)
         assert not isinstance(program, PlannedProgram)
         return program, traced
 
@@ -177,7 +191,7 @@ class JittedFunction:
             self._last, results = self._dispatcher(*args, **kwargs)
             return results
         arguments = Arguments.of(self._jitted, args, kwargs)
-        program, traced = self._runnable_for(arguments)
+        program, traced = self._runnable_for(arguments, must_lower=True)
         assert isinstance(program, Program)
         return call_traced(program, [*traced._consts, *arguments.leaves])
 
@@ -186,7 +200,8 @@ class JittedFunction:
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         """A `jax.stages.Lowered` that holds our program."""
-        return self._runnable_for(Arguments.of(self._jitted, args, kwargs))[0].lowered
+        arguments = Arguments.of(self._jitted, args, kwargs)
+        return self._runnable_for(arguments, must_lower=True)[0].lowered
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._jitted.eval_shape(*args, **kwargs)
@@ -223,9 +238,7 @@ class JittedFunction:
     @property
     def explanation(self) -> str | None:
         """With `devices`: the best meshes side by side."""
-        program = self._program
-        is_found = isinstance(program, AutoshardedProgram | PlannedProgram)
-        return program.explanation if is_found else None
+        return self._program.explanation
 
     @property
     def input_shardings(self) -> Any:

@@ -41,7 +41,7 @@ class PlannedProgram:
         lowered = traced.lower(lowering_platforms=(_platform_of(self.partition.target),))
         found = search(lowered, int(devices), self.partition, wishes)
         self.explanation = found.explanation
-        self._annotated = found.annotated.copy.module
+        self._annotated = found.module
 
     @cached_property
     def module(self) -> ModuleOp:

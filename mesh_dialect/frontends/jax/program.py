@@ -62,6 +62,9 @@ class Replacement:
 
 
 class Program:
+    explanation: str | None = None
+    """Of what `mesh-autoshard` has chosen."""
+
     def __init__(self, traced: Any, replacement: Replacement) -> None:
         self.jaxpr = traced.jaxpr
         self.lowered = replacement.put_into(traced.lower())

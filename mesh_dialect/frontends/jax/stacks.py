@@ -55,7 +55,9 @@ class Stack:
         if left_over:  # JAX cannot pad, so each stage holds all rows.
             slabs = [range(layers)] * len(meshes)
             along_rows = None
-        self._slabs = [*zip(slabs, (NamedSharding(mesh, spec) for mesh in meshes), strict=True)]
+        self._slabs: list[tuple[range, Any]] = [
+            *zip(slabs, (NamedSharding(mesh, spec) for mesh in meshes), strict=True)
+        ]
         devices = np.stack([mesh.devices for mesh in meshes])
         whole = jax.sharding.Mesh(devices, (axis, *meshes[0].axis_names))
         self.sharding = NamedSharding(whole, PartitionSpec(along_rows, *spec[1:]))

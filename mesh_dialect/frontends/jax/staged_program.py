@@ -64,6 +64,11 @@ def refuse_lowering() -> NoReturn:
     )
 
 
+def runs_on_sub_meshes(jaxpr: Any) -> bool:
+    are_arrays = all(isinstance(a, ShapedArray) for a in (*jaxpr.in_avals, *jaxpr.out_avals))
+    return are_arrays and not jaxpr.effects
+
+
 def _is_key(aval: Any) -> bool:
     return jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
@@ -79,8 +84,7 @@ def _lowered_without_shardings(jaxpr: Any, donations: Sequence[bool]) -> ModuleO
         results = zip(jaxpr_as_fun(jaxpr)(*arguments), jaxpr.out_avals, strict=True)
         return [jax.random.key_data(value) if _is_key(aval) else value for value, aval in results]
 
-    are_arrays = all(isinstance(a, ShapedArray) for a in (*jaxpr.in_avals, *jaxpr.out_avals))
-    if jaxpr.effects or not are_arrays:
+    if not runs_on_sub_meshes(jaxpr):
         raise MeshError("a function with callbacks, references or tokens cannot run on sub-meshes")
     traced = jax.jit(flat, keep_unused=True).trace(*map(core.physical_aval, jaxpr.in_avals))
     # We supply the arguments, so constants must not become further ones.
@@ -164,6 +168,8 @@ def _joiner(aval: Any, sharding: Any) -> Callable[[Shards], Any]:
 
 class StagedProgram:
     """Stands in for a `Program`, and for what that has compiled."""
+
+    explanation: str | None = None
 
     def __init__(
         self, traced: Any, stated: Sequence[Any], place: Annotate | None, options: dict[str, Any]
