@@ -6,14 +6,14 @@ from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.traits import is_side_effect_free
 from xdsl.transforms.dead_code_elimination import would_be_trivially_dead
 
-from mesh_dialect.dialects.shortcuts import all_ops
+from mesh_dialect.dialects.shortcuts import all_ops, operands_in
 
 _PURE = ("affine.max", "affine.min", "arith.", "linalg.", "math.", "tensor.")
 
 
 def has_no_effect(op: Operation) -> bool:
     """xDSL does not mark linalg ops, `affine.min` or arith's divisions as free of effects."""
-    others = (inner for inner in op.walk() if not inner.name.startswith(_PURE))
+    others = (inner for inner in all_ops(op) if not inner.name.startswith(_PURE))
     return all(map(is_side_effect_free, others)) or would_be_trivially_dead(op)
 
 
@@ -32,7 +32,7 @@ def erase_unused(ops: Iterable[Operation], may_go: Callable[[Operation], bool]) 
                 break
         else:
             if op.results and op.parent is not None and may_go(op):
-                pending += _producers(operand for inner in op.walk() for operand in inner.operands)
+                pending += _producers(own for inner in all_ops(op) for own in operands_in(inner))
                 op.parent.erase_op(op)
 
 

@@ -48,6 +48,11 @@ class Lister:
         self._by_form: ByForm[Work] = ByForm()
         self._flows: dict[Operation, Flow | None] = {}
 
+    def forget_order(self) -> None:
+        """After ops were moved, added or erased, but none was changed."""
+        self._functions.clear()
+        self._flows.clear()
+
     def work(self, op: Operation) -> Work:
         work = self._works.get(op)
         if work is None:
@@ -94,7 +99,10 @@ class Lister:
         """To be pasted into another listing, and so not fused."""
         fragment = Listing()
         buffers: Buffers = {value: fragment.add_argument(extent_of(value)) for value in inputs}
-        self._add_ops(fragment, ops_of(block), buffers)
+        *ops, end = ops_of(block)
+        self._add_ops(fragment, ops, buffers)
+        results = [buffers.get(value, INDEX) for value in operands_in(end)]
+        fragment.add(end, Work(Role.OPAQUE), results)
         return fragment
 
     def _add_ops(

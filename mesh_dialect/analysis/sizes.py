@@ -10,4 +10,7 @@ def tensor_bytes(value: SSAValue) -> int:
     """0 for anything but a tensor."""
     if not is_tensor(value):
         return 0
-    return known_product(shape_of(value)) * byte_size(element_of(value))
+    known = vars(value.type)  # A type never changes.
+    if "_mesh_bytes" not in known:
+        known["_mesh_bytes"] = known_product(shape_of(value)) * byte_size(element_of(value))
+    return known["_mesh_bytes"]

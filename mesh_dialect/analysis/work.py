@@ -42,6 +42,7 @@ from mesh_dialect.descriptions.movement import (
     Update,
 )
 from mesh_dialect.descriptions.registry import describe
+from mesh_dialect.dialects.shortcuts import operands_in
 from mesh_dialect.ir.collective_base import CollectiveOp
 from mesh_dialect.ir.collectives import AllSliceOp, PureCollectiveOp
 from mesh_dialect.ir.shard_op import ShardOp
@@ -61,12 +62,13 @@ def work_of(op: Operation) -> Work:
     description = describe(op)
     role = _role(op, description)
     flops = matrix_flops(op, description)
-    reads = [tensor_bytes(operand) for operand in op.operands]
-    if isinstance(description, Slice | Gather) or isinstance(op, AllSliceOp):
+    reads = [*map(tensor_bytes, operands_in(op))]
+    is_slicing = type(op) is AllSliceOp
+    if is_slicing or isinstance(description, Slice | Gather):
         reads[0] = tensor_bytes(op.results[0])
     copied = _copied_operands(op, description)
     is_map = role is Role.INLINE and isinstance(description, Elementwise | LoopNest | None)
-    sends = isinstance(op, CollectiveOp) and not isinstance(op, AllSliceOp)
+    sends = description is None and isinstance(op, CollectiveOp) and not is_slicing
     return Work(
         role,
         tuple(map(extent_of, op.results)),
@@ -87,7 +89,7 @@ def work_of(op: Operation) -> Work:
         is_broadcast=isinstance(description, Broadcast),
         is_transpose=isinstance(description, Transpose),
         is_dot=isinstance(description, Contraction),
-        is_generated=not any(map(is_tensor, op.operands)),
+        is_generated=not any(map(is_tensor, operands_in(op))),
         is_pure=bool(op.results) and has_no_effect(op),
     )
 
@@ -196,7 +198,7 @@ def _copied_operands(op: Operation, description: Description | None) -> tuple[in
 
 
 def _scratch_bytes(op: Operation, description: Description | None) -> int:
-    if isinstance(op, PureCollectiveOp):
+    if description is None and isinstance(op, PureCollectiveOp):
         name = op.name.removeprefix("mesh.")
         dimension = op.cut_dimension or op.joined_dimension or 0
         return collective_scratch(name, dimension, tensor_bytes(op.input), tensor_bytes(op.result))

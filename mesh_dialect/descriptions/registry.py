@@ -64,11 +64,12 @@ class _UnderOwnName:
 
 def describe(op: Operation) -> Description | None:
     """What a verified op computes, or None if it has no decoder."""
-    if (decoder := decoder_of(name_of(op))) is None:
+    name = name_of(op)
+    if (decoder := decoder_of(name)) is None:
         return None
-    if not isinstance(op, UnregisteredOp):
+    if name == op.name or not isinstance(op, UnregisteredOp):
         return decoder(op)
-    if name_of(op).startswith("aten."):  # Of someone else's dialect: ours are never unregistered.
+    if name.startswith("aten."):  # Of someone else's dialect: ours are never unregistered.
         return None
     try:
         return decoder(cast(Operation, _UnderOwnName(op)))

@@ -30,7 +30,9 @@ _CONSTANT_OPS = {"arith.constant", "stablehlo.constant", "tosa.const", "tosa.con
 
 def name_of(op: Operation) -> str:
     """The op's name, even if it is not registered."""
-    return op.op_name.data if isinstance(op, UnregisteredOp) else op.name
+    if op.name == UnregisteredOp.name and isinstance(op, UnregisteredOp):  # The name is quicker.
+        return op.op_name.data
+    return op.name
 
 
 def _number(attr: Attribute) -> int | None:

@@ -29,12 +29,14 @@ MANUAL = "mesh.manual"
 
 
 def manual_axes(at: Operation | SSAValue) -> tuple[int, ...]:
-    if isinstance(at, SSAValue):
+    if isinstance(at, (OpResult, SSAValue)):
         at = unannotated(at)
         owner = at.op if isinstance(at, OpResult) else at.owner.parent_op()
         return () if owner is None else manual_axes(owner)
     listed = at.attributes.get(MANUAL)
-    return tuple(map(int, listed.get_values())) if isinstance(listed, DenseArrayBase) else ()
+    if listed is None or not isinstance(listed, DenseArrayBase):
+        return ()
+    return tuple(map(int, listed.get_values()))
 
 
 def add_manual_axes(op: Operation, axes: Iterable[int]) -> None:

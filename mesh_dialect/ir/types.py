@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import cast
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, TensorType
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, OpResult, SSAValue
 
 from mesh_dialect.sharding.mesh import Shape
 
@@ -23,7 +23,7 @@ def to_sentinels(shape: Iterable[int | None]) -> list[int]:
 
 
 def is_tensor(value: SSAValue) -> bool:
-    return isinstance(value.type, TensorType)
+    return type(value.type) is TensorType
 
 
 def is_buffer(value: SSAValue) -> bool:
@@ -38,10 +38,15 @@ def as_tensor_type(type_: Attribute) -> Attribute:
     return type_
 
 
+def _type_of(value: SSAValue | Attribute) -> Attribute:
+    # `isinstance` is slow for xDSL's abstract classes, unless the class is the object's own.
+    return value.type if isinstance(value, (OpResult, SSAValue)) else value
+
+
 def shape_of(value: SSAValue | Attribute) -> Shape:
     """The shape of a ranked tensor, and () for anything else."""
-    type_ = value.type if isinstance(value, SSAValue) else value
-    if not isinstance(type_, TensorType):
+    type_ = _type_of(value)
+    if type(type_) is not TensorType:
         return ()
     known = vars(type_)  # A type never changes, and xDSL unpacks its sizes slowly.
     if "_mesh_shape" not in known:
@@ -51,8 +56,8 @@ def shape_of(value: SSAValue | Attribute) -> Shape:
 
 def element_of(value: SSAValue | Attribute) -> Attribute:
     """The element type of a ranked tensor, and any other type itself."""
-    type_ = value.type if isinstance(value, SSAValue) else value
-    return cast(TensorType, type_).element_type if isinstance(type_, TensorType) else type_
+    type_ = _type_of(value)
+    return cast(TensorType, type_).element_type if type(type_) is TensorType else type_
 
 
 @lru_cache(maxsize=4096)

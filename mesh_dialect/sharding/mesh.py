@@ -95,6 +95,10 @@ class Mesh:
         if self.device_ids == tuple(range(len(self.device_ids or ()))):
             object.__setattr__(self, "device_ids", None)
 
+    def __hash__(self) -> int:
+        """Meshes are part of many keys, and their ids may be thousands."""
+        return hash((self.shape, self.device_ids and self.device_ids[0]))
+
     def _check_shape(self) -> None:
         if not self.shape:
             raise ValueError("a mesh needs at least one axis")

@@ -63,6 +63,14 @@ def can_list_choices(problem: Problem) -> bool:
     return is_small(problem) and mesh.is_static and axes <= tuning.MOST_AXES_TO_LIST
 
 
+def can_pass_messages(problem: Problem, assignment: Assignment) -> bool:
+    """Not if the program is large, or sends little."""
+    if len(problem.graph.nodes) > tuning.MOST_OPS_FOR_MESSAGES or not can_list_choices(problem):
+        return False
+    costs = (value.cost(assignment) for value in problem.graph.values)
+    return any(cost >= tuning.NOTABLE_BYTES * BYTE for cost in costs)
+
+
 def offers(problem: Problem, assignment: Assignment) -> Iterator[Assignment]:
     """Matmuls first, then the ops that pay most for communication. The first op is the offer's."""
     if not can_list_choices(problem):
@@ -103,8 +111,6 @@ def repairs(
     problem: Problem, assignment: Assignment, held: list[int], limit: float
 ) -> list[Assignment]:
     """The changes of one op that should take the fullest step below the limit, cheapest first."""
-    if not can_list_choices(problem):
-        return []
     fullest = held.index(max(held))
     at_fullest = MemoryPrice([int(step == fullest) for step in range(len(held))])
     changed = dict(assignment)

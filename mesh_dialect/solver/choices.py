@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import combinations, permutations, product, takewhile
 from math import prod
 
@@ -11,7 +11,7 @@ from mesh_dialect.cost.links import bytes_sent
 from mesh_dialect.resharding.space import NOMINAL_DIMENSION
 from mesh_dialect.rules.rule import Dimensions, Rule
 from mesh_dialect.sharding.factors import combine, distribute
-from mesh_dialect.sharding.mesh import Axes, Axis
+from mesh_dialect.sharding.mesh import Axes, Axis, Mesh
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import Sharding, divides, merge_axes
 from mesh_dialect.sharding.tiles import ceil_div, is_padded
@@ -59,6 +59,8 @@ class Signature:
         self._choices: dict[tuple[Shares, Reduction], Choice | None] = {}
         self._choices_with: dict[tuple[int, tuple[Axes, ...]], list[Choice]] = {}
         self._fits: dict[tuple[Sharding | None, ...], Choice | None] = {}
+        self._takes = cache(self._can_take)
+        self.distributed = cache(self._distributed)
         replicated = self.choice(((),) * (self.factors + len(rule.linear)))
         assert replicated is not None
         self.replicated = replicated
@@ -84,7 +86,7 @@ class Signature:
             self._choices[key] = self._build(*key)
         return self._choices[key]
 
-    def _takes(self, factor: int, axes: Axes) -> bool:
+    def _can_take(self, factor: int, axes: Axes) -> bool:
         mesh = self.mesh
         size = self.sizes[factor]
         needs_sizes = self.static_only or factor in self.rule.static
@@ -98,16 +100,51 @@ class Signature:
     def _build(self, shares: Shares, kind: Reduction) -> Choice | None:
         rule = self.rule
         mesh = self.mesh
-        every = [axis for axes in shares for axis in axes]
-        if any(a.clashes_with(b) for a, b in combinations(every, 2)):
+        every: Axes = sum(shares, ())
+        if _has_clash(every):
             return None
-        if not all(self._takes(f, axes) for f, axes in enumerate(shares[: self.factors]) if axes):
+        for factor, axes in enumerate(shares[: self.factors]):
+            if axes and not self._takes(factor, axes):
+                return None
+        if (partials := self._partials(shares, kind)) is None:
             return None
-        reduced = [a for f in sorted(rule.reduced) for a in shares[f] if not a.is_unsplit]
+        shardings = []
+        for own, port, (axes, own_kind) in zip(self.dimensions, self.ports, partials, strict=True):
+            split = []
+            for factors in own:
+                if len(factors) == 1:
+                    split.append(shares[factors[0]])
+                elif factors:
+                    sizes = tuple([self.sizes[f] for f in factors])
+                    split.append(combine(mesh, [shares[f] for f in factors], sizes))
+                else:
+                    split.append(())
+            if None in split:
+                return None
+            sharding = self.costs.sharding(tuple(split), axes, own_kind)
+            if (None in port.shape or None in mesh.shape) and sharding.has_unsplit_factor:
+                return None
+            if port.manual and any(axis.number in port.manual for axis in sharding.axes):
+                return None
+            shardings.append(sharding)
+        for port, pinned in rule.pinned:
+            rank = len(self.dimensions[port])
+            free = shardings[port]
+            split = (pinned.split_of(d) + free.split_of(d) for d in range(rank))
+            shardings[port] = Sharding(split, pinned.partial + free.partial, pinned.kind)
+        return Choice(self, shares, kind, shardings)
+
+    def _partials(self, shares: Shares, kind: Reduction) -> list[tuple[Axes, Reduction]] | None:
+        """For each port, the axes along which it is partial, and of what kind."""
+        rule = self.rule
+        reduced = tuple([a for f in rule.reduced for a in shares[f] if not a.is_unsplit])
+        takes_partial = any(shares[self.factors :])
+        if not reduced and not takes_partial:
+            return [((), kind)] * len(self.ports)
         result_kinds = rule.kinds
-        if kind == Reduction.SUM and any(shares[self.factors :]):  # Selections can join the sum.
+        if kind == Reduction.SUM and takes_partial:  # Selections can join the sum.
             result_kinds = [kind if k == Reduction.SELECTION else k for k in rule.kinds]
-        partial: list[list[Axis]] = [[] for _ in self.ports]
+        partial: list[Axes] = [()] * len(self.ports)
         kinds = [kind] * len(self.ports)
         results = range(self.operands, len(self.ports))
         for way, axes in zip(rule.linear, shares[self.factors :], strict=True):
@@ -120,28 +157,7 @@ class Signature:
             for port in (self.operands + i, *accumulators) if own_kind else ():
                 partial[port] += reduced
                 kinds[port] = own_kind or kind
-        shardings = []
-        for own, port, axes, own_kind in zip(
-            self.dimensions, self.ports, partial, kinds, strict=True
-        ):
-            split = [
-                combine(mesh, [shares[f] for f in factors], tuple(self.sizes[f] for f in factors))
-                for factors in own
-            ]
-            if None in split:
-                return None
-            sharding = Sharding((a or () for a in split), merge_axes(mesh, sorted(axes)), own_kind)
-            if sharding.has_unsplit_factor and (None in port.shape or not mesh.is_static):
-                return None
-            if port.manual and any(axis.number in port.manual for axis in sharding.axes):
-                return None
-            shardings.append(sharding)
-        for port, pinned in rule.pinned:
-            rank = len(self.dimensions[port])
-            free = shardings[port]
-            split = (pinned.split_of(d) + free.split_of(d) for d in range(rank))
-            shardings[port] = Sharding(split, pinned.partial + free.partial, pinned.kind)
-        return Choice(self, shares, kind, shardings)
+        return list(zip(partial, kinds, strict=True))
 
     @cached_property
     def choices(self) -> list[Choice]:
@@ -198,13 +214,23 @@ class Signature:
                 return None
         return choice
 
-    def distributed(self, port: int, dimension: int, axes: Axes) -> list[tuple[int, Axes]]:
+    def _distributed(self, port: int, dimension: int, axes: Axes) -> list[tuple[int, Axes]]:
         """The share of `axes` that each factor of that dimension gets."""
         factors = self.dimensions[port][dimension]
         if port in self._pinned:
             axes = tuple(axis for axis in axes if axis not in self._pinned[port].axes)
         sizes = tuple(self.sizes[f] for f in factors)
         return list(zip(factors, distribute(self.mesh, axes, sizes), strict=True))
+
+
+@lru_cache(maxsize=1024)
+def _has_clash(axes: Axes) -> bool:
+    return any(first.clashes_with(second) for first, second in combinations(axes, 2))
+
+
+@lru_cache(maxsize=1024)
+def _remaining(mesh: Mesh, axes: Axes, unwanted: Axes) -> Axes:
+    return merge_axes(mesh, (axis for axis in axes if not _holds(unwanted, axis)))
 
 
 def _holds(axes: Iterable[Axis], axis: Axis) -> bool:
@@ -231,19 +257,19 @@ class Choice:
         self.shares = shares
         self.kind = kind
         self.shardings = shardings
-        self.ids: list[ShardingId] = [signature.costs.id_of(sharding) for sharding in shardings]
-        self.axes = tuple(axis for axes in shares for axis in axes if not axis.is_unsplit)
-        self.work = prod(
-            ceil_div(NOMINAL_DIMENSION if size is None else size, signature.costs.parts(axes))
-            for size, axes in zip(signature.sizes, shares, strict=False)
-        )
         costs = signature.costs
+        self.ids: list[ShardingId] = [*map(costs.id_of, shardings)]
+        self.axes = tuple([axis for axes in shares for axis in axes if not axis.is_unsplit])
+        self.work = 1
+        for size, axes in zip(signature.sizes, shares, strict=False):
+            whole = NOMINAL_DIMENSION if size is None else size
+            self.work *= ceil_div(whole, costs.parts(axes)) if axes else whole
         self.sends = [send for each in signature.rule.exchanges for send in each.sends(self)]
         """The collectives within the op."""
-        self.cost = sum(
-            costs.of_collective(bytes_sent(name, size, devices or costs.parts(axes)), axes, name)
-            for name, size, axes, devices in self.sends
-        )
+        self.cost = 0
+        for name, size, axes, devices in self.sends:
+            sent = bytes_sent(name, size, devices or costs.parts(axes))
+            self.cost += costs.of_collective(sent, axes, name)
         self.takes_partial = any(shares[signature.factors :])
         self.makes_partial = any(own.partial for own in shardings[signature.operands :])
         self._neighbours: dict[object, Choice | None] = {}
@@ -252,7 +278,8 @@ class Choice:
     @cached_property
     def elements(self) -> list[int]:
         """Of the tile at each port."""
-        return [prod(self.tile(port)) for port in range(len(self.ids))]
+        ports = zip(self.signature.ports, self.ids, strict=True)
+        return [prod(tensor.tile(sharding)) for tensor, sharding in ports]
 
     @property
     def portable(self) -> bool:
@@ -273,11 +300,9 @@ class Choice:
     def element_bytes(self, operand: int) -> int:
         return self.signature.ports[operand].element_bytes
 
-    def _without(self, unwanted: Sequence[Axis]) -> list[Axes]:
+    def _without(self, unwanted: Axes) -> list[Axes]:
         mesh = self.signature.mesh
-        return [
-            merge_axes(mesh, (a for a in axes if not _holds(unwanted, a))) for axes in self.shares
-        ]
+        return [axes and _remaining(mesh, axes, unwanted) for axes in self.shares]
 
     def extended(self, port: int, dimension: int, axes: Axes) -> Choice:
         """With as much of `axes` on that dimension as fits beside the axes that it has already."""
@@ -303,21 +328,22 @@ class Choice:
 
     def forced(self, port: int, dimension: int, axes: Axes) -> Choice | None:
         """With `axes` on that dimension, taken from wherever they were. None if nothing changes."""
-        key = "forced", port, dimension, axes
-        if key not in self._neighbours:
+        key = port, dimension, axes
+        choice = self._neighbours.get(key, self)
+        if choice is self:
             offered = self.signature.distributed(port, dimension, axes)
-            taken = [axis for _, share in offered for axis in share]
+            taken = tuple([axis for _, share in offered for axis in share])
             shares = self._without(taken)
             for factor, share in offered:
                 shares[factor] = share
             choice = self.signature.choice(tuple(shares), self.kind) if taken else None
-            self._neighbours[key] = None if choice is self else choice
-        return self._neighbours[key]
+            choice = self._neighbours[key] = None if choice is self else choice
+        return choice
 
     def without(self, axis: Axis) -> Choice | None:
         """Repeated along `axis`. None if nothing changes."""
         if axis not in self._neighbours:
-            choice = self.signature.choice(tuple(self._without([axis])), self.kind)
+            choice = self.signature.choice(tuple(self._without((axis,))), self.kind)
             self._neighbours[axis] = None if choice is self else choice
         return self._neighbours[axis]
 
@@ -325,7 +351,7 @@ class Choice:
         """With the operands of the rule's `linear[way]` partial along `axis`."""
         key = "passing", way, axis, kind
         if key not in self._neighbours:
-            shares = self._without([axis])
+            shares = self._without((axis,))
             first = self.signature.factors
             if kind != self.kind:
                 shares[first:] = [()] * (len(shares) - first)
@@ -344,6 +370,6 @@ class Choice:
                     zip(self.shardings, old.shardings, strict=True)
                 )
                 for d, axes in enumerate(now.split)
-                if axes != before.split_of(d) and not set(axes) < set(before.split_of(d))
+                if axes and axes != before.split_of(d) and not set(axes) < set(before.split_of(d))
             ]
         return self._changes[old]

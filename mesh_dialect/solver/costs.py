@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from fractions import Fraction
+from functools import cache
 from itertools import takewhile
 from math import prod
 from operator import eq
@@ -15,7 +16,8 @@ from mesh_dialect.ir.types import known_product
 from mesh_dialect.resharding.planner import ESTIMATE_BUDGET, plan
 from mesh_dialect.resharding.space import NOMINAL_AXIS, NOMINAL_DIMENSION, Request
 from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, Shape
-from mesh_dialect.sharding.sharding import REPLICATED, Sharding
+from mesh_dialect.sharding.reduction import Reduction
+from mesh_dialect.sharding.sharding import REPLICATED, Sharding, merge_axes
 from mesh_dialect.sharding.tiles import ceil_div, local_shape
 from mesh_dialect.solver.options import Options
 
@@ -54,7 +56,14 @@ class CostModel:
         self.replicated = self.id_of(REPLICATED)
         self.plans_made = 0
         """How often the planner was asked. Each time, a guess may have become exact."""
-        self._changes: dict[tuple[ShardingId, ShardingId], _Change] = {}
+        self.guesses_raised = 0
+        """How often its answer was not the guess."""
+        self.parts = cache(self._parts)
+        self.change = cache(self._change)
+        self.sharding = cache(self._sharding)
+
+    def _sharding(self, split: tuple[Axes, ...], partial: Axes, kind: Reduction) -> Sharding:
+        return Sharding(split, merge_axes(self.mesh, sorted(partial)), kind)
 
     def id_of(self, sharding: Sharding) -> ShardingId:
         if (number := self._ids.get(sharding)) is None:
@@ -68,24 +77,21 @@ class CostModel:
             self._tensors[key] = Tensor(self, *key)
         return self._tensors[key]
 
-    def parts(self, axes: Axes) -> int:
+    def _parts(self, axes: Axes) -> int:
         return prod(self.mesh.axis_size(a) or NOMINAL_AXIS for a in axes if not a.is_unsplit)
 
-    def change(self, source: ShardingId, target: ShardingId) -> _Change:
-        if (known := self._changes.get((source, target))) is None:
-            old = self.shardings[source]
-            new = self.shardings[target]
-            reduced = tuple(a for a in old.partial if not any(map(a.clashes_with, new.partial)))
-            leaving = []
-            is_disjoint = False
-            for d, axes in enumerate(old.split):
-                kept = sum(takewhile(bool, map(eq, axes, new.split_of(d))))
-                leaving += (a for a in axes[kept:] if not any(map(a.clashes_with, new.partial)))
-                ends = axes[kept : kept + 1] + new.split_of(d)[kept : kept + 1]
-                is_disjoint |= len({axis.number for axis in ends if not axis.is_unsplit}) == 2
-            known = _Change(self.parts(reduced), tuple(sorted((*reduced, *leaving))), is_disjoint)
-            self._changes[source, target] = known
-        return known
+    def _change(self, source: ShardingId, target: ShardingId) -> _Change:
+        old = self.shardings[source]
+        new = self.shardings[target]
+        reduced = tuple(a for a in old.partial if not any(map(a.clashes_with, new.partial)))
+        leaving = []
+        is_disjoint = False
+        for d, axes in enumerate(old.split):
+            kept = sum(takewhile(bool, map(eq, axes, new.split_of(d))))
+            leaving += (a for a in axes[kept:] if not any(map(a.clashes_with, new.partial)))
+            ends = axes[kept : kept + 1] + new.split_of(d)[kept : kept + 1]
+            is_disjoint |= len({axis.number for axis in ends if not axis.is_unsplit}) == 2
+        return _Change(self.parts(reduced), tuple(sorted((*reduced, *leaving))), is_disjoint)
 
     def of(self, sent: Fraction | float, collectives: int, seconds: float | None) -> int:
         amount = round(sent * BYTE) if seconds is None else self.of_seconds(seconds)
@@ -112,38 +118,33 @@ class Tensor:
         self.element_bytes = element_bytes
         self.manual = manual
         """The mesh axes along which devices hold unrelated values, so that nothing may use them."""
-        self._costs: dict[tuple[ShardingId, ShardingId], int] = {}
+        self.planned: dict[tuple[ShardingId, ShardingId], int] = {}
+        """The costs for which the planner has been asked."""
         self._sending: set[tuple[ShardingId, ShardingId]] = set()
-        self._routes: dict[tuple[ShardingId, frozenset[ShardingId]], tuple[int, Route]] = {}
-        self._guesses: dict[tuple[ShardingId, ShardingId], int] = {}
-        self._guessed_routes: dict[tuple[ShardingId, frozenset[ShardingId]], int] = {}
-        self._scratch: dict[tuple[ShardingId, ShardingId], int] = {}
-        self._bytes: dict[ShardingId, int] = {}
-        self._extents: dict[ShardingId, Extent] = {}
-        self._tiles: dict[ShardingId, tuple[int, ...]] = {}
+        self.tile = cache(self._tile)
+        self.tile_bytes = cache(self._tile_bytes)
+        self.extent = cache(self._extent)
+        self.cost = cache(self._cost)
+        self.route = cache(self._route)
+        self.scratch_bytes = cache(self._scratch_bytes)
+        self.guess = cache(self._guess)
+        self.guess_route = cache(self._guess_route)
+        self._least_costs: dict[tuple[ShardingId, ShardingId], int] = {}
 
-    def tile(self, sharding: ShardingId) -> tuple[int, ...]:
+    def _tile(self, sharding: ShardingId) -> tuple[int, ...]:
         """With nominal sizes for any `?`."""
-        if (tile := self._tiles.get(sharding)) is None:
-            split_of = self.costs.shardings[sharding].split_of
-            tile = self._tiles[sharding] = tuple(
-                ceil_div(NOMINAL_DIMENSION if size is None else size, self.costs.parts(split_of(d)))
-                for d, size in enumerate(self.shape)
-            )
-        return tile
+        tile = [NOMINAL_DIMENSION if size is None else size for size in self.shape]
+        for d, axes in enumerate(self.costs.shardings[sharding].split[: len(tile)]):
+            tile[d] = ceil_div(tile[d], self.costs.parts(axes))
+        return tuple(tile)
 
-    def tile_bytes(self, sharding: ShardingId) -> int:
-        if (size := self._bytes.get(sharding)) is None:
-            size = self._bytes[sharding] = prod(self.tile(sharding)) * self.element_bytes
-        return size
+    def _tile_bytes(self, sharding: ShardingId) -> int:
+        return prod(self.tile(sharding)) * self.element_bytes
 
-    def extent(self, sharding: ShardingId) -> Extent:
+    def _extent(self, sharding: ShardingId) -> Extent:
         """As the report counts a tile, with 1 for any `?`."""
-        if (extent := self._extents.get(sharding)) is None:
-            tile = local_shape(self.costs.mesh, self.costs.shardings[sharding], self.shape)
-            extent = Extent(known_product(tile) * self.element_bytes, not tile)
-            self._extents[sharding] = extent
-        return extent
+        tile = local_shape(self.costs.mesh, self.costs.shardings[sharding], self.shape)
+        return Extent(known_product(tile) * self.element_bytes, not tile)
 
     def request(self, source: ShardingId, target: ShardingId) -> Request:
         costs = self.costs
@@ -164,35 +165,35 @@ class Tensor:
         self.cost(source, target)
         return (source, target) in self._sending
 
-    def cost(self, source: ShardingId, target: ShardingId) -> int:
+    def _cost(self, source: ShardingId, target: ShardingId) -> int:
         if source == target:
             return 0
-        if (cost := self._costs.get((source, target))) is None:
-            found = plan(self.request(source, target), self.costs.budget)
-            cost = self.costs.of(found.bytes_sent, found.collectives, found.seconds) + LOCAL_STEP
-            if found.collectives:
-                self._sending.add((source, target))
-            else:
-                cost += self._copying_cost(target)
-            self._costs[source, target] = self._guesses[source, target] = cost
-            self._guessed_routes.clear()
-            self.costs.plans_made += 1
+        found = plan(self.request(source, target), self.costs.budget)
+        cost = self.costs.of(found.bytes_sent, found.collectives, found.seconds) + LOCAL_STEP
+        if found.collectives:
+            self._sending.add((source, target))
+        else:
+            cost += self._copying_cost(target)
+        self.costs.plans_made += 1
+        self.planned[source, target] = cost
+        if self._least_costs.get((source, target), cost) != cost:
+            self.costs.guesses_raised += 1
+            self.guess.cache_clear()
+            self.guess_route.cache_clear()
         return cost
 
     def _copying_cost(self, target: ShardingId) -> int:
         """On a machine, cutting a tile out reads and writes it."""
         return 2 * self.tile_bytes(target) * BYTE if self.costs.machine else 0
 
-    def is_planned(self, source: ShardingId, target: ShardingId) -> bool:
-        return (source, target) in self._costs
-
-    def guess(self, source: ShardingId, target: ShardingId) -> int:
+    def _guess(self, source: ShardingId, target: ShardingId) -> int:
         """`cost` if that is known, or else an optimistic figure that spares asking the planner."""
         if source == target:
             return 0
-        if (cost := self._guesses.get((source, target))) is None:
-            cost = self._guesses[source, target] = self._least_cost(source, target) + LOCAL_STEP
-        return cost
+        ends = source, target
+        if ends not in self.planned and ends not in self._least_costs:
+            self._least_costs[ends] = self._least_cost(source, target) + LOCAL_STEP
+        return self.planned.get(ends) or self._least_costs[ends]
 
     def _least_cost(self, source: ShardingId, target: ShardingId) -> int:
         """Of one collective that moves only what devices lack, over the links of all its axes."""
@@ -211,34 +212,27 @@ class Tensor:
             sent = tile if is_disjoint else tile - held
         return costs.of_collective(sent, axes)
 
-    def scratch_bytes(self, source: ShardingId, target: ShardingId) -> int:
+    def _scratch_bytes(self, source: ShardingId, target: ShardingId) -> int:
         """What a reshard holds at its fullest, beyond its operand and its result."""
-        if (scratch := self._scratch.get((source, target))) is None:
-            most = 0
-            held = 0
-            operand = self.tile_bytes(source)
-            for step in plan(self.request(source, target), self.costs.budget).steps:
-                if step.collectives:
-                    result = known_product(step.tile) * self.element_bytes
-                    dimension = max((d for d, _ in (*step.cuts, *step.joins)), default=0)
-                    copied = collective_scratch(step.name, dimension, operand, result)
-                    most = max(most, held + result + copied)
-                    held = result
-                operand = known_product(step.tile) * self.element_bytes
-            scratch = self._scratch[source, target] = max(most - self.tile_bytes(target), 0)
-        return scratch
+        most = 0
+        held = 0
+        operand = self.tile_bytes(source)
+        for step in plan(self.request(source, target), self.costs.budget).steps:
+            if step.collectives:
+                result = known_product(step.tile) * self.element_bytes
+                dimension = max((d for d, _ in (*step.cuts, *step.joins)), default=0)
+                copied = collective_scratch(step.name, dimension, operand, result)
+                most = max(most, held + result + copied)
+                held = result
+            operand = known_product(step.tile) * self.element_bytes
+        return max(most - self.tile_bytes(target), 0)
 
-    def route(self, source: ShardingId, targets: frozenset[ShardingId]) -> tuple[int, Route]:
+    def _route(self, source: ShardingId, targets: frozenset[ShardingId]) -> tuple[int, Route]:
         """Each target is made once, from whichever copy so far is nearest."""
-        if (known := self._routes.get((source, targets))) is None:
-            known = self._routes[source, targets] = _cheapest_route(source, targets, self.cost)
-        return known
+        return _cheapest_route(source, targets, self.cost)
 
-    def guess_route(self, source: ShardingId, targets: frozenset[ShardingId]) -> int:
-        if (cost := self._guessed_routes.get((source, targets))) is None:
-            cost = _cheapest_route(source, targets, self.guess)[0]
-            self._guessed_routes[source, targets] = cost
-        return cost
+    def _guess_route(self, source: ShardingId, targets: frozenset[ShardingId]) -> int:
+        return _cheapest_route(source, targets, self.guess)[0]
 
 
 def _cheapest_route(
@@ -247,6 +241,9 @@ def _cheapest_route(
     cost: Callable[[ShardingId, ShardingId], int],
 ) -> tuple[int, Route]:
     """The costliest copy comes first, since others can often be cut from it."""
+    if len(targets) == 1 and source not in targets:
+        (target,) = targets
+        return cost(source, target), ((source, target),)
     copies = [source]
     route = []
     for target in sorted(targets - {source}, key=lambda own: (-cost(source, own), own)):

@@ -105,11 +105,12 @@ def _takes_partial(node: Node, way: Linear, copied: set[Value]) -> bool:
 
 
 def _is_exposed(exposed: set[Value], value: Value) -> bool:
-    for node, port, _, _, _ in value.readers:
+    for reader in value.readers:
+        node = reader.node
         rule = node.signature.rule
         passes_on = False
         for way in rule.linear:
-            if port in way.operands and _SUM in way.kinds:
+            if reader.port in way.operands and _SUM in way.kinds:
                 if way.kinds == ADDITIVE and (rule.reduced or len(way.operands) > 1):
                     break  # It goes into a sum.
                 passes_on = node.role not in _INTERFACE

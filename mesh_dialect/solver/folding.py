@@ -76,7 +76,7 @@ def fold(problem: Problem) -> Folding:
     for members in alike.values():
         middle = members[len(members) // 2]  # It is held for a typical time.
         ends = list(dict.fromkeys((stand_ins[node], port) for node, port in middle.ends))
-        readers = [reader._replace(node=stand_ins[reader.node]) for reader in middle.readers]
+        readers = [replace(reader, node=stand_ins[reader.node]) for reader in middle.readers]
         value = replace(
             middle,
             producer=ends[0][0],

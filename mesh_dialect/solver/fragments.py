@@ -40,7 +40,9 @@ class Fragments:
         self._original = declaration
         self._declaration = MeshOp(declaration.sym_name.data, costs.mesh)
         """Code may declare finer meshes beside it, which must not reach the user's module."""
-        self._module = ModuleOp([self._declaration])
+        self._function = FuncOp("fragment", ((), ()), Region())
+        """It holds the code of each fragment in turn."""
+        self._module = ModuleOp([self._declaration, self._function])
         self._known: dict[object, Listing] = {}
         self._kinds: dict[Operation, object] = {}
 
@@ -211,8 +213,10 @@ class Fragments:
         `write` may add to `further` the placeholders that become its last arguments.
         """
         block = Block(arg_types=types)
-        function = FuncOp("fragment", (types, ()), Region(block))
-        self._module.body.block.add_op(function)
+        function = self._function
+        for earlier in [*function.body.blocks]:
+            function.body.detach_block(earlier)
+        function.body.add_block(block)
         tiles: list[SSAValue] = [*block.args]
         constants = Block()
         for port, value in enumerate(inputs):
@@ -222,14 +226,13 @@ class Fragments:
                 constant = clone(maker)
                 constants.add_op(constant)
                 tiles[port] = constant.results[0]
-        block.add_op(ReturnOp(*write(DeviceBuilder(block, self._declaration), tiles)))
+        results = write(DeviceBuilder(block, self._declaration), tiles)
+        block.add_op(ReturnOp.create(operands=results))
         dissolve_regions(function)
         erase_dead_ops(function)
         if self._costs.portable:
             lower_permutes(function)
-        fragment = self.lister.fragment(block, [*tiles, *further])
-        function.detach()
-        return fragment
+        return self.lister.fragment(block, [*tiles, *further])
 
 
 def _key_of(line: ReshardLine) -> object:

@@ -96,7 +96,8 @@ class Node:
 Assignment = dict[Node, Choice]
 
 
-class Reader(NamedTuple):
+@dataclass(eq=False, repr=False, slots=True)
+class Reader:
     node: Node
     port: int
     place: Place
@@ -134,7 +135,7 @@ class Value:
     ends: list[tuple[Node, int]] = field(default_factory=list)
     """The producer and every user, also those that only take its shape."""
     footprints: dict[object, Any] = field(default_factory=dict)
-    """What `holdings.footprint_for` has found."""
+    """What `MemoryPrice.of_holding` has found, at any price."""
 
     def source(self, assignment: Assignment) -> ShardingId:
         assert self.producer is not None
@@ -146,9 +147,9 @@ class Value:
 
     def cost(self, assignment: Assignment) -> int:
         """Of making each copy once."""
-        source = self.source(assignment)
-        for node, port, _, _, _ in self.readers:
-            if assignment[node].ids[port] != source:
+        source = assignment[self.producer].ids[self.port]  # pyright: ignore[reportArgumentType]
+        for reader in self.readers:
+            if assignment[reader.node].ids[reader.port] != source:
                 return self.count * self.place.trips * self.route(assignment)[0]
         return 0
 

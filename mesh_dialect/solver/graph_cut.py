@@ -7,15 +7,16 @@ Planning every reshard that a cut might choose would take most of the time. So a
 optimistic guesses, and is repeated until all that it chooses is planned.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import COLLECTIVE, ShardingId
 from mesh_dialect.solver.graph import Assignment, Node, NodeRole, Reader, Value
-from mesh_dialect.solver.holdings import MemoryPrice, footprint_for, footprint_of, waiting_source
+from mesh_dialect.solver.holdings import MemoryPrice, footprint_of
 from mesh_dialect.solver.min_cut import BinaryProblem
 from mesh_dialect.solver.problem import Problem
 
@@ -70,7 +71,6 @@ class Mover:
     pinned: Node | None = None
     _fruitless: set[tuple[tuple[Node, ...], tuple[Choice, ...]]] = field(default_factory=set)
     """The proposals that have failed since the last change."""
-    _priced: dict[tuple[Value, ShardingId, ShardingId], int] = field(default_factory=dict)
 
     def apply(self, proposal: Assignment) -> list[Node]:
         """Takes the part of `proposal` that saves the most, and returns the ops that changed."""
@@ -78,24 +78,32 @@ class Mover:
             proposal = {node: own for node, own in proposal.items() if node is not self.pinned}
         if not proposal or (key := (tuple(proposal), tuple(proposal.values()))) in self._fruitless:
             return []
-        costs = self.problem.costs
-        plans_made = None
-        islands = []
-        while plans_made != costs.plans_made:
-            chosen = self._cut(proposal)
-            plans_made = costs.plans_made
-            # The cut only estimates what sharing copies saves.
-            islands = [island for island in _islands(chosen) if self._saves(island, proposal)]
+        islands = self._saving_islands(proposal)
         changed = [node for island in islands for node in self._take(island, proposal)]
         if not changed:
             self._fruitless.add(key)
         return changed
 
+    def _saving_islands(self, proposal: Assignment) -> list[list[Node]]:
+        costs = self.problem.costs
+        while True:
+            guesses_raised = costs.guesses_raised
+            chosen = self._cut(proposal)
+            if not chosen:
+                return []
+            plans_made = costs.plans_made
+            # The cut only estimates what sharing copies saves.
+            islands = [island for island in _islands(chosen) if self._saves(island, proposal)]
+            # A plan also tells how much memory its reshard takes.
+            has_news = self.prices.memory or costs.guesses_raised != guesses_raised
+            if costs.plans_made == plans_made or not has_news:
+                return islands
+
     def _saves(self, island: list[Node], proposal: Assignment) -> bool:
         values = _values_of(island)
         old = {node: self.assignment[node] for node in island}
         before = self.cost(island, values)
-        self.assignment.update((node, proposal[node]) for node in island)
+        self.assignment.update({node: proposal[node] for node in island})
         after = self.cost(island, values)
         self.assignment.update(old)
         return after < before - COLLECTIVE // 2
@@ -114,7 +122,8 @@ class Mover:
         return [node for part in parts for node in self.apply({n: proposal[n] for n in part})]
 
     def of_op(self, node: Node, choice: Choice) -> int:
-        cost = choice.cost * node.trips + node.compute(choice)
+        cost = choice.cost + node.kernel_cost(choice) if node.kernel_cost else choice.cost
+        cost *= node.trips
         return cost + self.prices.work * node.work(choice) if self.prices.work else cost
 
     def of_memory(self, value: Value) -> int:
@@ -123,21 +132,25 @@ class Mover:
             value.count * price.of_footprint(footprint_of(value, self.assignment)) if price else 0
         )
 
-    def cost(self, nodes: Iterable[Node], values: Iterable[Value]) -> int:
-        total = sum(self.of_op(node, self.assignment[node]) for node in nodes)
-        return total + sum(value.cost(self.assignment) + self.of_memory(value) for value in values)
+    def cost(self, nodes: Iterable[Node], values: Collection[Value]) -> int:
+        assignment = self.assignment
+        total = sum([self.of_op(node, assignment[node]) for node in nodes])
+        if not self.prices.memory:
+            return total + sum([value.cost(assignment) for value in values])
+        return total + sum([value.cost(assignment) + self.of_memory(value) for value in values])
 
     def _cut(self, proposal: Assignment) -> list[Node]:
         """The ops that should take their offer."""
         nodes = list(proposal)
         assignment = self.assignment
-        index = {node: i for i, node in enumerate(nodes)}
+        index = dict(zip(nodes, count()))
         cut = BinaryProblem(len(nodes))
+        work_price = self.prices.work
         for i, (node, choice) in enumerate(proposal.items()):
             old = assignment[node]
-            if choice.cost or old.cost or node.kernel_cost or self.prices.work:
+            if choice.cost or old.cost or node.kernel_cost or work_price:
                 cut.add_cost(i, self.of_op(node, choice) - self.of_op(node, old))
-        is_priced = bool(self.prices.memory)
+        memory = self.prices.memory or None
         for value in _values_of(nodes):
             producer = value.producer
             assert producer is not None
@@ -145,18 +158,22 @@ class Mover:
             old = assignment[producer].ids[value.port]
             new = old if p is None else proposal[producer].ids[value.port]
             if len(value.readers) != 1:
-                self._add_shared(cut, value, p, (old, new), proposal, index)
+                self._add_shared(cut, value, p, (old, new), proposal, index, memory)
                 continue
-            reader, port, _, _, _ = value.readers[0]
-            q = index.get(reader)
-            now = assignment[reader].ids[port]
-            then = now if q is None else proposal[reader].ids[port]
+            reader = value.readers[0]
+            q = index.get(reader.node)
+            now = assignment[reader.node].ids[reader.port]
+            then = now if q is None else proposal[reader.node].ids[reader.port]
             if old == new and now == then:
                 continue
             if old != now:
                 value.tensor.cost(old, now)  # What is paid today is never guessed.
-            price = partial(self._price_with_memory, value) if is_priced else value.tensor.guess
-            weight = 1 if is_priced else value.count * value.place.trips
+            if memory is None:
+                price = value.tensor.guess
+                weight = value.count * value.place.trips
+            else:
+                price = partial(_price_with_memory, memory, value)
+                weight = 1
             neither = price(old, now)
             if p is not None and now == then:
                 cut.add_cost(p, weight * (price(new, now) - neither))
@@ -168,25 +185,6 @@ class Mover:
                 cut.add_pair(p, q, only_p, only_q, weight * (price(new, then) - neither))
         return [nodes[i] for i in sorted(cut.solve()) if i < len(nodes)]
 
-    def _price_with_memory(self, value: Value, source: ShardingId, target: ShardingId) -> int:
-        if (price := self._priced.get(key := (value, source, target))) is None:
-            held = self.of_holding(value, source, target, value.readers)
-            sent = value.count * value.place.trips * value.tensor.guess(source, target)
-            price = sent + held + self.of_waiting(value, source)
-            if source == target or value.tensor.is_planned(source, target):
-                self._priced[key] = price
-        return price
-
-    def of_holding(
-        self, value: Value, source: ShardingId, target: ShardingId, readers: list[Reader]
-    ) -> int:
-        return value.count * self.prices.memory.of_footprint(
-            footprint_for(value, source, target, readers)
-        )
-
-    def of_waiting(self, value: Value, source: ShardingId) -> int:
-        return value.count * self.prices.memory.of(waiting_source(value, source))
-
     def _add_shared(
         self,
         cut: BinaryProblem,
@@ -195,19 +193,18 @@ class Mover:
         sources: tuple[ShardingId, ShardingId],
         proposal: Assignment,
         index: dict[Node, int],
+        memory: MemoryPrice | None,
     ) -> None:
         """A tensor with several readers. Each sharding that some want is paid for once."""
         tensor = value.tensor
-        weight = value.place.trips * value.count
+        assignment = self.assignment
         (old, new) = sources
-        is_priced = bool(self.prices.memory)
-        guess = tensor.guess
         staying: dict[ShardingId, list[Reader]] = {}
         wanting: dict[tuple[ShardingId, bool], list[Reader]] = {}
         for reader in value.readers:
-            node, port, _, _, _ = reader
-            now = self.assignment[node].ids[port]
-            then = proposal[node].ids[port] if node in proposal else now
+            node = reader.node
+            now = assignment[node].ids[reader.port]
+            then = proposal[node].ids[reader.port] if node in proposal else now
             if now != old:
                 tensor.cost(old, now)
             if now == then:
@@ -215,36 +212,56 @@ class Mover:
             else:
                 wanting.setdefault((now, False), []).append(reader)
                 wanting.setdefault((then, True), []).append(reader)
-        if p is not None and new != old and (staying or is_priced):
-            targets = frozenset(staying)
-            for source, sign in ((new, 1), (old, -1)):
-                cost = weight * tensor.guess_route(source, targets) if targets else 0
-                if is_priced:
-                    cost += self.of_waiting(value, source)
-                    cost += sum(self.of_holding(value, source, *entry) for entry in staying.items())
-                cut.add_cost(p, sign * cost)
+        weight = value.place.trips * value.count
+        if p is not None and new != old:
+            rise = 0
+            if staying:
+                targets = frozenset(staying)
+                rise = tensor.guess_route(new, targets) - tensor.guess_route(old, targets)
+                rise *= weight
+            if memory is not None:
+                rise += memory.of_waiting(value, new) - memory.of_waiting(value, old)
+                for target, readers in staying.items():
+                    rise += memory.of_holding(value, new, target, readers)
+                    rise -= memory.of_holding(value, old, target, readers)
+            cut.add_cost(p, rise)
+        guess = tensor.guess
         for (target, switched), readers in wanting.items():
             if target in staying:
                 continue
             before = guess(old, target)
             after = guess(new, target)
             for copy in staying:
-                before, after = min(before, near := guess(copy, target)), min(after, near)
-            before = before * weight
-            after = after * weight
-            if is_priced:
-                before += self.of_holding(value, old, target, readers)
-                after += self.of_holding(value, new, target, readers)
+                near = guess(copy, target)
+                before = near if near < before else before
+                after = near if near < after else after
+            before *= weight
+            after *= weight
+            if memory is not None:
+                before += memory.of_holding(value, old, target, readers)
+                after += memory.of_holding(value, new, target, readers)
             if not before and not after:
                 continue
             q = index[readers[0].node]
             if len(readers) > 1:  # Then q says that any reader has switched, or that all have.
                 q = cut.add_variable()
-                for r in {index[reader.node]: None for reader in readers}:
-                    cut.forbid(*((r, q) if switched else (q, r)))
+                for reader in readers:
+                    if switched:
+                        cut.forbid(index[reader.node], q)
+                    else:
+                        cut.forbid(q, index[reader.node])
             if p is None or before == after:
                 cut.add_cost(q, before if switched else -before)
             elif switched:
                 cut.add_pair(p, q, 0, before, after)
             else:
                 cut.add_pair(p, q, after - before, -before, -before)
+
+
+def _price_with_memory(
+    memory: MemoryPrice, value: Value, source: ShardingId, target: ShardingId
+) -> int:
+    """Of a tensor with one reader."""
+    sent = value.count * value.place.trips * value.tensor.guess(source, target)
+    held = memory.of_holding(value, source, target, value.readers)
+    return sent + held + memory.of_waiting(value, source)

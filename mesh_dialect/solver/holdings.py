@@ -1,6 +1,7 @@
 """What moves pay for memory: how long each tensor is held, and the price of a byte at each step."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
@@ -37,6 +38,8 @@ class MemoryPrice:
 
     def __init__(self, by_step: Sequence[int] = ()) -> None:
         self._until = [0, *accumulate(by_step)]
+        self.of_waiting = cache(self._of_waiting)
+        self._of_readers = cache(self._of_footprint_for)
 
     def __bool__(self) -> bool:
         return self._until[-1] > 0
@@ -56,15 +59,38 @@ class MemoryPrice:
             total -= max(self.of(freed) - cost, 0)
         return total
 
+    def _of_waiting(self, value: Value, source: ShardingId) -> int:
+        return value.count * self.of(_waiting_source(value, source))
+
+    def of_holding(
+        self, value: Value, source: ShardingId, target: ShardingId, readers: Sequence[Reader]
+    ) -> int:
+        """What `readers` add to the waiting source. It asks the planner nothing new."""
+        exact = (source, target) in value.tensor.planned
+        return self._of_readers(value, source, target, exact, *readers)
+
+    def _of_footprint_for(
+        self, value: Value, source: ShardingId, target: ShardingId, exact: bool, *readers: Reader
+    ) -> int:
+        key = source, target, exact, readers
+        if (footprint := value.footprints.get(key)) is None:
+            footprint = _footprint_for(value, source, target, readers, exact)
+            value.footprints[key] = footprint
+        return value.count * self.of_footprint(footprint)
+
 
 def copy_footprint(
-    value: Value, source: ShardingId, target: ShardingId, readers: list[Reader], exact: bool = True
+    value: Value,
+    source: ShardingId,
+    target: ShardingId,
+    readers: Sequence[Reader],
+    exact: bool = True,
 ) -> Footprint:
     """Of the copy that serves `readers`. A partial value is reduced at once, others when needed."""
     tensor = value.tensor
     is_partial = value.tensor.costs.shardings[source].partial
     size = tensor.tile_bytes(target)
-    last = max(reader.held.last for reader in readers)
+    last = max([reader.held.last for reader in readers])
     made = min(value.born + 1, readers[0].held.first) if is_partial else readers[0].held.first
     scratch = Holding(tensor.scratch_bytes(source, target) if exact else 0, made, made)
     footprint = Footprint([Holding(size, made, last), scratch], [])
@@ -116,37 +142,32 @@ def footprint_of(value: Value, assignment: Assignment) -> Footprint:
         footprint.holdings.extend(holdings)
         footprint.drops.extend(drops)
         needed_until = max(needed_until, holdings[0].first)
-    for node, port, _, time, _ in value.rearranged_by:
-        size = value.tensor.tile_bytes(assignment[node].ids[port])
-        footprint.holdings.append(Holding(size, time, time))
+    for reader in value.rearranged_by:
+        size = value.tensor.tile_bytes(assignment[reader.node].ids[reader.port])
+        footprint.holdings.append(Holding(size, reader.time, reader.time))
     if by_target or not value.is_fused:
         footprint.holdings.extend(source_holding(value, source, needed_until))
     return footprint
 
 
-def waiting_source(value: Value, source: ShardingId) -> list[Holding]:
+def _waiting_source(value: Value, source: ShardingId) -> list[Holding]:
     """What the source holds whichever shardings are read: it waits for its first reader."""
     waits = value.readers and not value.tensor.costs.shardings[source].partial
     return source_holding(value, source, value.readers[0].held.first if waits else value.born)
 
 
-def footprint_for(
-    value: Value, source: ShardingId, target: ShardingId, readers: list[Reader]
+def _footprint_for(
+    value: Value, source: ShardingId, target: ShardingId, readers: Sequence[Reader], exact: bool
 ) -> Footprint:
-    """What `readers` add to the waiting source. It asks the planner nothing new."""
-    exact = value.tensor.is_planned(source, target)
-    key = source, target, exact, readers is value.readers or tuple(map(id, readers))
-    if (footprint := value.footprints.get(key)) is None:
-        if source != target:
-            footprint = copy_footprint(value, source, target, readers, exact)
-        else:
-            last = max(reader.held.last for reader in readers)
-            held = [] if value.is_fused else source_holding(value, source, last)
-            footprint = Footprint(
-                held + [Holding(-n, *span) for n, *span in waiting_source(value, source)], []
-            )
-        for reader in filter(value.rearranged_by.__contains__, readers):
+    if source != target:
+        footprint = copy_footprint(value, source, target, readers, exact)
+    else:
+        last = max([reader.held.last for reader in readers])
+        held = [] if value.is_fused else source_holding(value, source, last)
+        held += [Holding(-size, *span) for size, *span in _waiting_source(value, source)]
+        footprint = Footprint(held, [])
+    for reader in value.rearranged_by:
+        if reader in readers:
             size = value.tensor.tile_bytes(target)
             footprint.holdings.append(Holding(size, reader.time, reader.time))
-        value.footprints[key] = footprint
     return footprint

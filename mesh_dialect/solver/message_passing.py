@@ -12,8 +12,7 @@ from functools import cache, partial
 import numpy as np
 
 from mesh_dialect.solver import tuning
-from mesh_dialect.solver.choice_moves import can_list_choices
-from mesh_dialect.solver.costs import BYTE, COLLECTIVE, ShardingId, Tensor
+from mesh_dialect.solver.costs import COLLECTIVE, ShardingId, Tensor
 from mesh_dialect.solver.graph import Assignment, Node, Reader, Value
 from mesh_dialect.solver.graph_cut import Mover, Prices
 from mesh_dialect.solver.problem import Problem
@@ -62,11 +61,11 @@ class _Junction:
         self._waiting = 0.0
         self._held: list[_Tables] = []
         """The price of a copy's memory, for all readers and then for each end that reads."""
-        if mover.prices.memory:
+        if price := mover.prices.memory:
             sources = self._ports[0].ids
-            self._waiting = np.array([[mover.of_waiting(self.value, s)] for s in sources], float)
+            self._waiting = np.array([[price.of_waiting(self.value, s)] for s in sources], float)
             for readers in (self.value.readers, *self._by_end.values()):
-                self._held.append(_tables(partial(mover.of_holding, self.value, readers=readers)))
+                self._held.append(_tables(partial(price.of_holding, self.value, readers=readers)))
         self._heard = [np.zeros(len(port.ids)) for port in self._ports]
         """From each end: what each of its shardings costs, apart from this tensor."""
 
@@ -115,14 +114,6 @@ class _Junction:
                 self._served[reader] = (nearest + self._heard[reader]).min(2)
             total = total + self._served[reader]
         return (total[:, :, None] + self._nearest[end]).min((0, 1)) if end else total.min(1)
-
-
-def can_pass_messages(problem: Problem, assignment: Assignment) -> bool:
-    """Not if the program is large, or sends little."""
-    if len(problem.graph.nodes) > tuning.MOST_OPS_FOR_MESSAGES or not can_list_choices(problem):
-        return False
-    costs = (value.cost(assignment) for value in problem.graph.values)
-    return any(cost >= tuning.NOTABLE_BYTES * BYTE for cost in costs)
 
 
 class Network:

@@ -1,6 +1,9 @@
 """Minimizing a sum of costs on single and on pairs of yes-or-no variables, as a minimum cut."""
 
+from collections.abc import Iterable
+
 _FORBIDDEN = 1 << 400
+_FROM_SOURCE = -1
 
 
 class BinaryProblem:
@@ -62,22 +65,28 @@ class BinaryProblem:
         pseudoflow method with two phases: `_share_out` is quick where one surplus serves many
         deficits, and `_gather_in` where many surpluses serve one.
         """
+        reached = range(len(self.surplus))
         while True:
-            reached, arrivals = self._reach()
-            if all(self.surplus[node] >= 0 for node in reached):
+            reached, arrivals = self._reach(reached)
+            deficits = [node for node in reached if self.surplus[node] < 0]
+            if not deficits:
                 return reached
             self._share_out(reached, arrivals)
-            self._gather_in()
+            self._gather_in(deficits, arrivals)
 
-    def _reach(self) -> tuple[list[int], dict[int, int]]:
+    def _reach(self, among: Iterable[int]) -> tuple[list[int], list[int | None]]:
         """The nodes that surplus can flow to, nearest first, and the arc by which it arrives."""
-        reached = [node for node, amount in enumerate(self.surplus) if amount > 0]
-        arrivals = dict.fromkeys(reached, -1)
+        surplus = self.surplus
+        arcs = self.arcs
         head = self.head
         room = self.room
+        reached = [node for node in among if surplus[node] > 0]
+        arrivals: list[int | None] = [None] * len(surplus)
         for node in reached:
-            for arc in self.arcs[node]:
-                if room[arc] and head[arc] not in arrivals:
+            arrivals[node] = _FROM_SOURCE
+        for node in reached:
+            for arc in arcs[node]:
+                if room[arc] and arrivals[head[arc]] is None:
                     arrivals[head[arc]] = arc
                     reached.append(head[arc])
         return reached, arrivals
@@ -88,33 +97,47 @@ class BinaryProblem:
         self.room[arc] -= amount
         self.room[arc ^ 1] += amount
 
-    def _share_out(self, reached: list[int], arrivals: dict[int, int]) -> None:
+    def _share_out(self, reached: list[int], arrivals: list[int | None]) -> None:
         """One large surplus serves the many small deficits below it."""
         surplus = self.surplus
         head = self.head
-        wanted = {node: max(-surplus[node], 0) for node in reached}
+        room = self.room
+        wanted_below = [0] * len(surplus)
+        requests = []
         for node in reversed(reached):
-            if (arc := arrivals[node]) >= 0 and wanted[node]:
-                wanted[node] = min(wanted[node], self.room[arc])
-                wanted[head[arc ^ 1]] += wanted[node]
-        for node in reached:
-            if (arc := arrivals[node]) >= 0 and wanted[node] and surplus[head[arc ^ 1]] > 0:
-                self._push(arc, min(wanted[node], surplus[head[arc ^ 1]]))
+            arc = arrivals[node]
+            if arc is None or arc == _FROM_SOURCE:
+                break
+            wanted = wanted_below[node] - surplus[node]
+            if wanted:
+                if wanted > room[arc]:
+                    wanted = room[arc]
+                wanted_below[head[arc ^ 1]] += wanted
+                requests.append((arc, wanted))
+        for arc, wanted in reversed(requests):
+            offered = surplus[head[arc ^ 1]]
+            if offered > 0:
+                self._push(arc, wanted if wanted < offered else offered)
 
-    def _gather_in(self) -> None:
+    def _gather_in(self, deficits: list[int], arrivals: list[int | None]) -> None:
         """Many small surpluses flow together toward the nearest deficit."""
         surplus = self.surplus
         arcs = self.arcs
         head = self.head
         room = self.room
-        order = [node for node, amount in enumerate(surplus) if amount < 0]
-        distance = dict.fromkeys(order, 0)
+        order = [node for node in deficits if surplus[node] < 0]
+        distance = [0] * len(surplus)
         for node in order:
+            distance[node] = 1
+        for node in order:
+            farther = distance[node] + 1
             for arc in arcs[node]:
-                if room[arc ^ 1] and head[arc] not in distance:
-                    distance[head[arc]] = distance[node] + 1
-                    order.append(head[arc])
+                other = head[arc]
+                if not distance[other] and room[arc ^ 1] and arrivals[other] is not None:
+                    distance[other] = farther
+                    order.append(other)
         for node in reversed(order):
-            for arc in arcs[node] if surplus[node] > 0 else ():
-                if room[arc] and distance.get(head[arc]) == distance[node] - 1:
+            nearer = distance[node] - 1
+            for arc in arcs[node] if nearer and surplus[node] > 0 else ():
+                if room[arc] and distance[head[arc]] == nearer and surplus[node]:
                     self._push(arc, min(surplus[node], room[arc]))

@@ -37,12 +37,13 @@ def carry_partials(assignment: Assignment, proposal: Assignment) -> None:
             source = proposal[node].shardings[port]
             if port < node.signature.operands or not source.partial:
                 continue
-            for reader, own, *_ in value.readers:
-                for kind in _kinds_to_pass(source.kind) if reader not in proposal else ():
-                    choice = _passing(reader, assignment[reader], own, source.partial, kind)
-                    if choice is not None and choice is not assignment[reader]:
-                        proposal[reader] = choice
-                        pending.append(reader)
+            for reader in value.readers:
+                user = reader.node
+                for kind in _kinds_to_pass(source.kind) if user not in proposal else ():
+                    choice = _passing(user, assignment[user], reader.port, source.partial, kind)
+                    if choice is not None and choice is not assignment[user]:
+                        proposal[user] = choice
+                        pending.append(user)
                         break
 
 
@@ -54,10 +55,11 @@ def partial_move(
     values = list(starts)
     seen = set(values)
     for value in values:
-        for node, port, *_ in value.readers:
+        for reader in value.readers:
+            node = reader.node
             if node in proposal:
                 continue
-            choice = _passing(node, assignment[node], port, (axis,), kind)
+            choice = _passing(node, assignment[node], reader.port, (axis,), kind)
             if choice is not None:
                 proposal[node] = choice
                 fresh = [v for _, v in node.links if v.producer is node and v not in seen]

@@ -102,10 +102,15 @@ class _Drops:
         """The lines of `block` that read each tensor, themselves or in their bodies."""
         users: dict[Operand, list[Line]] = defaultdict(list)
         for line in block.lines:
-            if line in self._first:
-                inputs = (own for inner in lines_in(line) for own in inner.inputs)
-                for operand in dict.fromkeys(inputs):
-                    users[operand].append(line)
+            if line not in self._first:
+                continue
+            inputs = line.inputs
+            if type(line) is PlainLine:
+                inputs = [own for inner in lines_in(line) for own in inner.inputs]
+            for operand in inputs:
+                readers = users[operand]
+                if not readers or readers[-1] is not line:
+                    readers.append(line)
         return users
 
     def _in_block(self, block: Outline, runs: int) -> Iterator[_Drop]:
@@ -132,7 +137,7 @@ class _Drops:
     def _extended(self, line: Line, chains: dict[Copy, _Chain]) -> _Chain | None:
         """The chain that ends in `line` and starts from the smallest copy."""
         is_reshard = type(line) is ReshardLine
-        if not is_reshard and not any(own in chains for own in line.inputs):
+        if not is_reshard and chains.keys().isdisjoint(line.inputs):
             return None
         data = _data(line)
         if len(data) != 1 or len(line.results) != 1 or type(line.results[0]) is not Copy:
@@ -267,6 +272,8 @@ class Regatherer:
         """Of the gathers that it has added."""
         self.count = 0
         self._outlines = outlines
+        self._edits: list[tuple[object, str, object]] = []
+        """What the latest drops have changed: an object, its field, and the old value."""
         ops = (line.op for line in outlines.root.walk() if isinstance(line, OpLine | PlainLine))
         self._needs_barriers = any(op.name.startswith("stablehlo.") for op in ops)
 
@@ -282,12 +289,25 @@ class Regatherer:
         taken = _cheapest_drops(drops, live, limit)
         if live.max() >= peak:
             return False
+        self._edits.clear()
         # From the last backwards, so that each leaves the readers of later ones alone.
         for drop in sorted(taken, key=lambda drop: -drop.freed[0].start):
-            self.cost += drop.cost
+            self._set(self, "cost", self.cost + drop.cost)
             for block, users in drop.remakings:
                 self._remake(drop.copy, drop.chain, block, users)
         return True
+
+    def undo(self) -> None:
+        """Takes the latest drops back."""
+        for owner, name, old in reversed(self._edits):
+            setattr(owner, name, old)
+
+    def _set(self, owner: object, name: str, new: object) -> None:
+        self._edits.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, new)
+
+    def _replace_input(self, line: Line, old: Operand, new: Operand) -> None:
+        self._set(line, "inputs", [new if own is old else own for own in line.inputs])
 
     def _remake(self, copy: Copy, chain: _Chain, block: Outline, users: Sequence[Line]) -> None:
         first = users[0]
@@ -295,7 +315,7 @@ class Regatherer:
         lines: list[Line] = []
         old = new = chain.root
         if self._needs_barriers:
-            lines.append(_barrier(chain.root, first, copy, time))
+            lines.append(self._barrier(chain.root, first, copy, time))
             new = lines[0].results[0]
         for line in chain.lines:
             inputs = [new if operand is old else operand for operand in line.inputs]
@@ -305,19 +325,19 @@ class Regatherer:
             lines.append(replace(line, inputs=inputs, results=[new], time=time))
             if type(repeated := lines[-1]) is ReshardLine:
                 repeated.regathered = self.count
-        self.count += 1
+        self._set(self, "count", self.count + 1)
         position = block.lines.index(first)
-        block.lines[position:position] = lines
+        self._set(block, "lines", [*block.lines[:position], *lines, *block.lines[position:]])
         for user in users:
             for line in lines_in(user):
-                line.inputs = [new if operand is copy else operand for operand in line.inputs]
+                if copy in line.inputs:
+                    self._replace_input(line, copy, new)
 
-
-def _barrier(root: Copy, user: Line, wanted: Copy, time: int) -> BarrierLine:
-    """XLA would merge the gathers, or run this one early, unless it waits for another input."""
-    others = [own for own in _data(user) if own is not wanted][:1]
-    inputs: list[Copy] = [root, *others]
-    results = [replace(own) for own in inputs]
-    if others:
-        user.inputs = [results[1] if own is others[0] else own for own in user.inputs]
-    return BarrierLine([*inputs], results, time, user)
+    def _barrier(self, root: Copy, user: Line, wanted: Copy, time: int) -> BarrierLine:
+        """XLA would merge the gathers, or run this one early, unless it waits for another input."""
+        others = [own for own in _data(user) if own is not wanted][:1]
+        inputs: list[Copy] = [root, *others]
+        results = [replace(own) for own in inputs]
+        if others:
+            self._replace_input(user, others[0], results[1])
+        return BarrierLine([*inputs], results, time, user)

@@ -17,7 +17,7 @@ from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.machine.machine import FUSED, MatrixShape
 from mesh_dialect.solver.choices import Choice
-from mesh_dialect.solver.graph import Graph, Node, NodeRole, Reader, Stretch, Value
+from mesh_dialect.solver.graph import Graph, Node, NodeRole, Stretch, Value
 
 Items = dict[Operation, Item]
 
@@ -98,10 +98,9 @@ def _hold_operands(node: Node, fused: Value) -> None:
     for reader in fused.readers:
         last = max(last, reader.held.last)
     for port, operand in node.links:
-        readers = operand.readers if port < node.signature.operands else ()
-        for i, (user, own, place, time, held) in enumerate(readers):
-            if user is node and held.last < last:
-                operand.readers[i] = Reader(node, own, place, time, Stretch(held.first, last))
+        for reader in operand.readers if port < node.signature.operands else ():
+            if reader.node is node and reader.held.last < last:
+                reader.held = Stretch(reader.held.first, last)
 
 
 class _KernelPart(NamedTuple):

@@ -61,29 +61,30 @@ class Solution:
 
     @cached_property
     def _finished(self) -> _Finished:
-        return self._with_drops(tuning.DROP_ROUNDS)
-
-    def _with_drops(self, rounds: int) -> _Finished:
         """Each round of drops can open the next, as by moving a gather into a nested loop."""
         outlines = Outlines(self.problem, self.assignment)
         if self.memory_limit == inf:
             return _Finished(outlines, None, None)
         measurement = Measurement(outlines)
         regatherer = None
-        for done in range(rounds):
+        for _ in range(tuning.DROP_ROUNDS):
             peak = measurement.usage.peak
             if peak <= self.memory_limit:
                 break
             regatherer = regatherer or Regatherer(outlines)
             if not regatherer.drop_copies(measurement, self.memory_limit):
                 break
-            measurement = Measurement(outlines)
-            if measurement.usage.peak >= peak:  # These gathers would be repeated for nothing.
-                return self._with_drops(done)
+            after = Measurement(outlines)
+            if after.usage.peak >= peak:  # These gathers would be repeated for nothing.
+                regatherer.undo()
+                break
+            measurement = after
         return _Finished(outlines, measurement, regatherer)
 
     def within(self, limit: float) -> "Solution":
         """The same assignment under a limit. This solution has none."""
+        if limit == inf:
+            return self
         limited = Solution(self.problem, self.assignment, limit)
         if self.peak_bytes <= limit:
             limited._finished = _Finished(self.outlines, self.measurement, None)

@@ -4,7 +4,7 @@ Bounds are kept by Lagrangian relaxation: what a solution uses too much of gets 
 """
 
 from collections.abc import Iterable
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from heapq import nsmallest
 from itertools import islice
 from math import inf
@@ -12,6 +12,8 @@ from operator import itemgetter
 
 from mesh_dialect.solver import tuning
 from mesh_dialect.solver.choice_moves import (
+    can_list_choices,
+    can_pass_messages,
     guessed_rise,
     is_small,
     offers,
@@ -24,7 +26,6 @@ from mesh_dialect.solver.folding import Folding, fold
 from mesh_dialect.solver.graph import Assignment
 from mesh_dialect.solver.graph_cut import Mover, Prices
 from mesh_dialect.solver.holdings import MemoryPrice
-from mesh_dialect.solver.message_passing import Network, can_pass_messages
 from mesh_dialect.solver.problem import Problem, work_of
 from mesh_dialect.solver.solution import Rank, Solution
 from mesh_dialect.solver.sweeps import improve, sweep, values_at
@@ -80,8 +81,6 @@ class _Search:
         self.problem = folding.problem
         self._unfolded = folding.unfolded
         self._solution = lru_cache(maxsize=tuning.SOLUTIONS_KEPT)(self._finish)
-        self._unlimited: tuple[tuple[Choice, ...], Solution] | None = None
-        """The latest one. If it fits a limit, it need not be measured again."""
         self._figures: dict[tuple[float, tuple[Choice, ...]], tuple[Rank, int]] = {}
         starts = [self.problem.propagated] if rival is None else [rival, self.problem.propagated]
         self.cheapest = min(map(self._improved, starts), key=self.problem.summed_cost)
@@ -90,6 +89,7 @@ class _Search:
         """What each round of prices has made of it."""
         self.prices: list[Prices] = []
         """Those of the latest rounds, rising."""
+        self._at_prices = cache(self._improve_at)
 
     def _improved(self, start: Assignment) -> Assignment:
         assignment = dict(start)
@@ -102,8 +102,9 @@ class _Search:
         return [self.cheapest, self.problem.propagated, *self.priced]
 
     @cached_property
-    def _peak_of_cheapest(self) -> int:
-        return self.solution(self.cheapest, inf).peak_bytes
+    def _unlimited(self) -> Solution:
+        """That of `cheapest`. If it fits a limit, it need not be measured again."""
+        return Solution(self.whole, self._unfolded(self.cheapest))
 
     def solution(self, assignment: Assignment, limit: float) -> Solution:
         return self._solution(tuple(assignment.values()), limit)
@@ -112,12 +113,10 @@ class _Search:
         return dict(zip(self.problem.propagated, choices, strict=True))
 
     def _finish(self, choices: tuple[Choice, ...], limit: float) -> Solution:
-        solution = Solution(self.whole, self._unfolded(self._assignment(choices)), limit)
-        if limit == inf:
-            self._unlimited = choices, solution
-        elif self._unlimited and self._unlimited[0] == choices:
-            return self._unlimited[1].within(limit)
-        return solution
+        assignment = self._assignment(choices)
+        if assignment == self.cheapest:
+            return self._unlimited.within(limit)
+        return Solution(self.whole, self._unfolded(assignment), limit)
 
     def _judged(self, assignment: Assignment, limit: float) -> tuple[Rank, int]:
         """The rank and the summed cost. They are kept for longer than their solution."""
@@ -165,7 +164,7 @@ class _Search:
 
     def _quickest_first(self, limit: float) -> list[Assignment]:
         """The candidates. Those that must drop copies to fit take longer to finish."""
-        if self.priced and limit < inf and self._peak_of_cheapest > limit:
+        if self.priced and limit < inf and self._unlimited.peak_bytes > limit:
             return [*self.priced, self.cheapest, self.problem.propagated]
         return self.candidates
 
@@ -183,14 +182,16 @@ class _Search:
         """The leanest solution is looked for only if a lower bound on it would cost something."""
         least = self.whole.least_bytes()
         limit = _default_limit(least)
-        if self._peak_of_cheapest <= limit:
+        if self._unlimited.peak_bytes <= limit:
             return limit
         self._raise_prices(self.cheapest, limit, _ROUNDS[:1])
         if self._free_candidate(limit):
             return limit
         enough = least * tuning.LEANEST_TOLERANCE
         self._raise_prices(self.cheapest, enough, _LAST_ROUNDS)
-        excess = min(self._rank(each, enough).excess_bytes for each in self.candidates)
+        excess = inf
+        for each in reversed(self.candidates):  # The leanest is likely among the last.
+            excess = excess and min(excess, self._rank(each, enough).excess_bytes)
         return _default_limit(int(enough + excess))
 
     def best_within(self, limit: float) -> Assignment:
@@ -252,6 +253,8 @@ class _Search:
         """The best of `start` and what message passing proposes at each of the prices."""
         if not can_pass_messages(self.problem, start):
             return start
+        from mesh_dialect.solver.message_passing import Network  # It loads NumPy.
+
         network = Network(self.problem, start)
         best = start
         seen = [start]
@@ -277,7 +280,7 @@ class _Search:
         The best solution may fit so narrowly that it wins at no price on memory.
         """
         best = start
-        if limit == inf or not is_small(self.problem):
+        if limit == inf or not can_list_choices(self.problem):
             return best
         bar = self._judged(best, limit)[1] if self._fits(best, limit) else inf
         misses = [
@@ -330,9 +333,9 @@ class _Search:
         """Improves `start` at rising prices until it keeps to the bounds. Each is a candidate."""
         if not self.is_open:
             return
-        current = dict(start)
+        current = start
         last = self.cheapest
-        solution = self.solution(last, inf)
+        solution = self._unlimited
         first_peak = solution.peak_bytes
         # What all of the work, or of the memory, costs in a round. In round 0 it is a small part of
         # the solution's own cost.
@@ -353,13 +356,21 @@ class _Search:
             if lacks_memory:
                 rises = _rises(solution, limit, spending / first_peak)
                 by_step = [old + int(rise) for old, rise in zip(by_step, rises, strict=True)]
-            self.prices.append(Prices(work_price, MemoryPrice(by_step)))
-            sweeps = 2 if is_small(self.problem) else 1
-            improve(Mover(self.problem, current, self.prices[-1]), sweeps)
+            prices, current = self._at_prices(tuple(current.values()), work_price, tuple(by_step))
+            self.prices.append(prices)
             spending *= tuning.PRICE_STEP**2 if current == last else tuning.PRICE_STEP
-            last = dict(current)
+            last = current
             if last not in self.candidates:
                 self.priced.append(last)
+
+    def _improve_at(
+        self, start: tuple[Choice, ...], work_price: int, by_step: tuple[int, ...]
+    ) -> tuple[Prices, Assignment]:
+        """One round. Far above any limit, the first is the same for each."""
+        prices = Prices(work_price, MemoryPrice(by_step))
+        assignment = self._assignment(start)
+        improve(Mover(self.problem, assignment, prices), 2 if is_small(self.problem) else 1)
+        return prices, assignment
 
 
 def _rises(solution: Solution, limit: float, total: float) -> list[float]:

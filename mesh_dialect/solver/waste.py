@@ -115,13 +115,13 @@ def _losses(solution: Solution) -> list[_Loss]:
     losses = []
     for value in solution.problem.graph.values:
         source = value.source(assignment)
-        for node, port, *_ in value.readers:
-            target = assignment[node].ids[port]
+        for reader in value.readers:
+            target = assignment[reader.node].ids[reader.port]
             if not value.tensor.sends(source, target):
                 continue
             for d, axes in enumerate(costs.shardings[source].split):
                 if lost := _lacking(axes, costs.shardings[target].split_of(d)):
-                    losses.append(_Loss(node, port, d, lost))
+                    losses.append(_Loss(reader.node, reader.port, d, lost))
     seen = set(losses)
     for loss in losses:
         for later in _passed_on(loss, assignment):
@@ -145,9 +145,10 @@ def _passed_on(loss: _Loss, assignment: Assignment) -> Iterator[_Loss]:
     factors = set(signature.dimensions[loss.port][loss.dimension]) - signature.whole
     for value in node.results():
         for d, own in enumerate(signature.dimensions[value.port]):
-            for reader, port, *_ in value.readers if factors.intersection(own) else ():
-                if lost := _lacking(loss.axes, assignment[reader].shardings[port].split_of(d)):
-                    yield _Loss(reader, port, d, lost)
+            for reader in value.readers if factors.intersection(own) else ():
+                wanted = assignment[reader.node].shardings[reader.port]
+                if lost := _lacking(loss.axes, wanted.split_of(d)):
+                    yield _Loss(reader.node, reader.port, d, lost)
 
 
 def _splits_at_gaps(solution: Solution) -> Iterator[_Loss]:
