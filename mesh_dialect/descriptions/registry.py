@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from types import NoneType
 from typing import Any, TypeVar, cast
 
 from xdsl.dialects.builtin import UnregisteredOp
@@ -16,6 +17,7 @@ Decoder = Callable[[Operation], Description | None]
 _D = TypeVar("_D", bound=Decoder)
 
 _DECODERS: dict[str, Decoder] = {}
+_KINDS: dict[str, type] = {UnregisteredOp.name: NoneType}
 _MODULES: dict[str, tuple[str, ...]] = {
     "arith": ("elementwise.arith",),
     "aten": ("decoders.aten", "elementwise.aten"),
@@ -75,6 +77,19 @@ def describe(op: Operation) -> Description | None:
         return decoder(cast(Operation, _UnderOwnName(op)))
     except (AttributeError, LookupError, ValueError, MeshError):
         return None  # Nothing has verified it, and its attributes may be opaque.
+
+
+def kind_of(op: Operation) -> type:
+    """The type of description that ops of this name get, to pass most of them by undescribed.
+
+    It is `NoneType` for an unregistered op. Only its maps tell the three kinds of linalg op apart.
+    """
+    if op.name not in _KINDS:
+        description = describe(op)
+        if description is None and decoder_of(op.name):  # Another op of this name may have one.
+            return NoneType
+        _KINDS[op.name] = type(description)
+    return _KINDS[op.name]
 
 
 def scalar_function(op: Operation | Block) -> Elementwise | None:

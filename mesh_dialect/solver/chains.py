@@ -27,7 +27,7 @@ from mesh_dialect.descriptions.movement import (
     Slice,
     Update,
 )
-from mesh_dialect.descriptions.registry import describe
+from mesh_dialect.descriptions.registry import describe, kind_of
 from mesh_dialect.dialects.linalg.structured import indexing_maps
 from mesh_dialect.dialects.shortcuts import operands_in, ops_of, users_of
 from mesh_dialect.ir.regions import captured_values
@@ -55,8 +55,6 @@ if TYPE_CHECKING:
 
 _MOST_OPS = 800
 """Enough for a `linalg.generic` that reads 9 x 9 x 9 slices."""
-
-_IS_MOVEMENT: dict[str, bool] = {"builtin.unregistered": True}
 
 _Place = tuple[int, int]
 """An operand of one of a chain's ops, which are numbered from the last backwards."""
@@ -104,9 +102,7 @@ def _may_move(op: Operation) -> bool:
     if op.name == "linalg.generic":
         maps = indexing_maps(op)
         return any(isinstance(index, AffineBinaryOpExpr) for own in maps for index in own.results)
-    if op.name not in _IS_MOVEMENT:
-        _IS_MOVEMENT[op.name] = isinstance(describe(op), Movement | Gather | Scatter)
-    return _IS_MOVEMENT[op.name]
+    return issubclass(kind_of(op), (Movement, Gather, Scatter)) or op.name == "builtin.unregistered"
 
 
 def _has_unknown_size(op: Operation) -> bool:

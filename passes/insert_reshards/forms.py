@@ -1,7 +1,7 @@
 """Solving a module in each form that may serve better than the one that the user wrote."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import SSAValue
@@ -24,14 +24,13 @@ def _total_rank(solutions: list[Solution]) -> list[float]:
     return [*map(sum, zip(*(each.rank for each in solutions), strict=True))]
 
 
-def _recompute(names: list[str], is_selective: bool, module: ModuleOp) -> bool:
-    """It is worth solving only if the peak on whole tensors falls."""
+def _recompute(peaks: dict[str, int], is_selective: bool, module: ModuleOp) -> bool:
+    """It is worth solving only if the functions' `peaks` on whole tensors fall."""
     from mesh_dialect.passes.recipe.recomputing import recompute
 
-    functions = [find_function(module, name) for name in names]
-    before = sum(map(peak_bytes, functions))
+    functions = [find_function(module, name) for name in peaks]
     changes = [recompute(function, is_selective) for function in functions]
-    return any(changes) and sum(map(peak_bytes, functions)) < before
+    return any(changes) and sum(map(peak_bytes, functions)) < sum(peaks.values())
 
 
 class _Forms:
@@ -63,11 +62,12 @@ class _Forms:
     def recompute(self) -> None:
         """As little as lets each function keep to the limit."""
         most = RECOMPUTATIONS.index(self.options.recompute or "full")
+        peak_of = cache(peak_bytes)
         for level in RECOMPUTATIONS[1 : most + 1]:
-            graphs = (each.problem.graph for each in self.solutions if each.excess_bytes)
-            names = [graph.root.function.sym_name.data for graph in graphs]
-            if names:
-                self.offer(partial(_recompute, names, level == "selective"), must_fit=True)
+            roots = (each.problem.graph.root for each in self.solutions if each.excess_bytes)
+            peaks = {root.function.sym_name.data: peak_of(root.function) for root in roots}
+            if peaks:
+                self.offer(partial(_recompute, peaks, level == "selective"), must_fit=True)
 
 
 def solve_best_form(module: ModuleOp, options: PartitioningPass, copies: Copies) -> list[Solution]:

@@ -18,7 +18,7 @@ from mesh_dialect.analysis.dead_code import erase_behind
 from mesh_dialect.descriptions.arithmetic import LoopNest, Window
 from mesh_dialect.descriptions.base import FromOperand
 from mesh_dialect.descriptions.movement import Movement, Reshape
-from mesh_dialect.descriptions.registry import describe, scalar_function
+from mesh_dialect.descriptions.registry import describe, kind_of, scalar_function
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.dialects.shortcuts import all_ops, users_of
 from mesh_dialect.ir.manual import add_manual_axes, manual_axes
@@ -262,17 +262,12 @@ def _hoist_reshape(op: Operation, constants: Evaluator) -> bool:
     return True
 
 
-_IS_RESHAPE: dict[str, bool] = {"builtin.unregistered": False}
-
-
 def open_borders_to_chains(functions: Collection[FuncOp]) -> bool:
     """Returns whether any was rewritten."""
     constants = Evaluator()
     changed = False
     for op in [op for function in functions for op in all_ops(function)]:
-        if op.name not in _IS_RESHAPE:
-            _IS_RESHAPE[op.name] = isinstance(describe(op), Reshape)
-        if _IS_RESHAPE[op.name] and op.parent and not has_users_rule(op):
+        if kind_of(op) is Reshape and op.parent and not has_users_rule(op):
             changed |= _hoist_reshape(op, constants)
         elif op.name == "linalg.generic" and op.parent and not has_users_rule(op):
             changed |= _slice_lookup(op, constants)

@@ -10,19 +10,15 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from mesh_dialect.descriptions.movement import Pad, Slice
-from mesh_dialect.descriptions.registry import describe
+from mesh_dialect.descriptions.registry import kind_of
 from mesh_dialect.dialects.shortcuts import all_ops
 from mesh_dialect.passes.support.call_sites import ops_in_each_call
 from mesh_dialect.passes.support.crop_reach import Search
 from mesh_dialect.passes.support.inlining import inline_calls
 
-_CROPS_OR_PADS: dict[str, bool] = {"builtin.unregistered": False}
-
 
 def _crops_or_pads(op: Operation) -> bool:
-    if op.name not in _CROPS_OR_PADS:
-        _CROPS_OR_PADS[op.name] = isinstance(describe(op), Slice | Pad)
-    return _CROPS_OR_PADS[op.name]
+    return kind_of(op) in (Slice, Pad)
 
 
 def mask_crops(functions: Collection[FuncOp]) -> bool:

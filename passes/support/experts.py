@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from mesh_dialect.analysis.calls import callee_of, is_private
+from mesh_dialect.analysis.calls import callee_of
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.dialects.stablehlo.ragged import GROUP, einsum_of
 from mesh_dialect.ir.types import shape_of
@@ -25,8 +25,7 @@ from mesh_dialect.passes.support.expert_rows import (
     row_operands,
     sums_rows,
 )
-from mesh_dialect.passes.support.inlining import inline_call, may_inline
-from mesh_dialect.passes.support.unreached import erase_unreached
+from mesh_dialect.passes.support.inlining import inline_calls, may_inline
 from mesh_dialect.sharding.mesh import Axes
 from mesh_dialect.sharding.sharding import Sharding, divides
 from mesh_dialect.solver.call_graph import CallGraph
@@ -75,19 +74,19 @@ def _layers(problem: Problem) -> list[Layer]:
     return layers
 
 
-def _inline_calls_on_rows(layer: Layer, calls: CallGraph) -> set[Operation]:
-    """JAX wraps a lookup or an activation in a call. Returns the callees."""
+def _calls_on_rows(layer: Layer, calls: CallGraph) -> Iterable[Operation]:
+    """JAX wraps a lookup or an activation in a call."""
     first = layer.products[0]
     rows = shape_of(first.operands[0])[:1]
-    inlined: set[Operation] = set()
-    pending = [*first.parent.ops] if first.parent else []
-    for op in pending:
-        callee = callee_of(op)
-        has_rows = any(shape_of(value)[:1] == rows for value in (*op.operands, *op.results))
-        if callee and has_rows and may_inline(op) and not calls.is_recursive(callee):
-            pending += inline_call(op)
-            inlined.update([callee] if is_private(callee) else ())
-    return inlined
+    blocks = [first.parent] if first.parent else []
+    for block in blocks:
+        for op in block.ops:
+            callee = callee_of(op)
+            has_rows = any(shape_of(value)[:1] == rows for value in (*op.operands, *op.results))
+            if callee and has_rows and may_inline(op) and not calls.is_recursive(callee):
+                yield op
+                if callee.body.block not in blocks:
+                    blocks.append(callee.body.block)
 
 
 def has_split_experts(problem: Problem) -> bool:
@@ -103,8 +102,7 @@ def route_experts(module: ModuleOp, options: PartitioningPass) -> bool:
 
     unopened = layers()
     calls = CallGraph(module)
-    inlined = {callee for layer in unopened for callee in _inline_calls_on_rows(layer, calls)}
-    erase_unreached(module, inlined.__contains__)
+    inline_calls({call: None for layer in unopened for call in _calls_on_rows(layer, calls)})
     opened = [*layers()]
     for layer in opened:
         RegionWriter(layer).rewrite()

@@ -12,7 +12,7 @@ from mesh_dialect.descriptions.arithmetic import Contraction
 from mesh_dialect.descriptions.base import FromOperand
 from mesh_dialect.descriptions.control import is_loop
 from mesh_dialect.descriptions.movement import Concat, Gather, Scatter, Slice, Update
-from mesh_dialect.descriptions.registry import describe
+from mesh_dialect.descriptions.registry import describe, kind_of
 from mesh_dialect.ir.regions import inputs_of
 from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.support.call_sites import Calls, Site, ops_in_each_call
@@ -20,18 +20,12 @@ from mesh_dialect.passes.support.inlining import inline_calls
 from mesh_dialect.rules.registry import is_repeatable
 from mesh_dialect.runtime.constants import DEEPEST, may_be_sparse, origin
 
-_KINDS: dict[str, type | None] = {"builtin.unregistered": None}
-"""By the name of an op, where that says it."""
-
 
 def _kind(op: Operation) -> type | None:
     if op.name.startswith("linalg."):  # Only its maps and its body can tell.
         return Contraction if len(op.operands) == 3 else None
-    if op.name not in _KINDS:
-        description = describe(op)
-        is_wanted = isinstance(description, Contraction | Gather | Scatter | Slice | Update)
-        _KINDS[op.name] = type(description) if is_wanted else None
-    return _KINDS[op.name]
+    kind = kind_of(op)
+    return kind if kind in (Contraction, Gather, Scatter, Slice, Update) else None
 
 
 class _Trace:
