@@ -74,7 +74,8 @@ def _arrange(
     arrangement = arranger.arranged(lister.function(function), headroom)
     if arrangement.bundles:
         _write(arrangement.bundles, settled)
-        arrangement = arranger.ordered(Lister().function(function), arrangement.headroom)
+        lister.forget_order()
+        arrangement = arranger.ordered(lister.function(function), arrangement.headroom)
     _write(arrangement.order, settled)
 
 

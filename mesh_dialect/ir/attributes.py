@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from xdsl.context import Context
@@ -115,7 +115,7 @@ class ShardingAttr(Data[WrittenSharding]):
         split = sharding.split or ((),)
         return ShardingAttr(WrittenSharding(mesh, split, sharding.partial, sharding.kind))
 
-    @property
+    @cached_property
     def placement(self) -> Placement:
         mesh, split, partial, kind = self.data
         return Placement(mesh, Sharding(split, partial, kind))

@@ -10,7 +10,6 @@ from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.stablehlo.dimensions import GatherDimensionNumbers
 from mesh_dialect.ir.shard_op import unannotated
 from mesh_dialect.ir.types import is_dynamic, known_product, shape_of
-from mesh_dialect.rules.linalg.body import known_result
 from mesh_dialect.rules.local.tensors import static_shape
 from mesh_dialect.rules.registry import Constants
 
@@ -36,6 +35,8 @@ def _entries(indices: SSAValue, vector: int, constants: Constants) -> "list[ndar
     one_entry = (*static_shape(indices)[:vector], 1, *static_shape(indices)[vector + 1 :])
     match describe(op):
         case LoopNest() as loops:
+            from mesh_dialect.rules.linalg.body import known_result
+
             places = ({vector: entry} for entry in range(count))
             return [known_result(loops, indices.index, constants, at) for at in places]
         case Reshape() if shape_of(op.operands[0])[-1:] == shape[vector:]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from xdsl.ir import Operation, SSAValue
 from xdsl.traits import is_side_effect_free
 
+from mesh_dialect.descriptions.arithmetic import LoopNest
 from mesh_dialect.descriptions.registry import decoder_of, describe
 from mesh_dialect.diagnostics import errors_at
 from mesh_dialect.dialects.properties import name_of
@@ -51,13 +52,14 @@ class _Entry(NamedTuple):
 
 _RULES: dict[str | type, _Entry] = {}
 _USERS_RULES: set[str] = set()
-_MODULES = """contractions dynamic_reshape elementwise fft indexing linalg manual pool_gradients
+_MODULES = """contractions dynamic_reshape elementwise fft indexing manual pool_gradients
     quantized ragged reductions shapes slicing stablehlo tensor top_k windows"""
 
 
 @cache
-def _load() -> None:
-    for module in _MODULES.split():
+def _load(with_linalg: bool) -> None:
+    """The rules for linalg load xDSL's dialect, which takes as long as all the others."""
+    for module in (*_MODULES.split(), *["linalg"] * with_linalg):
         import_module(f"{__package__}.{module}")
 
 
@@ -146,12 +148,12 @@ def stated_flops(op: Operation) -> tuple[int, int] | None:
 
 
 def described_rule(op: Operation, description: Any, constants: Constants) -> _Answer:
-    _load()
+    _load(isinstance(description, LoopNest))
     return _RULES[type(description)](constants, op, description)
 
 
 def _answer_for(op: Operation, constants: Constants) -> _Answer:
-    _load()
+    _load(name_of(op).startswith("linalg."))
     if has_users_rule(op):
         return _fitted_rule(op, constants)
     if (entry := _RULES.get(name_of(op))) is not None:
@@ -176,5 +178,5 @@ def why_no_rule(op: Operation, constants: Constants) -> str | None:
 
 
 def all_rules() -> dict[str | type, Callable[..., _Answer]]:
-    _load()
+    _load(True)
     return {key: entry.make for key, entry in _RULES.items()}

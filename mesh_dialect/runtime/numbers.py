@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from xdsl.dialects.builtin import ComplexType, FixedBitwidthType, IndexType
 from xdsl.ir import Attribute
@@ -16,22 +16,20 @@ from mesh_dialect.runtime.guards import check_divisor
 Arrays = Sequence[np.ndarray]
 Function = Callable[..., np.ndarray]
 
-_SUB_BYTE_INTEGERS = {
-    np.dtype(getattr(ml_dtypes, f"{sign}int{width}")): np.dtype(f"{sign}int8")
-    for sign in ("", "u")
-    for width in (2, 4)
-}
-"""i2 and i4, each with the NumPy type that does its arithmetic."""
+_SUB_BYTE_INTEGERS = {"int2": np.int8, "int4": np.int8, "uint2": np.uint8, "uint4": np.uint8}
+"""The names of i2 and i4, each with the NumPy type that does its arithmetic."""
+_USER_DEFINED = 2
+"""What `isbuiltin` says of the types of `ml_dtypes`."""
 
 
 def is_integer(dtype: np.dtype) -> bool:
     """Unlike NumPy's own test, this knows i2 and i4. i1 is not counted."""
-    return dtype.kind in "iu" or dtype in _SUB_BYTE_INTEGERS
+    return dtype.kind in "iu" or dtype.type.__name__ in _SUB_BYTE_INTEGERS
 
 
 def is_float(dtype: np.dtype) -> bool:
     """Unlike NumPy's own test, this knows bf16 and the small floats. Complex is not counted."""
-    return dtype.kind in "fV" and dtype not in _SUB_BYTE_INTEGERS
+    return dtype.kind in "fV" and dtype.type.__name__ not in _SUB_BYTE_INTEGERS
 
 
 def is_complex(dtype: np.dtype) -> bool:
@@ -42,13 +40,18 @@ def is_inexact(dtype: np.dtype) -> bool:
     return is_float(dtype) or is_complex(dtype)
 
 
+def _library_of(dtype: np.dtype) -> Any:
+    """`ml_dtypes` takes most of a second to load, and most constants do without it."""
+    return import_module("ml_dtypes") if np.dtype(dtype).isbuiltin == _USER_DEFINED else np
+
+
 def float_info(dtype: np.dtype) -> Any:
     """For a complex type, that of its real part."""
-    return ml_dtypes.finfo(dtype)
+    return _library_of(dtype).finfo(dtype)
 
 
 def integer_info(dtype: np.dtype) -> Any:
-    return ml_dtypes.iinfo(dtype)
+    return _library_of(dtype).iinfo(dtype)
 
 
 def generator(purpose: str, *keys: int) -> np.random.Generator:
@@ -58,8 +61,8 @@ def generator(purpose: str, *keys: int) -> np.random.Generator:
 
 def widened(array: np.ndarray) -> np.ndarray:
     """In a type that NumPy computes in: small floats as f32, and i2 and i4 as 8-bit integers."""
-    if array.dtype in _SUB_BYTE_INTEGERS:
-        return array.astype(_SUB_BYTE_INTEGERS[array.dtype])
+    if wider := _SUB_BYTE_INTEGERS.get(array.dtype.type.__name__):
+        return array.astype(wider)
     return array.astype(np.float32) if is_float(array.dtype) and array.itemsize < 4 else array
 
 

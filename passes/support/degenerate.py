@@ -14,8 +14,9 @@ from xdsl.rewriter import Rewriter
 from mesh_dialect.analysis.dead_code import erase_behind
 from mesh_dialect.descriptions.arithmetic import Reduce
 from mesh_dialect.descriptions.base import FromOperand
+from mesh_dialect.descriptions.elementwise.description import Elementwise
 from mesh_dialect.descriptions.movement import Broadcast, Concat, Movement, Pad, Reshape
-from mesh_dialect.descriptions.registry import applies, describe
+from mesh_dialect.descriptions.registry import applies, describe, kind_of
 from mesh_dialect.dialects.dense import splat
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.dialects.shortcuts import all_ops
@@ -135,7 +136,11 @@ def remove_degenerate_work(functions: Collection[FuncOp]) -> bool:
     changed = False
     sums: set[SSAValue] = set()
     for op in [op for function in functions for op in all_ops(function) if len(op.results) == 1]:
-        if op.parent and is_tensor(op.results[0]):
+        if not op.parent or not is_tensor(op.results[0]):
+            continue
+        if kind_of(op) is Elementwise:
+            changed |= _fold_difference(op)
+        else:
             changed |= (
                 _drop_unused_movement(op)
                 or _drop_empty_pieces(op)

@@ -12,7 +12,7 @@ from mesh_dialect.analysis.calls import callee_of
 from mesh_dialect.analysis.pipeline_marks import own_arguments_of
 from mesh_dialect.analysis.trips import trip_count
 from mesh_dialect.descriptions.control import Use, is_branch, is_loop, links_of, loop_of
-from mesh_dialect.dialects.shortcuts import all_ops
+from mesh_dialect.dialects.shortcuts import all_ops, operands_in
 from mesh_dialect.ir.types import is_dynamic
 
 
@@ -47,21 +47,22 @@ class _Needs:
             elif op.next_op is not None and not (op.regions and links_of(op) is not None):
                 self.plain.append(op)
                 for result in op.results:
-                    self.of[result] += op.operands
+                    self.of[result] += operands_in(op)
             elif op.name != "func.return" or function not in liveness.followed:
                 self.always += (v for i, v in enumerate(op.operands) if (op, i) not in self._passed)
 
     def _add_handovers(self, op: Operation) -> None:
         loop = loop_of(op)
+        trips = trip_count(op) if loop and not loop.forwards else None
         for uses, targets in links_of(op) or ():
             for user, i in uses:
                 value = user.operands[i]
                 handover = Handover((user, i), [*targets])
-                if loop and not loop.forwards and user is op and trip_count(op):
+                if user is op and trips:
                     handover.readers.pop()  # The result, which the first trip replaces.
                 elif loop and not loop.forwards and user is not op:
                     argument = targets[-2]  # Of the body.
-                    if trip_count(op) == 1:
+                    if trips == 1:
                         handover.readers.remove(argument)
                     if argument.type == value.type:
                         handover = handover._replace(unchanged=argument)
