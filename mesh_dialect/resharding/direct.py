@@ -4,7 +4,8 @@ from collections.abc import Container, Iterator
 from itertools import takewhile
 from math import gcd
 
-from mesh_dialect.resharding.space import Atoms, Changes, Layout, Move, Space
+from mesh_dialect.resharding.space import Space
+from mesh_dialect.resharding.terrain import Atoms, Changes, Layout, Move
 
 
 def _matched(atoms: Atoms, goal: Atoms) -> int:
@@ -36,7 +37,7 @@ def _exchange(space: Space, layout: Layout) -> Move | None:
         leaving = set(_group(joins))
         if leaving == taken:
             simple = len(cuts) == 1 and _group(cuts) == _group(joins)
-            if simple or space.is_static:
+            if simple or space.terrain.is_static:
                 return space.move("all_to_all", layout, _group(cuts), cuts, joins)
             return None
     return None
@@ -46,7 +47,9 @@ def moves_toward_goal(space: Space, layout: Layout) -> Iterator[Move | None]:
     for cut in _wanted_next(space, layout, space.idle(layout)):
         yield space.move("all_slice", layout, cut[1], (cut,))
     if layout.partial and (cuts := _wanted_next(space, layout, layout.partial)):
-        cuts = cuts if space.is_static else cuts[:1]  # Several at once need static reshapes.
+        cuts = (
+            cuts if space.terrain.is_static else cuts[:1]
+        )  # Several at once need static reshapes.
         yield space.move("reduce_scatter", layout, _group(cuts), cuts)
     yield _exchange(space, layout)
 
@@ -55,8 +58,8 @@ def _fill(space: Space, parts: int, candidates: list[int]) -> Atoms | None:
     """Takes atoms that multiply to `parts` out of `candidates`."""
     chosen: list[int] = []
     for atom in list(candidates):
-        if parts % space.sizes[atom] == 0:
-            parts //= space.sizes[atom]
+        if parts % space.terrain.sizes[atom] == 0:
+            parts //= space.terrain.sizes[atom]
             chosen.append(atom)
             candidates.remove(atom)
     return tuple(chosen) if parts == 1 else None
@@ -64,7 +67,7 @@ def _fill(space: Space, parts: int, candidates: list[int]) -> Atoms | None:
 
 def arranged(space: Space, layout: Layout) -> Layout | None:
     """The layout of the same tile shape that agrees most with the goal, if that is another."""
-    if space.request.portable or not space.is_static:
+    if space.request.portable or not space.terrain.is_static:
         return None
     prefixes: list[Atoms] = []
     for atoms, goal in zip(layout.split, space.goal.split, strict=True):
@@ -95,7 +98,7 @@ def _shape_moves(space: Space, layout: Layout) -> Iterator[Move | None]:
     spares = [have // gcd(have, want) for have, want in zip(now, goal, strict=True)]
     for d, lack in enumerate(lacks):
         for atom in space.to_reduce(layout):
-            if lack % space.sizes[atom] == 0:
+            if lack % space.terrain.sizes[atom] == 0:
                 yield space.move("reduce_scatter", layout, (atom,), ((d, (atom,)),))
         for giver, atoms in enumerate(layout.split):
             movable = gcd(lack, spares[giver])
@@ -103,12 +106,12 @@ def _shape_moves(space: Space, layout: Layout) -> Iterator[Move | None]:
             suffixes = (extra[i:] for i in range(len(extra)))
             if suffix := next((s for s in suffixes if movable % space.parts(s) == 0), None):
                 yield space.move("all_to_all", layout, suffix, ((d, suffix),), ((giver, suffix),))
-            elif buried := [atom for atom in extra if movable % space.sizes[atom] == 0]:
+            elif buried := [atom for atom in extra if movable % space.terrain.sizes[atom] == 0]:
                 split = list(layout.split)
                 split[giver] = tuple(sorted(atoms, key=lambda atom: atom in buried))
-                yield space.permute(layout, layout._replace(split=tuple(split)))
+                yield space.terrain.permute(layout, layout._replace(split=tuple(split)))
         for atom in space.idle(layout):
-            if lack % space.sizes[atom] == 0:
+            if lack % space.terrain.sizes[atom] == 0:
                 yield space.move("all_slice", layout, (atom,), ((d, (atom,)),))
 
 
@@ -140,7 +143,7 @@ def _candidates(space: Space, layout: Layout, keep_small: bool) -> Iterator[Move
     if group := space.to_reduce(layout):
         yield space.move("all_reduce", layout, group)
     if keep_small and (result := arranged(space, layout)):
-        yield space.permute(layout, result)
+        yield space.terrain.permute(layout, result)
     yield from _give_up_atoms(space, layout)
     # A cut that tiles do not nest into: start that dimension over.
     for d, (atoms, goal) in enumerate(zip(layout.split, space.goal.split, strict=True)):

@@ -1,15 +1,20 @@
 """A* over layouts, under a budget of moves tried."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from heapq import heappop, heappush
-from itertools import combinations, count, permutations
+from itertools import chain, combinations, count, permutations
 from math import prod
 
 from mesh_dialect.resharding.direct import arranged, moves_toward_goal
-from mesh_dialect.resharding.space import Atoms, Layout, Move, PathCost, Space
+from mesh_dialect.resharding.space import PathCost, Space
+from mesh_dialect.resharding.terrain import Atoms, Layout, Move, Terrain
 
 _MOST_ATOMS_TO_PERMUTE_FREELY = 6
 _MOST_ATOMS_TO_ORDER_FREELY = 4
+_MOST_ATOMS_TO_KEEP_MOVES = 3
+
+_Moves = Callable[..., Iterator[Move | None]]
 
 
 def _groups(atoms: Atoms) -> Iterator[Atoms]:
@@ -24,60 +29,70 @@ def _orders(atoms: Atoms) -> Iterator[Atoms]:
     return permutations(atoms) if len(atoms) <= _MOST_ATOMS_TO_ORDER_FREELY else iter([atoms])
 
 
-def moves(space: Space, layout: Layout) -> Iterator[Move | None]:
-    """Every move but the permutes."""
-    yield from moves_toward_goal(space, layout)
+def _moves(terrain: Terrain, layout: Layout, ends_partial: bool) -> Iterator[Move | None]:
+    """Every move on one dimension."""
     dimensions = range(len(layout.split))
-    idle = tuple(space.idle(layout))
+    idle = tuple(terrain.idle(layout))
     for d in dimensions:
         # One at a time is as good, unless the tiles in between would not nest.
-        nests = space.shape[d] % (space.parts(layout.split[d]) * space.parts(idle)) == 0
+        nests = terrain.shape[d] % (terrain.parts(layout.split[d]) * terrain.parts(idle)) == 0
         singles = [(atom,) for atom in idle]
         for group in singles if nests else (o for g in _groups(idle) for o in _orders(g)):
-            yield space.move("all_slice", layout, group, ((d, group),))
+            yield terrain.move("all_slice", layout, group, ((d, group),))
     for group in _groups(layout.partial):
-        yield space.move("all_reduce", layout, group)
+        yield terrain.move("all_reduce", layout, group)
         for order in _orders(group):
             for d in dimensions:
-                yield space.move("reduce_scatter", layout, order, ((d, order),))
+                yield terrain.move("reduce_scatter", layout, order, ((d, order),))
     for giver, atoms in enumerate(layout.split):
         for start in range(len(atoms)):
             group = atoms[start:]
             joins = ((giver, group),)
-            yield space.move("all_gather", layout, group, (), joins)
-            if space.goal.partial and not layout.old_kind:
-                yield space.move("to_partial", layout, group, (), joins)
+            yield terrain.move("all_gather", layout, group, (), joins)
+            if ends_partial and not layout.old_kind:
+                yield terrain.move("to_partial", layout, group, (), joins)
             for d in dimensions:
                 if d != giver:
-                    yield space.move("all_to_all", layout, group, ((d, group),), joins)
+                    yield terrain.move("all_to_all", layout, group, ((d, group),), joins)
 
 
 def _assignments(
-    space: Space, wanted: tuple[Atoms, ...], free: Atoms
+    terrain: Terrain, wanted: tuple[Atoms, ...], free: Atoms
 ) -> Iterator[tuple[Atoms, ...]]:
     """Every way to put `free` atoms into lists that have the group sizes of `wanted`."""
     if not wanted:
         yield ()
         return
-    key = space.shape_key(wanted[0])
+    key = terrain.shape_key(wanted[0])
     for size in range(len(free) + 1):
         for group in combinations(free, size):
-            if space.parts(group) == key[0] and space.shape_key(group) == key:
+            if terrain.parts(group) == key[0] and terrain.shape_key(group) == key:
                 rest = tuple(atom for atom in free if atom not in group)
-                for others in _assignments(space, wanted[1:], rest):
+                for others in _assignments(terrain, wanted[1:], rest):
                     for order in permutations(group):
                         yield (order, *others)
 
 
-def same_tile_layouts(space: Space, layout: Layout) -> Iterator[Layout]:
-    if len(space.atoms) > _MOST_ATOMS_TO_PERMUTE_FREELY:
-        yield from filter(None, [arranged(space, layout)])
-        return
-    atoms = tuple(range(len(space.atoms)))
-    for *split, partial in _assignments(space, (*layout.split, layout.partial), atoms):
-        allowed = space.is_static or all(space.allows(d, a) for d, a in enumerate(split))
+def _permutes(terrain: Terrain, layout: Layout) -> Iterator[Move | None]:
+    """To each layout of the same tile shape. None stands for `layout` itself."""
+    atoms = tuple(range(len(terrain.atoms)))
+    for *split, partial in _assignments(terrain, (*layout.split, layout.partial), atoms):
+        allowed = terrain.is_static or all(terrain.allows(d, a) for d, a in enumerate(split))
         if allowed and partial == tuple(sorted(partial)):
-            yield Layout(tuple(split), partial, layout.old_kind)
+            result = Layout(tuple(split), partial, layout.old_kind)
+            yield None if result == layout else terrain.permute(layout, result)
+
+
+@lru_cache(maxsize=4096)
+def _listed(moves: _Moves, *arguments: object) -> list[Move | None]:
+    return list(moves(*arguments))
+
+
+def _shared(moves: _Moves, terrain: Terrain, *arguments: object) -> Iterable[Move | None]:
+    """The solver plans between many pairs of few layouts, and each search passes the same ones."""
+    if len(terrain.atoms) > _MOST_ATOMS_TO_KEEP_MOVES:
+        return moves(terrain, *arguments)
+    return _listed(moves, terrain, *arguments)
 
 
 class _Search:
@@ -120,25 +135,30 @@ class _Search:
         space = self.space
         tile = prod(space.lengths(layout))
         lacking = 0 if space.goal.partial else max(space.goal_tile - tile, 0)
-        rest = space.least_cost(lacking * space.devices)
+        rest = space.terrain.least_cost(lacking * space.terrain.devices)
         if layout.partial:
             rest = space.lower_bound(layout)
-        cost = so_far[0] + space.least_cost(tile * space.devices) + rest
+        cost = so_far[0] + space.terrain.least_cost(tile * space.terrain.devices) + rest
         estimate = (cost, so_far[1] + 1 + bool(rest), so_far[2])
         if estimate < self.to_beat:
             self.push(layout, so_far, estimate, True)
 
     def expand_permutes(self, layout: Layout, so_far: PathCost) -> None:
         space = self.space
-        if not space.timed:  # Then all permutes of one tile shape cost the same.
-            key = (*map(space.shape_key, (*layout.split, layout.partial)), layout.old_kind)
+        if not space.terrain.timed:  # Then all permutes of one tile shape cost the same.
+            key = (*map(space.terrain.shape_key, (*layout.split, layout.partial)), layout.old_kind)
             if so_far >= self.permuted_from.get(key, self.to_beat):
                 return
             self.permuted_from[key] = so_far
-        for result in same_tile_layouts(space, layout):
+        if len(space.atoms) <= _MOST_ATOMS_TO_PERMUTE_FREELY:
+            permutes = _shared(_permutes, space.terrain, layout)
+        else:
+            result = arranged(space, layout)
+            permutes = [space.terrain.permute(layout, result)] if result else []
+        for move in permutes:
             self.tried += 1
-            if result != layout:
-                self.relax(layout, so_far, space.permute(layout, result))
+            if move is not None:
+                self.relax(layout, so_far, move)
 
     def run(self, budget: int) -> list[Move] | None:
         space = self.space
@@ -156,9 +176,11 @@ class _Search:
                 continue
             if not space.request.portable:
                 self.postpone_permutes(layout, so_far)
-            for move in filter(None, moves(space, layout)):
+            others = _shared(_moves, space.terrain, layout, bool(space.goal.partial))
+            for move in filter(None, chain(moves_toward_goal(space, layout), others)):
                 self.tried += 1
-                self.relax(layout, so_far, move)
+                if so_far[0] + move.cost <= self.to_beat[0]:
+                    self.relax(layout, so_far, move)
         if (layout := self.found) is None:
             return None
         path: list[Move] = []

@@ -13,8 +13,9 @@ from mesh_dialect.resharding.direct import direct_path, path_through_whole
 from mesh_dialect.resharding.layout_search import better_path
 from mesh_dialect.resharding.plan import Plan, Step
 from mesh_dialect.resharding.shortcut import with_exchange
-from mesh_dialect.resharding.space import Move, PathCost, Request, Space, path_cost
+from mesh_dialect.resharding.space import PathCost, Request, Space, path_cost
 from mesh_dialect.resharding.steps import plan_of
+from mesh_dialect.resharding.terrain import Move
 from mesh_dialect.sharding.factors import combine, distribute
 from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, Shape
 from mesh_dialect.sharding.reduction import Reduction
@@ -194,7 +195,7 @@ def _best_path(request: Request, budget: int) -> tuple[Space, list[Move]]:
         paths = [direct_path(space, keep_small=False) or path_through_whole(space)]
         least = space.lower_bound(space.start)
         ideal = (least, int(least > 0), space.largest_end)
-        if rank(space, paths[0]) > ideal and space.is_static and not request.portable:
+        if rank(space, paths[0]) > ideal and space.terrain.is_static and not request.portable:
             paths += filter(None, [direct_path(space, keep_small=True)])
         for path in paths:
             if best is None or rank(space, path) < best[0]:

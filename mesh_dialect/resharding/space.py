@@ -1,26 +1,17 @@
-"""The graph in which plans are paths: layouts of one tensor, and what a move between two costs."""
-
-from __future__ import annotations
+"""A request for a plan, and its start and goal in the terrain of layouts."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from mesh_dialect.cost.links import is_timed, link_of, share_sent
 from mesh_dialect.machine.machine import Machine
-from mesh_dialect.machine.network import NOMINAL_AXIS, Link
 from mesh_dialect.resharding.atoms import atoms_in
-from mesh_dialect.resharding.exchange import realignment
+from mesh_dialect.resharding.terrain import Atoms, Layout, Move, Terrain
 from mesh_dialect.sharding.mesh import Axes, Mesh, Shape
 from mesh_dialect.sharding.sharding import Sharding
 
-NOMINAL_DIMENSION = 1024
-_TIME_RESOLUTION = 2**20
-
-Atoms = tuple[int, ...]
-"""Indices into `Space.atoms`."""
-Changes = tuple[tuple[int, Atoms], ...]
-"""Atoms at the minor end of some dimensions."""
+_terrain = lru_cache(maxsize=512)(Terrain)
 
 
 class Request(NamedTuple):
@@ -35,34 +26,6 @@ class Request(NamedTuple):
     exchange: bool = False
 
 
-class Layout(NamedTuple):
-    split: tuple[Atoms, ...]
-    partial: Atoms
-    """Sorted."""
-    old_kind: bool
-    """The partial atoms are of the source's kind, and the target has another."""
-
-
-class Realignment(NamedTuple):
-    dimension: int
-    length: int
-    elements: int
-    hops: int
-
-
-class Move(NamedTuple):
-    name: str
-    layout: Layout
-    group: Atoms
-    cuts: Changes
-    joins: Changes
-    cost: int
-    collectives: int
-    peak: int
-    before: tuple[Realignment, ...] = ()
-    after: tuple[Realignment, ...] = ()
-
-
 PathCost = tuple[int, int, int]
 """Cost, collectives and peak elements: the order in which plans compare."""
 
@@ -73,94 +36,36 @@ def path_cost(path: Iterable[Move]) -> PathCost:
     return sum(move.cost for move in moves), sum(move.collectives for move in moves), peak
 
 
-class _Rate(NamedTuple):
-    """A `Link` in units of cost."""
-
-    element: int
-    start: int
-    bulk_delay: int = 0
-    small_element: int = 0
-
-
-def _fastest(request: Request) -> float:
-    """The same for all spaces of a request, so that their costs compare."""
-    levels = request.machine.links if request.machine else ()
-    return max(request.mesh.bandwidths or [level.bandwidth for level in levels])
-
-
 class Space:
-    """Costs are integers: elements sent times the device count, weighed by time if it is known."""
-
     def __init__(self, request: Request, atoms: Axes) -> None:
-        mesh, source, target, shape = request[:4]
+        mesh, source, target, shape, element_bytes, portable = request[:6]
         self.request = request
         self.atoms = atoms
-        self.sizes = [mesh.axis_size(atom) or NOMINAL_AXIS for atom in atoms]
-        self.devices = prod(self.sizes)
-        self.shape = [NOMINAL_DIMENSION if size is None else size for size in shape]
-        self._parts: dict[Atoms, int] = {}
-        self._lengths: dict[tuple[Atoms, ...], tuple[int, ...]] = {}
         kinds_differ = bool(source.partial and target.partial) and source.kind != target.kind
         self.start = self._layout(source, kinds_differ)
         self.goal = self._layout(target, False)
-        self.unknown_atoms = {i for i, atom in enumerate(atoms) if mesh.axis_size(atom) is None}
         # With a `?`, a dimension is only known to divide by the axes that it has at either end.
-        self.known_to_divide = {
-            d: (set(first), set(last))
+        divisors = tuple(
+            (d, frozenset(first), frozenset(last))
             for d, (first, last) in enumerate(zip(self.start.split, self.goal.split, strict=True))
-            if shape[d] is None or self.unknown_atoms.intersection(first + last)
-        }
-        self.is_static = not self.unknown_atoms and not self.known_to_divide
+            if shape[d] is None or mesh.group_size(atoms[n] for n in first + last) is None
+        )
+        terrain = _terrain(mesh, atoms, shape, element_bytes, portable, request.machine, divisors)
+        self.terrain = terrain
+        self.move = terrain.move
+        self.parts = terrain.parts
+        self.lengths = terrain.lengths
+        self.idle = terrain.idle
         self.goal_lengths = self.lengths(self.goal)
         self.goal_tile = prod(self.goal_lengths)
         self.largest_end = max(self.goal_tile, prod(self.lengths(self.start)))
-        self.goal_is_even = self.goal_tile * self.parts(sum(self.goal.split, ())) == prod(
-            self.shape
-        )
-        self.timed = is_timed(mesh, request.machine)
-        self._rates: dict[tuple[str, Atoms], _Rate] = {}
-        self._least_rate = _Rate(1, 0)
-        if self.timed and atoms:
-            groups = [*zip(range(len(atoms))), tuple(range(len(atoms)))]
-            names = "all_gather", "all_reduce", "shift"
-            links = [self._link(name, group) for group in groups for name in names]
-            best = Link(max(x.bandwidth for x in links), min(x.latency for x in links))
-            self._time_unit = _TIME_RESOLUTION * _fastest(request)
-            self._least_rate = self._in_units(best)
+        self._elements = prod(terrain.shape)
+        self._goal_parts = self.parts(sum(self.goal.split, ()))
+        self.goal_is_even = self.goal_tile * self._goal_parts == self._elements
 
     def _layout(self, sharding: Sharding, old_kind: bool) -> Layout:
-        split = (atoms_in(sharding.split_of(d), self.atoms) for d in range(len(self.shape)))
+        split = (atoms_in(sharding.split_of(d), self.atoms) for d in range(len(self.request.shape)))
         return Layout(tuple(split), atoms_in(sharding.partial, self.atoms), old_kind)
-
-    def _link(self, name: str, group: Atoms) -> Link:
-        axes = tuple([self.atoms[atom] for atom in group])
-        return link_of(self.request.mesh, axes, self.request.machine, name)
-
-    def _in_units(self, link: Link) -> _Rate:
-        per_second = self._time_unit * self.devices / self.request.element_bytes
-        element = self._time_unit / link.bandwidth
-        return _Rate(
-            round(element),
-            round(per_second * link.latency),
-            round(per_second * link.bulk_delay),
-            round(element / link.small_share),
-        )
-
-    def parts(self, atoms: Atoms) -> int:
-        if (count := self._parts.get(atoms)) is None:
-            count = self._parts[atoms] = prod(self.sizes[atom] for atom in atoms)
-        return count
-
-    def lengths(self, layout: Layout) -> tuple[int, ...]:
-        if (lengths := self._lengths.get(layout.split)) is None:
-            pairs = zip(self.shape, layout.split, strict=True)
-            lengths = tuple([-(-size // self.parts(atoms)) for size, atoms in pairs])
-            self._lengths[layout.split] = lengths
-        return lengths
-
-    def idle(self, layout: Layout) -> list[int]:
-        used = set(layout.partial).union(*layout.split)
-        return [atom for atom in range(len(self.atoms)) if atom not in used]
 
     def to_reduce(self, layout: Layout) -> Atoms:
         """The partial atoms that the goal does not keep."""
@@ -172,124 +77,24 @@ class Space:
         """Idle atoms become partial for nothing, so that is left to the end."""
         return layout.split == self.goal.split and not self.to_reduce(layout)
 
-    def allows(self, dimension: int, atoms: Atoms) -> bool:
-        if dimension in self.known_to_divide:
-            return any(end.issuperset(atoms) for end in self.known_to_divide[dimension])
-        return self.unknown_atoms.isdisjoint(atoms)
-
-    def _weigh(self, name: str, scaled_elements: int, group: Atoms, collectives: int = 1) -> int:
-        if not self.timed:
-            return scaled_elements
-        if (rate := self._rates.get((name, group))) is None:
-            rate = self._rates[name, group] = self._in_units(self._link(name, group))
-        bulk = scaled_elements * rate.element + collectives * rate.bulk_delay
-        return collectives * rate.start + min(bulk, scaled_elements * rate.small_element)
-
-    def least_cost(self, scaled_elements: int) -> int:
-        rate = self._least_rate
-        return scaled_elements * rate.element + rate.start if scaled_elements else 0
-
     def lower_bound(self, layout: Layout) -> int:
         """A cost that no path from `layout` to the goal goes below."""
+        least_cost = self.terrain.least_cost
+        devices = self.terrain.devices
         terms = self.parts(layout.partial)
         if self.goal.partial:
             kept = 1 if layout.old_kind else self.parts(self.goal.partial)
-            return self.least_cost(max(terms - kept, 0) * prod(self.shape))
+            return least_cost(max(terms - kept, 0) * self._elements)
         if terms > 1:
             # An element's terms must meet, and then reach every other device that wants it.
-            wanted_by = self.devices // self.parts(sum(self.goal.split, ()))
-            mean = (terms + wanted_by - 2) * prod(self.shape)
-            return self.least_cost(max(mean, self.goal_tile * self.devices))
+            wanted_by = devices // self._goal_parts
+            mean = (terms + wanted_by - 2) * self._elements
+            return least_cost(max(mean, self.goal_tile * devices))
         held = 1
         for atoms, goal, length, goal_length in zip(
             layout.split, self.goal.split, self.lengths(layout), self.goal_lengths, strict=True
         ):
             if self.goal_is_even and atoms[: len(goal)] != goal[: len(atoms)]:
-                return self.least_cost(self.goal_tile * self.devices)  # Some device has nothing.
+                return least_cost(self.goal_tile * devices)  # Some device has nothing.
             held *= min(length, goal_length)
-        return self.least_cost((self.goal_tile - held) * self.devices)
-
-    def _realign(self, d: int, atoms: Atoms, lengths: list[int], new: int) -> Realignment | None:
-        old = lengths[d]
-        edges = realignment(self.shape[d], old, new)
-        width = edges.rows
-        # `mesh.shift` runs along one axis, and a permute is not portable.
-        if width and self.request.portable and atoms != tuple(range(atoms[0], atoms[-1] + 1)):
-            return None
-        if width and self.unknown_atoms and len(atoms) > 1:
-            return None
-        elements = width * prod(lengths) // old
-        lengths[d] = new
-        return Realignment(d, new, elements, len(edges.sent))
-
-    def move(
-        self, name: str, layout: Layout, group: Atoms, cuts: Changes = (), joins: Changes = ()
-    ) -> Move | None:
-        """The collective `name` over `group`, with the realignments that uneven sizes need."""
-        split = list(layout.split)
-        lengths = list(self.lengths(layout))
-        before: list[Realignment] = []
-        after: list[Realignment] = []
-        for d, atoms in cuts:
-            split[d] += atoms
-            if not self.is_static and not self.allows(d, split[d]):
-                return None
-            wanted = -(-self.shape[d] // self.parts(split[d])) * self.parts(atoms)
-            if wanted != lengths[d] and d not in self.known_to_divide:
-                if (step := self._realign(d, layout.split[d], lengths, wanted)) is None:
-                    return None
-                before.append(step)
-        operand = prod(lengths)
-        for d, atoms in cuts:
-            lengths[d] = -(-lengths[d] // self.parts(atoms))
-        for d, atoms in joins:
-            split[d] = split[d][: -len(atoms)]
-            lengths[d] *= self.parts(atoms)
-        peak = max(operand, prod(lengths))
-        for d, _ in joins:
-            wanted = -(-self.shape[d] // self.parts(split[d]))
-            if wanted != lengths[d] and d not in self.known_to_divide:
-                if (step := self._realign(d, split[d], lengths, wanted)) is None:
-                    return None
-                after.append(step)
-
-        numerator, denominator = share_sent(name, self.parts(group))
-        sent = numerator * operand * self.devices // denominator
-        partial = layout.partial
-        if name == "to_partial":
-            partial = tuple(sorted(partial + group))
-        elif name in ("all_reduce", "reduce_scatter"):
-            partial = tuple([atom for atom in partial if atom not in group])
-        cost, collectives = (self._weigh(name, sent, group), 1) if sent else (0, 0)
-        for steps, cut_by in ((before, layout.split), (after, split)):
-            for d, _, elements, hops in steps:
-                if hops:
-                    cost += self._weigh("shift", elements * self.devices, cut_by[d], hops)
-                    collectives += hops
-        result = Layout(tuple(split), partial, layout.old_kind and bool(partial))
-        peak = max(peak, self.largest_end)
-        return Move(
-            name, result, group, cuts, joins, cost, collectives, peak, (*before,), (*after,)
-        )
-
-    def permuted_atoms(self, layout: Layout, result: Layout) -> tuple[Atoms, Atoms]:
-        """The two lists of a permute between layouts of one tile shape, less what stays put."""
-        source, target = ((*sum(x.split, ()), *x.partial, *self.idle(x)) for x in (layout, result))
-        stay = {
-            atom
-            for i, atom in enumerate(source)
-            if self.shape_key(source[:i]) == self.shape_key(target[: target.index(atom)])
-        }
-        return tuple(a for a in source if a not in stay), tuple(a for a in target if a not in stay)
-
-    def permute(self, layout: Layout, result: Layout) -> Move:
-        tile = prod(self.lengths(layout))
-        group = self.permuted_atoms(layout, result)[0] if self.timed else ()
-        cost = self._weigh("collective_permute", tile * self.devices, group)
-        return Move(
-            "collective_permute", result, group, (), (), cost, 1, max(tile, self.largest_end)
-        )
-
-    def shape_key(self, atoms: Atoms) -> tuple[int, frozenset[int]]:
-        """Equal for two groups exactly when they are known to have the same size."""
-        return self.parts(atoms), frozenset(self.unknown_atoms.intersection(atoms))
+        return least_cost((self.goal_tile - held) * devices)

@@ -5,16 +5,8 @@ from math import prod
 
 from mesh_dialect.cost.links import bytes_sent, seconds_taken
 from mesh_dialect.resharding.plan import DimensionAxes, Plan, Step
-from mesh_dialect.resharding.space import (
-    Atoms,
-    Changes,
-    Layout,
-    Move,
-    Realignment,
-    Request,
-    Space,
-    path_cost,
-)
+from mesh_dialect.resharding.space import Request, Space, path_cost
+from mesh_dialect.resharding.terrain import Atoms, Changes, Layout, Move, Realignment
 from mesh_dialect.sharding.mesh import Axes
 from mesh_dialect.sharding.sharding import Sharding, merge_axes
 from mesh_dialect.sharding.tiles import local_shape
@@ -33,7 +25,7 @@ def _merge_slices(space: Space, path: list[Move]) -> list[Move]:
             if (
                 both
                 and both.cost <= last.cost + move.cost
-                and both.peak <= max(last.peak, move.peak)
+                and both.peak <= max(last.peak, move.peak, space.largest_end)
             ):
                 merged[-1] = both
                 continue
@@ -62,7 +54,7 @@ class _Writer:
         self.layout = layout
         sharding = Sharding(map(self.axes, layout.split), self.axes(layout.partial), self.kind)
         tile = tuple(
-            unpadded if d in self.space.known_to_divide else self.lengths[d]
+            unpadded if d in self.space.terrain.known_to_divide else self.lengths[d]
             for d, unpadded in enumerate(local_shape(mesh, sharding, shape))
         )
         self.steps.append(Step(name, self.axes(group), shape, sharding, tile, **fields))  # pyright: ignore[reportArgumentType]
@@ -85,7 +77,7 @@ class _Writer:
         group = move.group
         target = ()
         if move.name == "collective_permute":
-            group, target = space.permuted_atoms(self.layout, move.layout)
+            group, target = space.terrain.permuted_atoms(self.layout, move.layout)
         if move.name == "to_partial":
             self.kind = self.request.target.kind
         sent = bytes_sent(move.name, operand, space.parts(group))
@@ -112,7 +104,7 @@ def plan_of(space: Space, path: list[Move]) -> Plan:
         assert move is not None
         writer.write(move)
     seconds = None
-    if space.timed:
+    if space.terrain.timed:
         seconds = sum(seconds_of(space.request, step) for step in writer.steps)
     peak = max(path_cost(path)[2], space.largest_end) * space.request.element_bytes
     return Plan(tuple(writer.steps), peak, seconds)

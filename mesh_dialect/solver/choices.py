@@ -8,7 +8,7 @@ from itertools import combinations, permutations, product, takewhile
 from math import prod
 
 from mesh_dialect.cost.links import bytes_sent
-from mesh_dialect.resharding.space import NOMINAL_DIMENSION
+from mesh_dialect.resharding.terrain import NOMINAL_DIMENSION
 from mesh_dialect.rules.rule import Dimensions, Rule
 from mesh_dialect.sharding.factors import combine, distribute
 from mesh_dialect.sharding.mesh import Axes, Axis, Mesh

@@ -13,8 +13,10 @@ from mesh_dialect.cost.links import seconds_taken
 from mesh_dialect.cost.listing import Extent
 from mesh_dialect.ir.manual import free_mesh
 from mesh_dialect.ir.types import known_product
+from mesh_dialect.machine.network import NOMINAL_AXIS
 from mesh_dialect.resharding.planner import ESTIMATE_BUDGET, plan
-from mesh_dialect.resharding.space import NOMINAL_AXIS, NOMINAL_DIMENSION, Request
+from mesh_dialect.resharding.space import Request
+from mesh_dialect.resharding.terrain import NOMINAL_DIMENSION
 from mesh_dialect.sharding.mesh import Axes, Axis, Mesh, Shape
 from mesh_dialect.sharding.reduction import Reduction
 from mesh_dialect.sharding.sharding import REPLICATED, Sharding, merge_axes
