@@ -1,12 +1,9 @@
-"""Read, partition and print a large training step: python benchmarks/compile_time.py [CHECKOUT]
+"""Read, partition and print a large training step: python benchmarks/compile_time.py
 
 Beside it: what xdsl-opt needs just to read and print the same program, and XLA's time to compile.
-Given another checkout of mesh-opt, it compares with that one instead. The two take turns.
 """
 
-import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,23 +12,10 @@ from common import BIN, RUNS, measure
 from models import Step, gpt_step
 
 LAYERS = 24
-ROOT = Path(__file__).parents[1]
 
 
 def step(layers: int, devices: int) -> Step:
     return gpt_step("fsdp_tp", layers, 4096, 4096, devices, length=128, vocabulary=32768)
-
-
-def compare_with(checkout: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "step.mlir")).write_text(step(LAYERS, 8).text())
-        command = BIN / "mesh-opt", "--mesh-partition", path
-        sides = [("env", f"PYTHONPATH={root.resolve()}") for root in (ROOT, checkout)]
-        rounds = [[measure(*side, *command, runs=1) for side in sides] for _ in range(RUNS)]
-    for name, runs in zip(("this", "the other"), zip(*rounds, strict=True), strict=True):
-        seconds, megabytes = map(statistics.median, zip(*runs, strict=True))
-        print(f"{name} checkout: {seconds:.1f} CPU seconds, {megabytes:.0f} MB")
-    print("Ratios of time:", *(f"{ours[0] / theirs[0]:.2f}" for ours, theirs in rounds))
 
 
 def main() -> None:
@@ -72,4 +56,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    compare_with(Path(sys.argv[1])) if sys.argv[1:] else main()
+    main()

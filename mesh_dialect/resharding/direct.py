@@ -47,9 +47,8 @@ def moves_toward_goal(space: Space, layout: Layout) -> Iterator[Move | None]:
     for cut in _wanted_next(space, layout, space.idle(layout)):
         yield space.move("all_slice", layout, cut[1], (cut,))
     if layout.partial and (cuts := _wanted_next(space, layout, layout.partial)):
-        cuts = (
-            cuts if space.terrain.is_static else cuts[:1]
-        )  # Several at once need static reshapes.
+        if not space.terrain.is_static:  # Several at once need static reshapes.
+            cuts = cuts[:1]
         yield space.move("reduce_scatter", layout, _group(cuts), cuts)
     yield _exchange(space, layout)
 
