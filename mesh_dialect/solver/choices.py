@@ -340,6 +340,17 @@ class Choice:
             choice = self._neighbours[key] = None if choice is self else choice
         return choice
 
+    def traded(self, factor: int, axis: Axis) -> Choice | None:
+        """With `axis` alone on that factor, whose own axes take the place that it leaves."""
+        shares = list(self.shares)
+        held = shares[factor]
+        for other, axes in enumerate(shares[: self.signature.factors]):
+            if axis in axes:
+                shares[other] = merge_axes(self.signature.mesh, (*axes, *held))
+        shares = [tuple(own for own in axes if own != axis) for axes in shares]
+        shares[factor] = (axis,)
+        return self.signature.choice(tuple(shares), self.kind)
+
     def without(self, axis: Axis) -> Choice | None:
         """Repeated along `axis`. None if nothing changes."""
         if axis not in self._neighbours:

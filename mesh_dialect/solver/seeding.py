@@ -133,6 +133,16 @@ class DimensionClasses:
         """One dimension of each class that splits some matmul or convolution."""
         return sorted(self._weights, key=lambda root: -self._weights[root])
 
+    def factors_in(self, node: Node) -> dict[_Dimension, int]:
+        """For each class that runs through the op, the factor that it is there."""
+        signature = node.signature
+        return {
+            self.of((value, d)): factors[0]
+            for port, value in node.links
+            for d, factors in enumerate(signature.dimensions[port])
+            if factors and factors[0] not in signature.whole
+        }
+
     def weight(self, dimension: _Dimension) -> int:
         return self._weights.get(self.of(dimension), 0)
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
 
+from mesh_dialect.passes.autoshard import tuning
 from mesh_dialect.sharding.mesh import Axes, Axis
 from mesh_dialect.solver.choices import Choice, Signature
 from mesh_dialect.solver.graph import Assignment
+from mesh_dialect.solver.graph_cut import Mover
 from mesh_dialect.solver.problem import Problem
 from mesh_dialect.solver.seeding import DimensionClasses
 from mesh_dialect.solver.solution import Solution
@@ -49,3 +52,29 @@ def with_new_roles(solution: Solution, problem: Problem) -> Iterator[Assignment]
         held = without[value.producer].shardings[value.port].split_of(dimension)
         axes = (*(axis for axis in held if axis.number != last), Axis(last))
         yield without | split_move(without, value, dimension, axes, set())
+
+
+def after_trades(solution: Solution) -> Assignment:
+    """Offers each axis each heavy dimension. Where another axis has that, the two trade places.
+
+    The solver's own move would leave the other axis idle there, which costs more than it gains.
+    """
+    problem = solution.problem
+    assignment = dict(solution.assignment)
+    mover = Mover(problem, assignment)
+    classes = DimensionClasses(problem.graph.nodes)
+    factors = {node: classes.factors_in(node) for node in problem.graph.nodes}
+    axes = [Axis(n) for n, size in enumerate(problem.costs.mesh.static_shape) if size > 1]
+    for dimension, axis in product(classes.heaviest()[: tuning.ROLES], axes):
+        offer = {}
+        is_trade = False
+        for node, old in assignment.items():
+            factor = factors[node].get(dimension)
+            if factor is None or axis in old.shares[factor]:
+                continue
+            if (new := old.traded(factor, axis)) and node.allows(new):
+                offer[node] = new
+                is_trade |= bool(old.shares[factor])
+        if is_trade:
+            mover.apply(offer)
+    return assignment

@@ -5,7 +5,7 @@ from functools import cache, partial
 from itertools import islice
 
 from mesh_dialect.passes.autoshard import tuning
-from mesh_dialect.passes.autoshard.carrying import with_new_roles
+from mesh_dialect.passes.autoshard.carrying import after_trades, with_new_roles
 from mesh_dialect.passes.autoshard.copies import Program
 from mesh_dialect.passes.autoshard.mesh_sizes import (
     MeshShape,
@@ -51,6 +51,7 @@ class MeshSearch:
         if given and given not in self.trials:
             self._solve_from(given)
         self._restart()
+        self._trade()
         if self.ops <= tuning.MOST_OPS_TO_POLISH:
             self._polish()
         self._mirror(self.ranked()[0])
@@ -75,6 +76,15 @@ class MeshSearch:
             if self._effort(len(shape_of_mesh(best.mesh))) > self.budget:
                 return
             self._solve(best.mesh, start)
+
+    def _trade(self) -> None:
+        grids = (trial for trial in self.ranked() if len(shape_of_mesh(trial.mesh)) > 1)
+        for trial in islice(grids, tuning.MESHES_TO_TRADE_ON):
+            solution = trial.solution
+            start = after_trades(solution)
+            cost = solution.problem.summed_cost
+            if cost(start) < cost(solution.assignment) * (1 - tuning.WORTH_A_TRADE):
+                self._solve(trial.mesh, start)
 
     def _mirror(self, best: Trial) -> None:
         """Swapping two axes may cost the same, and yet overlap better."""

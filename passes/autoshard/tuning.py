@@ -19,6 +19,10 @@ AXIS_MAPS = 2
 """The ways in which a solution's axes are tried on another mesh."""
 ROLES = 3
 """The dimensions on which the last axis of the best mesh is tried afresh."""
+MESHES_TO_TRADE_ON = 2
+"""On the best ones, axes may trade those dimensions."""
+WORTH_A_TRADE = 0.02
+"""The share of the summed cost that trades must save, for the mesh to be solved again."""
 MOST_OPS_TO_POLISH = 400
 """In a program of up to so many ops, the best meshes get the solver's whole search."""
 POLISHED_MESHES = 2
