@@ -18,7 +18,8 @@ from mesh_dialect.ir.types import shape_of
 from mesh_dialect.passes.autoshard import tuning
 from mesh_dialect.passes.autoshard.copies import ModuleCopy, Program
 from mesh_dialect.passes.autoshard.inputs import split_inputs
-from mesh_dialect.passes.autoshard.trials import Figures, Trial, figures_of
+from mesh_dialect.passes.autoshard.mesh_sizes import shape_of_mesh
+from mesh_dialect.passes.autoshard.trials import Figures, Trial, effort, figures_of
 from mesh_dialect.progress import Progress
 from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
@@ -127,6 +128,12 @@ def _differing(trial: Trial, annotated: Annotated) -> list[SSAValue]:
     return sorted(values, key=_importance, reverse=True)
 
 
+def _annotations_by_round(trial: Trial) -> list[int | None]:
+    each = effort(len(trial.solution.assignment), len(shape_of_mesh(trial.mesh)))
+    fewest = tuning.FEWEST_IN_A_COSTLY_ROUND if each >= tuning.COSTLY_ROUND else 1
+    return [count for count in tuning.ANNOTATIONS_BY_ROUND if count is None or count >= fewest]
+
+
 def annotate(trial: Trial, splits_inputs: bool = False) -> tuple[Annotated, Figures]:
     """The best annotated module, and the figures with only arguments and results annotated."""
     program = trial.program
@@ -136,7 +143,7 @@ def annotate(trial: Trial, splits_inputs: bool = False) -> tuple[Annotated, Figu
         interface = replace(interface, values=interface.values | split_inputs(trial))
     best = first = last = _tried(program, interface)
     goal = trial.figures.excess_bytes, trial.figures.seconds * tuning.SAME_TIME
-    for count in tuning.ANNOTATIONS_BY_ROUND:
+    for count in _annotations_by_round(trial):
         if best.figures.rank <= goal or not (values := _differing(trial, last)):
             break
         more = {value: trial.placements[value].sharding for value in values[:count]}

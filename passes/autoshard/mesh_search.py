@@ -14,7 +14,7 @@ from mesh_dialect.passes.autoshard.mesh_sizes import (
     shape_of_mesh,
     shapes_of_rank,
 )
-from mesh_dialect.passes.autoshard.trials import OnMesh, Trial
+from mesh_dialect.passes.autoshard.trials import OnMesh, Trial, effort
 from mesh_dialect.progress import Progress
 from mesh_dialect.sharding.mesh import Mesh, format_shape
 from mesh_dialect.solver.graph import Assignment
@@ -102,7 +102,7 @@ class MeshSearch:
         return [mesh for mesh in meshes if mesh not in self.trials]
 
     def _effort(self, rank: int) -> int:
-        return (self.ops + tuning.SETUP_OPS) * tuning.GROWTH_PER_AXIS ** (rank - 1)
+        return effort(self.ops, rank)
 
     def _can_afford(self, rank: int) -> bool:
         return self._effort(rank) <= self.budget or bool(self.ranked()[0].figures.excess_bytes)
@@ -173,7 +173,7 @@ class MeshSearch:
         Progress.say(text)
         trial = self._on(mesh).solved(start, is_thorough)
         self.ops = len(start)
-        self.budget -= self._effort(max(len(shape_of_mesh(mesh)), 1))
+        self.budget -= self._effort(len(shape_of_mesh(mesh)))
         self.trials[mesh] = min(trial, self.trials.get(mesh, trial), key=preference)
 
 

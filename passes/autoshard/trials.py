@@ -74,6 +74,11 @@ class Trial:
         return self.mesh == self.program.given
 
 
+def effort(ops: int, rank: int) -> int:
+    """Of solving a program once, on a mesh of that rank."""
+    return (ops + tuning.SETUP_OPS) * tuning.GROWTH_PER_AXIS ** (max(rank, 1) - 1)
+
+
 class Start(NamedTuple):
     summed_cost: int
     assignment: Assignment

@@ -30,6 +30,9 @@ SAME_TIME = 1.001
 """Partitioning the annotated program may take this many times the step time that was found."""
 ANNOTATIONS_BY_ROUND = (1, 4, 16, None)
 """How many more tensors inside get an annotation while it takes longer. None is all that differ."""
+COSTLY_ROUND = 6_000
+FEWEST_IN_A_COSTLY_ROUND = 16
+"""From so many ops on, grown by the axes, the rounds that would add fewer are left out."""
 MOST_DEVICES_TO_ADVISE = 1 << 16
 STILL_SHRINKING = 0.95
 """Where nothing fits, the devices are doubled while that takes the memory below this share."""
