@@ -205,9 +205,11 @@ class _Placer:
     def _input(
         self, op: Operation, instance: Instance, node: Node, port: int, ssa: SSAValue
     ) -> Copy:
-        choice = self._assignment[node]
         rule = instance.rule
         is_parameter = instance.has_rule and port >= len(rule.operands)
+        if not is_parameter and port not in rule.unread:
+            return self._use(ssa, node, port, op)
+        choice = self._assignment[node]
         if is_parameter and isinstance(ssa.owner, ShardOp) and constant_attr(ssa) is not None:
             # The likes of a permutation must stay constants, however they are annotated.
             constant = unannotated(ssa)

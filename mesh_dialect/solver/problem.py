@@ -59,8 +59,11 @@ class Problem:
 
     def summed_cost(self, assignment: Assignment) -> int:
         """What moves go by: the costs of all ops and reshards, as if none overlapped."""
-        of_ops = sum(c.cost * node.trips + node.compute(c) for node, c in assignment.items())
-        return of_ops + sum(value.cost(assignment) for value in self.graph.values)
+        total = sum([value.cost(assignment) for value in self.graph.values])
+        for node, choice in assignment.items():
+            if choice.cost or node.kernel_cost:
+                total += choice.cost * node.trips + node.compute(choice)
+        return total
 
     def least_bytes(self) -> int:
         """Less than any solution holds: what annotations leave open is split over all devices."""

@@ -51,9 +51,9 @@ class MeshSearch:
         if given and given not in self.trials:
             self._solve_from(given)
         self._restart()
-        self._trade()
         if self.ops <= tuning.MOST_OPS_TO_POLISH:
             self._polish()
+        self._trade()
         self._mirror(self.ranked()[0])
         return self.ranked()
 

@@ -3,7 +3,10 @@
 import pytest
 from partitioning import after
 
-from mesh_dialect import AutoshardPass, MeshError, PartitionPass, print_module
+from mesh_dialect import AutoshardPass, MeshError, PartitionPass, print_module, read_module
+from mesh_dialect.passes.autoshard.carrying import after_trades
+from mesh_dialect.sharding.sharding import Sharding
+from mesh_dialect.solver.solution import Solution
 
 MATMUL = """
 !t = tensor<256x256xf32>
@@ -36,3 +39,21 @@ def test_no_file_is_written_unless_both_can_be(tmp_path):
     with pytest.raises(MeshError, match=r"cannot write .*specs.py"):
         after(MATMUL, AutoshardPass(machine="cpu", devices=2, **paths))
     assert not list(tmp_path.iterdir())
+
+
+def test_two_axes_trade_dimensions():
+    text = """mesh.mesh @m(shape = 2x4)
+    !w = tensor<16x16xf32>
+    !t = tensor<8x64x16xf32>
+    func.func @main(%a: !t, %w: !w) -> !t {
+      %x = mesh.shard %a to <@m, [[0], [1]]> : !t
+      %0 = stablehlo.dot_general %x, %w, contracting_dims = [2] x [0] : (!t, !w) -> !t
+      %1 = stablehlo.tanh %0 : !t
+      %y = mesh.shard %1 to <@m, [[0], [1]]> annotate_for_users : !t
+      return %y : !t
+    }"""
+    (problem,) = PartitionPass(machine="tpu-v5e").problems(read_module(text))
+    product = next(node for node in problem.graph.nodes if node.signature.rule.heavy)
+    crossed = product.signature.fit([None, None, Sharding([[1], [0]])])
+    traded = after_trades(Solution(problem, problem.propagated | {product: crossed}))
+    assert traded[product].shardings[-1] == Sharding([[0], [1]])

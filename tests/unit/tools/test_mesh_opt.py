@@ -203,6 +203,25 @@ def test_start_up_imports_no_more_than_it_needs():
     assert result.stdout.endswith("}\n[]\n")
 
 
+def test_evaluating_an_index_loads_neither_linalg_nor_the_small_floats():
+    text = """mesh.mesh @m(shape = 2)
+    !t = tensor<8xf32>
+    func.func @f(%a: !t) -> tensor<4xf32> {
+      %x = mesh.shard %a to <@m, [[0]]> : !t
+      %one = stablehlo.constant dense<1> : tensor<i32>
+      %i = stablehlo.add %one, %one : tensor<i32>
+      %0 = stablehlo.dynamic_slice %x, %i, sizes = [4] : (!t, tensor<i32>) -> tensor<4xf32>
+      return %0 : tensor<4xf32>
+    }"""
+    script = (
+        "import sys; from mesh_dialect.tools.mesh_opt import main; main(['--mesh-partition']);"
+        "print([m for m in sys.modules if m.endswith(('ml_dtypes', 'rules.linalg', 'evaluation'))])"
+    )
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, input=text, capture_output=True, text=True)
+    assert result.stdout.endswith("}\n['mesh_dialect.runtime.kernels.evaluation']\n")
+
+
 def attribute(text):
     return f"module attributes {{my.value = {text}}} {{}}"
 
