@@ -62,6 +62,18 @@ class TorchCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
+def _overload(op: Operation) -> Any:
+    namespace, name = op.name.split(".")[-2:]
+    return getattr(getattr(getattr(torch.ops, namespace), name), argument(op, OVERLOAD))
+
+
+def may_alias(op: Operation) -> bool:
+    """Whether a result may share an operand's memory, as that of a view does."""
+    if argument(op, CLOSURE) is not None:
+        return True
+    return any(result.alias_info for result in _overload(op)._schema.returns)
+
+
 def call_of(op: Operation, operands: Sequence[Any], device: Any) -> TorchCall:
     """The `operands` may be tensors, or nodes of a graph."""
 
@@ -76,8 +88,7 @@ def call_of(op: Operation, operands: Sequence[Any], device: Any) -> TorchCall:
 
     if (number := argument(op, CLOSURE)) is not None:
         return TorchCall(CLOSURES[number], tuple(operands), {})
-    namespace, name = op.name.split(".")[-2:]
-    function = getattr(getattr(getattr(torch.ops, namespace), name), argument(op, OVERLOAD))
+    function = _overload(op)
     args = []
     kwargs = {}
     for formal in function._schema.arguments:

@@ -17,7 +17,8 @@ CASES = {
     2: """load initialize given_dtensors other_gradients shared_gradient dropout
         mixed_precision checkpointed compiled decode without_a_rule changes_and_errors ops:1:6
         python_values averaged_copy writes_before_backward ranks_that_differ classes_out_of_range
-        train:llama:scheduled train:gpt2:found train:resnet:fsdp train:mixtral:tp cross_entropies""",
+        train:llama:scheduled train:gpt2:found train:resnet:fsdp train:mixtral:tp
+        cross_entropies nothing_kept_is_overwritten""",
 }
 """By the number of ranks. Two ranks load what four have saved."""
 if os.environ.get("ALL_MODELS"):

@@ -14,7 +14,9 @@ import sys
 import time
 import traceback
 import warnings
+from contextlib import nullcontext
 from datetime import timedelta
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -602,6 +604,36 @@ def cross_entropies():
         assert_same_gradients(ours, eager)
         is_long = any("log_softmax_backward" in each.name for each in profile.events())
         assert pixels or is_long == ("label_smoothing" in options)
+
+
+def nothing_kept_is_overwritten():
+    """Neither what a view shares its memory with, nor what a hook has packed."""
+    pairs = torch.view_as_complex
+    reals = torch.view_as_real
+    functions = (
+        lambda w, x: reals(pairs(w).exp() * 2j) * x,
+        lambda w, x: reals(pairs((w * x).tanh()) * 3j) * x,
+        lambda w, x: (x.view(torch.int32) + 2**23).view(torch.float32) * w,
+        lambda w, x: (w * x).log_softmax(1).exp(),
+    )
+    packed = []
+
+    def pack(tensor):
+        packed.append((tensor.detach(), tensor.detach().clone()))
+        return tensor.detach()
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    for function, context in product(functions, (nullcontext(), hooks)):
+        w = torch.randn(4, 2, requires_grad=True)
+        x = torch.randn(4, 2)
+        packed[:] = [(each.detach(), each.detach().clone()) for each in (w, x)]
+        (expected,) = torch.autograd.grad(function(w, x).square().sum(), w)
+        ours = partition_torch(function, w, x, mesh=line(), shardings={"x": ["d"]})
+        with context:
+            result = ours(w, x)
+        assert_close(torch.autograd.grad(result.square().sum(), w)[0], expected)
+        for now, before in packed:
+            assert_close(now, before, rtol=0, atol=0)
 
 
 def _outcome(case):

@@ -179,6 +179,8 @@ def _upsample_nearest_backward(
 @_replaces(aten._conj.default)
 def _conjugate(x: Any) -> Any:
     """PyTorch only sets a flag, which a collective would not send."""
+    if isinstance(x, complex):
+        return torch.scalar_tensor(x.conjugate(), dtype=torch.complex128)
     return torch.complex(*(torch.view_as_real(x).select(-1, i) * (-1) ** i for i in range(2)))
 
 

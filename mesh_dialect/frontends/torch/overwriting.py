@@ -14,6 +14,7 @@ from mesh_dialect.dialects.aten import AtenOp, BeginBackwardOp, Operand, argumen
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.dialects.shortcuts import ops_of
 from mesh_dialect.ir.collectives import AllReduceOp
+from mesh_dialect.runtime.aten_calls import may_alias
 
 _UPDATES = "aten.index_copy", "aten.index_put", "aten.index_add", "aten.scatter", "aten.scatter_add"
 """They write a little of a large tensor, such as a cache."""
@@ -25,8 +26,10 @@ _POINTWISE = (*_COMMUTATIVE, *_UNARY, "aten.sub", "aten.div")
 def _writes_new_tensor(op: Operation) -> bool:
     """Then it is done with its operands when it returns."""
     description = describe(op)
+    if isinstance(description, Concat):
+        return True
     is_computed = isinstance(description, Contraction | Elementwise | Reduce | Gather | Routine)
-    return isinstance(description, Concat) or (is_computed and isinstance(op, AtenOp))
+    return is_computed and isinstance(op, AtenOp) and not may_alias(op)
 
 
 class _Finder:

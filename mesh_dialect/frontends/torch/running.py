@@ -124,16 +124,20 @@ class Step:
         return outputs, written, saved
 
     def backward(
-        self, inputs: Sequence[Any], tangents: Sequence[Any], saved: list[Any], backend: Any
+        self,
+        inputs: Sequence[Any],
+        tangents: Sequence[Any],
+        saved: list[Any],
+        backend: Any,
+        keeps_saved: bool,
     ) -> list[Any]:
-        """The gradient of each input. It empties `saved`."""
+        """The gradient of each input. It empties `saved`, and may write over those tensors."""
         layouts = (self._arguments[number] for number in self._tangents)
         tiles = [layout.tile_of(x) for layout, x in zip(layouts, tangents, strict=True)]
         taken = {_address(tile) for tile in tiles}
         saved[:0] = tiles
-        retains_graph = torch._C._autograd._get_current_graph_task_keep_graph()
         with torch.autocast(self._device.type, enabled=False):
-            results = self.graphs(backend, retains_graph).backward(saved)
+            results = self.graphs(backend, keeps_saved).backward(saved)
         gradients = [None] * len(inputs)
         for (number, result), tile in zip(
             self._gradients.items(), _owned(results, taken), strict=True
@@ -172,6 +176,7 @@ class Differentiated(torch.autograd.Function):
         ctx.versions = _versions(job.inputs)
         outputs, job.written, saved = job.step.forward(job.inputs, job.seed, job.backend)
         ctx.job = job
+        ctx.has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
         ctx.tile_count = len(saved)
         ctx.save_for_backward(*saved, *_wrappers(saved, [*job.inputs, *outputs]))
         ctx.set_materialize_grads(False)
@@ -195,4 +200,7 @@ class Differentiated(torch.autograd.Function):
             saved.clear()
             step = job.step_for(seeded)
             saved = step.forward(job.inputs, job.seed, job.backend)[2]
-        return None, *step.backward(job.inputs, [tangents[i] for i in seeded], saved, job.backend)
+        # A hook may have kept what it packed, and a retained graph is run again.
+        keeps_saved = ctx.has_hooks or torch._C._autograd._get_current_graph_task_keep_graph()
+        given = [tangents[i] for i in seeded]
+        return None, *step.backward(job.inputs, given, saved, job.backend, keeps_saved)
