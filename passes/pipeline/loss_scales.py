@@ -69,7 +69,7 @@ def _inner_and_outer(build: TensorBuilder, scale: SSAValue, divides: bool) -> li
 
 
 def split_scale(loop: scf.ForOp, carry: Carry, scaling: Operation, port: int) -> None:
-    """`carry` adds the result of `scaling` in each trip, whose operand at `port` is the scale."""
+    """In each trip `carry` adds a multiple of what `scaling` gives. `port` is the scale's."""
     before = _builder_for(scaling)
     scale = _hoisted(before, scaling.operands[port], loop)
     inner, outer = _inner_and_outer(before, scale, applies(scaling, "divide"))

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from xdsl.dialects import arith, scf
-from xdsl.dialects.builtin import f32
+from xdsl.dialects.builtin import f32, f64
 from xdsl.ir import Attribute, BlockArgument, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -64,9 +64,18 @@ def _is_addition(op: Operation) -> bool:
 _LinearOperand = Callable[[Operation], int | None]
 
 
+def _widens(op: Operation) -> bool:
+    """To a float that holds each number of a narrower one, as in mixed precision."""
+    if not applies(op, "convert"):
+        return False
+    narrow = element_of(op.operands[0])
+    wide = element_of(op.results[0])
+    return is_float(narrow) and wide in (f32, f64) and bit_width(narrow) < bit_width(wide)
+
+
 def _linear_operand(constants: Evaluator, fast_math: bool, op: Operation) -> int | None:
-    """A term may be moved, or scaled as far as the rules on floats allow."""
-    is_move = isinstance(describe(op), Transpose | Reshape)
+    """A term may be moved or widened, or scaled as far as the rules on floats allow."""
+    is_move = isinstance(describe(op), Transpose | Reshape) or _widens(op)
     return 0 if is_move else scaled_operand(op, constants, fast_math)
 
 
@@ -96,14 +105,27 @@ def _added_terms(carry: Carry, loop: scf.ForOp, linear: _LinearOperand) -> list[
     return [term for term in terms if term != own] if is_sum else []
 
 
+def _first_not_linear(value: SSAValue, linear: _LinearOperand) -> Operation | None:
+    """The op behind `value`, past the linear ops that keep its type."""
+    type_ = value.type
+    while isinstance(value, OpResult) and value.type == type_:
+        port = linear(value.op)
+        if port is None:
+            return value.op
+        value = value.op.operands[port]
+    return None
+
+
 def _open_scale(carry: Carry, loop: scf.ForOp, linear: _LinearOperand) -> _LinearOperand | None:
     """If each trip adds a sum times a run-time number, lets the terms pass that. Returns how."""
     added = _added_terms(carry, loop, linear)
-    if len(added) != 1 or added[0].then or not isinstance(scaled := added[0].value, OpResult):
+    if len(added) != 1 or added[0].then:
         return None
-    op = scaled.op
+    op = _first_not_linear(added[0].value, linear)
+    if op is None or len(op.operands) != 2:
+        return None
     port = scaled_operand(op, Evaluator(), fast_math=True)
-    if port is None or linear(op) is not None or len(op.operands) != 2:
+    if port is None:
         return None
 
     def with_scale(other: Operation) -> int | None:

@@ -6,7 +6,10 @@ from jax_idioms import floats, mesh_of, on
 from jax_support import assert_same_values, jax
 
 from mesh_dialect import partition_jit
+from mesh_dialect.analysis.calls import find_function
+from mesh_dialect.analysis.pipeline import pipeline_of
 from mesh_dialect.analysis.summary import summarize
+from mesh_dialect.ir.types import shape_of
 
 jnp, lax = jax.numpy, jax.lax
 from jax.flatten_util import ravel_pytree
@@ -21,15 +24,19 @@ def some_slow(cases, quick):
     return [n if n == quick else pytest.param(n, marks=pytest.mark.slow) for n in cases]
 
 
-def sent_by_stages(step, *others, outs=None, rows=ROWS, **options):
+def checked_module(step, *others, outs=None, rows=ROWS, tolerance=1e-4, **options):
     stages = [on(mesh_of(1, first=k)) for k in range(3)]
     weights = [floats(stage, WIDTH, WIDTH, seed=k) for k, stage in enumerate(stages)]
     arguments = weights, floats(stages[0], TRIPS, rows, WIDTH), *others
     placed = {"out_shardings": stages} if outs else {}
     ours = partition_jit(step, pass_options=options, **placed)
     expected = jax.jit(step)(*jax.tree.map(np.asarray, arguments))
-    assert_same_values(jax.tree.leaves(ours(*arguments)), jax.tree.leaves(expected), 1e-4)
-    return summarize(ours.module, "main").bytes_sent
+    assert_same_values(jax.tree.leaves(ours(*arguments)), jax.tree.leaves(expected), tolerance)
+    return ours.module
+
+
+def sent_by_stages(*arguments, **options):
+    return summarize(checked_module(*arguments, **options), "main").bytes_sent
 
 
 def hooked(backward, residual=lambda x, state: state):
@@ -133,25 +140,42 @@ def test_a_norm_over_all_stages_sends_scalars(name):
     assert sent_by_stages(step, outs=True) <= ACTIVATIONS + 128
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("scale", "divides"), [(8, True), (2**-20, True), (np.inf, True), (0.25, False), (-4, False)]
-)
-def test_a_tied_gradient_under_a_run_time_scale_crosses_once(scale, divides):
+UNSCALINGS = {
+    "large": (8, lambda g, scale: g / scale),
+    "small": (2**-20, lambda g, scale: g / scale),
+    "infinite": (np.inf, lambda g, scale: g / scale),
+    "inverse": (0.25, lambda g, scale: g * (1 / scale)),
+    "negative": (-4, lambda g, scale: g * (1 / scale)),
+    "mean": (0.5, lambda g, scale: g / scale / TRIPS),
+}
+
+
+def transfers_of_matrices(scale, unscale, dtype=np.float32, tolerance=1e-4):
     def loss(weights, x):
+        weights = [w.astype(dtype) for w in weights]
         for w in (*weights, weights[0].T):
-            x = jnp.tanh(x @ w)
-        return (x * x).sum()
+            x = jnp.tanh(x.astype(dtype) @ w)
+        return x.sum()
 
     def step(weights, batch, scale):
         def add(total, x):
-            return jax.tree.map(
-                lambda t, g: t + (g / scale if divides else g * (1 / scale)),
-                total,
-                jax.grad(loss)(weights, x),
-            ), None
+            gradients = jax.grad(loss)(weights, x)
+            return jax.tree.map(lambda t, g: t + unscale(g, scale), total, gradients), None
 
         return lax.scan(add, jax.tree.map(jnp.zeros_like, weights), batch)[0]
 
-    activations = 2 * TRIPS * 64 * WIDTH * 4
-    assert sent_by_stages(step, np.float32(scale), outs=True, rows=64) <= activations + 16
+    module = checked_module(step, np.float32(scale), outs=True, rows=64, tolerance=tolerance)
+    crossings = pipeline_of(find_function(module, "main")).crossings
+    return sum(each.runs for each in crossings if shape_of(each.op.operands[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", UNSCALINGS)
+def test_a_tied_gradient_under_a_run_time_scale_crosses_once(name):
+    assert sent_under_a_scale(*UNSCALINGS[name]) == FEWEST_TRANSFERS
+
+
+@pytest.mark.slow
+def test_it_crosses_once_in_mixed_precision():
+    sent = sent_under_a_scale(*UNSCALINGS["large"], np.float16, 2e-2)
+    assert sent <= 2 * TRIPS * 64 * WIDTH * 2 + 16
