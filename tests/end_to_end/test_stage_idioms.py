@@ -140,6 +140,8 @@ def test_a_norm_over_all_stages_sends_scalars(name):
     assert sent_by_stages(step, outs=True) <= ACTIVATIONS + 128
 
 
+FEWEST_TRANSFERS = 4 * TRIPS + 2
+"""Each trip crosses two borders and comes back. The tied weight and its gradient cross once."""
 UNSCALINGS = {
     "large": (8, lambda g, scale: g / scale),
     "small": (2**-20, lambda g, scale: g / scale),
@@ -172,10 +174,9 @@ def transfers_of_matrices(scale, unscale, dtype=np.float32, tolerance=1e-4):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", UNSCALINGS)
 def test_a_tied_gradient_under_a_run_time_scale_crosses_once(name):
-    assert sent_under_a_scale(*UNSCALINGS[name]) == FEWEST_TRANSFERS
+    assert transfers_of_matrices(*UNSCALINGS[name]) == FEWEST_TRANSFERS
 
 
 @pytest.mark.slow
 def test_it_crosses_once_in_mixed_precision():
-    sent = sent_under_a_scale(*UNSCALINGS["large"], np.float16, 2e-2)
-    assert sent <= 2 * TRIPS * 64 * WIDTH * 2 + 16
+    assert transfers_of_matrices(*UNSCALINGS["large"], np.float16, 2e-2) == FEWEST_TRANSFERS
