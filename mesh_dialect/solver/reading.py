@@ -101,7 +101,7 @@ def _count_in_flight(stage: Frame) -> None:
             ops = (call, *(use.operation for use in result.uses))
             tasks = (op for op in ops if op.parent is call.parent and not far_end_of(op))
             turns = filter(None, map(turn_of, tasks))
-            rounds = [turn.phase * trips + turn.start for turn in turns]
+            rounds = [turn.phase * trips + turn.start // turn.pace.laps for turn in turns]
             if rounds:
                 stage.values[result].in_flight = min(max(rounds) - min(rounds), trips - 1)
 

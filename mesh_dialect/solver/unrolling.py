@@ -16,8 +16,9 @@ Slot = tuple[Operand, _Trips]
 
 
 def _listed_trips(loop: Loop) -> int:
-    last_start = max((step.turn.start for step in loop.body), default=0)
-    return min(loop.trips, last_start + _SETTLING_TRIPS)
+    turn = max((step.turn for step in loop.body), key=lambda own: own.start, default=loop.turn)
+    group = turn.pace.group + bool(turn.pace.larger_groups)
+    return min(loop.trips, turn.start + _SETTLING_TRIPS * group)
 
 
 class _Unroller:
@@ -76,12 +77,10 @@ class _Unroller:
         for phase, steps in sorted(phases.items()):
             if phase in loop.allocations:
                 self.run(loop.allocations[phase], trips)
-            starts = [step.turn.start for step in steps]
-            for round_ in range(min(starts), max(starts) + count):
-                for step in steps:
-                    microbatch = round_ - step.turn.start
-                    if 0 <= microbatch < count:
-                        self.run(step, (*trips, microbatch))
+            turns = [(step, microbatch) for step in steps for microbatch in range(count)]
+            turns.sort(key=lambda own: own[0].turn.start + own[0].turn.pace.delay(own[1]))
+            for step, microbatch in turns:
+                self.run(step, (*trips, microbatch))
 
 
 def unrolled(staging: Staging, given_up: Container[Operand]) -> StageRun[Step, Slot]:

@@ -49,6 +49,13 @@ def test_pipelined_training_steps(stages, microbatches, devices, schedule):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("stages, microbatches, runs", [(2, 40, 3), (3, 7, 2)])
+def test_interleaved_training_steps(stages, microbatches, runs):
+    text = training(stages, microbatches, runs=runs)
+    reported_stages(text, schedule="interleaved", machine=MACHINE)
+
+
+@pytest.mark.slow
 def test_a_reshard_merges_with_one_in_the_task_that_it_joins():
     reported_stages(training(2, 2, 2), schedule="gpipe", machine=MACHINE, memory_limit=630)
 
