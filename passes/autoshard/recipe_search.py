@@ -21,6 +21,9 @@ from mesh_dialect.passes.recipe import Recipe
 from mesh_dialect.passes.recipe.batch import NoCut
 from mesh_dialect.passes.recipe.microbatches import Batch, find_batch
 
+_FAR_BEHIND = 1.05
+"""More microbatches are not tried for a recipe that takes so many times the best step."""
+
 
 class Wishes(NamedTuple):
     """What the user has fixed of a recipe."""
@@ -114,7 +117,6 @@ class RecipeSearch:
             memory_bandwidth=machine.memory_bandwidth * devices,
             vector_flops=machine.vector_flops * devices,
             matrix_flops=tuple((name, rate * devices) for name, rate in machine.matrix_flops),
-            matrix_tail=machine.matrix_tail * devices,
         )
         return estimate_step(self.plain.base.function, as_one).seconds
 
@@ -137,11 +139,24 @@ class RecipeSearch:
                 counts.append(count)
         return counts
 
+    def _waits_too_long(self, microbatches: int) -> bool:
+        """Whether fewer already waited for longer than recomputing less can make up for."""
+        trials = (search.ranked()[0] for search in self._searches.values())
+        fitting = [trial for trial in trials if not trial.figures.excess_bytes]
+        fewer = [trial for trial in fitting if trial.program.recipe.microbatches < microbatches]
+        if not fewer:
+            return False
+        nearest = max(fewer, key=lambda trial: trial.program.recipe.microbatches).figures
+        waiting = nearest.seconds - nearest.compute_seconds
+        return self.least_seconds + waiting > self._ranked()[0].figures.seconds * _FAR_BEHIND
+
     def _vary_microbatches(self, first: Recipe) -> None:
         """More of them, for as long as that helps."""
         activations = (self.peak(first) - self.state) * first.microbatches
         spare = max(self.room - self.state, self.room * tuning.NOTABLE_SAVING)
         counts = [own for own in self.counts if activations / own <= spare] or self.counts[-1:]
+        if self._waits_too_long(counts[0]):
+            return
         last = None
         for count in counts[: tuning.COUNTS_OF_A_RECIPE]:
             recipe = first._replace(microbatches=count)
@@ -157,5 +172,6 @@ class RecipeSearch:
             last = trial
             figures = trial.figures
             waits = figures.seconds > figures.compute_seconds * (1 + tuning.NOTABLE_WAITING)
-            if not figures.excess_bytes and (self._is_roomy(recipe) or not waits):
+            is_behind = figures.seconds > self._ranked()[0].figures.seconds * _FAR_BEHIND
+            if not figures.excess_bytes and (self._is_roomy(recipe) or not waits or is_behind):
                 break

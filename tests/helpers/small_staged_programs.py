@@ -231,7 +231,7 @@ def small_staged_program(pick):
 
 def _steps(pick):
     """Passes with their options. Each after the first reads the text that the one before prints."""
-    options = {"schedule": pick.choice(["1f1b", "gpipe"])}
+    options = {"schedule": pick.choice(["1f1b", "gpipe", "interleaved"])}
     ways = [
         [("mesh-partition", options)],
         [("sharding-propagation", options), ("mesh-spmdization", options)],

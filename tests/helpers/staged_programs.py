@@ -245,7 +245,8 @@ def random_staged_program(pick):
 
 def check_staged_program(pick):
     """`pick` is a `random.Random`."""
-    text, options = random_staged_program(pick), {"schedule": pick.choice(["1f1b", "gpipe"])}
+    text = random_staged_program(pick)
+    options = {"schedule": pick.choice(["1f1b", "gpipe", "interleaved"])}
     if pick.random() < 0.15:
         options["memory_limit"] = pick.choice([600, 2000])
     with warnings.catch_warnings(action="ignore", category=MeshWarning):
