@@ -9,4 +9,6 @@ A *stage* is the part of such a function that one set of devices runs. There are
 3. `mesh-localize` verifies the result (`checking`) and writes the per-device `driver`.
 4. `scheduling` is the pass `mesh-schedule-stages`. It rewrites the driver's loops by their
    `tables` (`rounds`, `stacking`).
+
+Before all that, a plan may cut stacked layers into runs (`layer_stacks`, `unstacking`).
 """

@@ -1,6 +1,7 @@
 """`mesh-autoshard` cuts a plain step into stages where that pays, and the values stay."""
 
 from dataclasses import replace
+from functools import reduce
 from itertools import combinations, pairwise
 
 import numpy as np
@@ -105,6 +106,20 @@ def test_partition_jit_runs_the_stages_and_can_still_lower():
     assert [shard.data.shape for shard in new.addressable_shards] == [(4, 40, 40)] * 2
     assert_same_values([new], [jax.jit(step)(jax.jit(step)(weights, *inputs), *inputs)], 1e-4)
     assert "sdy.manual_computation" in ours.lower(weights, *inputs).as_text()
+
+
+@pytest.mark.slow
+def test_stages_are_taken_where_nothing_else_fits():
+    """JAX cannot split an odd size in two, so only stages can share these weights."""
+
+    def forward(weights, x):
+        return reduce(lambda x, w: jnp.tanh(x @ w), weights, x)
+
+    arguments = [jnp.ones((41, 41))] * 8, jnp.ones((4, 41))
+    options = {"devices": 2, "machine": FAST, "memory_limit": 45_000}
+    assert "takes 2 stages" in partition_jit(forward, *arguments, **options).explanation
+    with pytest.raises(MeshError, match="no solution that we found fits"):
+        partition_jit(forward, *arguments, stages=1, **options)
 
 
 @pytest.mark.slow
