@@ -1,4 +1,4 @@
-"""Which element types each result of a function is computed from."""
+"""What the values of a function are computed from, through its loops, branches and calls."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -7,6 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mesh_dialect.analysis.calls import callee_of, callees_first
+from mesh_dialect.analysis.reaching import reached
 from mesh_dialect.descriptions.control import all_links_of
 from mesh_dialect.ir.collectives import RecvOp, SendOp
 from mesh_dialect.ir.types import element_of
@@ -42,7 +43,7 @@ class _Analysis:
         for function in callees_first(entry):
             self.origins[function] = self._trace(function)
 
-    def _flows(self, ops: Sequence[Operation]) -> Iterator[_Flow]:
+    def flows(self, ops: Sequence[Operation]) -> Iterator[_Flow]:
         for op in ops:
             callee = callee_of(op)
             if callee is not None and callee in self.origins:
@@ -52,12 +53,12 @@ class _Analysis:
             yield from (through := _flows_through(op))
             if op.regions:
                 inner = [o for region in op.regions for block in region.blocks for o in block.ops]
-                yield from self._flows(inner)
+                yield from self.flows(inner)
                 yield from through
 
     def _trace(self, function: FuncOp) -> list[list[_Origin]]:
         """Sets of origins are bit masks, which a training step's many values can afford."""
-        flows = list(self._flows([o for b in function.body.blocks for o in b.ops]))
+        flows = list(self.flows([o for b in function.body.blocks for o in b.ops]))
         bits: dict[_Origin, int] = {}
         masks: dict[Hashable, int] = defaultdict(int)
 
@@ -89,3 +90,14 @@ def elements_behind(function: FuncOp) -> list[list[Attribute]]:
     """For each result, the element types of the values that it depends on, itself included."""
     results = _Analysis(function).origins[function]
     return [[origin for origin in origins if not isinstance(origin, int)] for origins in results]
+
+
+def independent_of(source: SSAValue, function: FuncOp) -> set[SSAValue]:
+    """The results of the function's own ops that `source` cannot change."""
+    ops = list(function.body.block.ops)
+    targets: dict[Hashable, list[Hashable]] = defaultdict(list)
+    for sources, own_targets in _Analysis(function).flows(ops):
+        for own in sources:
+            targets[own] += own_targets
+    dependent = reached([source], targets.__getitem__)
+    return {result for op in ops for result in op.results if result not in dependent}

@@ -262,7 +262,10 @@ def best_pipelines(recipes: RecipeSearch, goal: Figures | None) -> list[Pipeline
     search = _Search(recipes, None)
     if not (found := search.run()):
         count = sum(bool(layer.flops) for layer in search.layers)
-        cause = f"it applies weights to the batch in {count} layers, which are too few"
+        cause = (
+            f"it applies weights to the batch in {count} layers, which are too few; a stack of "
+            "weights counts as one, unless a scan without `unroll` runs over its first dimension"
+        )
         raise MeshError(
             f"cannot cut the step into {recipes.wishes.stages} stages: {cause}", function
         )

@@ -26,10 +26,11 @@ from xdsl.rewriter import Rewriter
 from mesh_dialect.analysis.calls import callees_first, symbols_used_by
 from mesh_dialect.analysis.dead_code import erase_behind
 from mesh_dialect.analysis.donation import ALIASED, donated
+from mesh_dialect.analysis.reaching import reached
 from mesh_dialect.descriptions.control import LOOPS, is_loop, links_of
-from mesh_dialect.descriptions.movement import Reshape
+from mesh_dialect.descriptions.movement import Reshape, Transpose
 from mesh_dialect.descriptions.registry import describe
-from mesh_dialect.diagnostics import MeshError
+from mesh_dialect.diagnostics import MeshError, warn
 from mesh_dialect.dialects.definitions import terminator_of
 from mesh_dialect.dialects.properties import constant_number
 from mesh_dialect.dialects.shortcuts import clone, ops_of
@@ -66,6 +67,20 @@ def _piece_type(stack: SSAValue, run: Run) -> Attribute:
 
 def _attributes(written: ArrayAttr[DictionaryAttr] | None, count: int) -> list[_Attributes]:
     return [dict(own.data) for own in written] if written else [{} for _ in range(count)]
+
+
+def _loop_that_reads(stack: SSAValue) -> Operation | None:
+    """One that takes it as it is, or reshaped or transposed, but for a slice that never moves."""
+
+    def views(value: SSAValue) -> list[SSAValue]:
+        users = (use.operation for use in value.uses)
+        return [op.results[0] for op in users if isinstance(describe(op), Reshape | Transpose)]
+
+    for value in reached([stack], views):
+        for op in (use.operation for use in value.uses if len(use.operation.operands) > 1):
+            if loop := next((own for own in (op, op.parent_op()) if own and is_loop(own)), None):
+                return loop
+    return None
 
 
 class _Unstacker:
@@ -345,4 +360,11 @@ def unstack(function: FuncOp, stacks: Mapping[SSAValue, Sequence[Run]]) -> None:
         seeds = [
             stack for stack, own in stacks.items() if tuple(own) == runs and stack.owner.parent
         ]
-        _Unstacker(function, seeds, runs).rewrite()
+        unstacker = _Unstacker(function, seeds, runs)
+        if not unstacker.scans and (loop := next(filter(None, map(_loop_that_reads, seeds)), None)):
+            warn(
+                "this loop runs on one stage with the whole stack, since it does not take "
+                "one row of its first dimension in each trip, as a scan without `unroll` does",
+                loop,
+            )
+        unstacker.rewrite()

@@ -6,7 +6,7 @@
                                          }
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from xdsl.dialects import scf
@@ -17,6 +17,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.calls import callee_of, calls_in, find_function
 from mesh_dialect.analysis.dead_code import erase_unused, is_removable
+from mesh_dialect.analysis.dependence import independent_of
 from mesh_dialect.analysis.flops import flops_of
 from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.descriptions.control import is_control_flow
@@ -30,7 +31,7 @@ from mesh_dialect.ir.queries import ProcessMultiIndexOp
 from mesh_dialect.ir.regions import inputs_of
 from mesh_dialect.ir.shardings import Entry, write_entry
 from mesh_dialect.ir.symbols import symbol_names, unused_name
-from mesh_dialect.ir.types import element_of
+from mesh_dialect.ir.types import element_of, is_tensor
 from mesh_dialect.passes.insert_reshards import write_reshards
 from mesh_dialect.passes.localize import localize
 from mesh_dialect.passes.partition import PartitionPass
@@ -88,6 +89,8 @@ class _LoopWriter:
         self.inside: list[Operation] = []
         self.totals: list[_Total] = []
         self.after: list[Operation] = []
+        self.handed_out: dict[SSAValue, None] = {}
+        """Made alike in each trip, and read after the loop, such as a scan's last random key."""
         self._cheap: set[Operation] = set()
 
     def write(self) -> None:
@@ -101,13 +104,18 @@ class _LoopWriter:
         self._fill_body()
         with build.before(end):
             initial = [self._accumulator(total) for total in self.totals]
+            blanks = [build.filled(0, static_shape(v), element_of(v)) for v in self.handed_out]
         yielded = [*map(self._accumulated, self.totals, initial)]
-        build.add(scf.YieldOp(*yielded))
+        for blank in blanks:
+            self.body.insert_arg(blank.type, len(self.body.args))
+        build.add(scf.YieldOp(*yielded, *self.handed_out))
         with build.before(end):
             build.location = self.function.location
             start, stop, step = map(build.index, (0, self.count, 1))
-            loop = build.add(scf.ForOp(start, stop, step, initial, self.body))
-            for total, result in zip(self.totals, loop.results, strict=True):
+            loop = build.add(scf.ForOp(start, stop, step, [*initial, *blanks], self.body))
+            for value, result in zip(self.handed_out, loop.results[len(initial) :], strict=True):
+                value.replace_uses_with_if(result, lambda use: not loop.is_ancestor(use.operation))
+            for total, result in zip(self.totals, loop.results, strict=False):
                 build.location = total.location
                 Rewriter.replace_op(total, [], [self._finished(total, result)])
             for op in self.after:
@@ -136,7 +144,9 @@ class _LoopWriter:
         """The others stay ahead of the loop."""
         varying: set[SSAValue] = {self.counter}
         finished: set[SSAValue] = set()
-        pending = ops_of(self.function.body.block)[-2::-1]
+        *pending, end = ops_of(self.function.body.block)
+        pending.reverse()
+        alike_in_all = cache(partial(independent_of, self.counter, self.function))
         while pending:
             op = pending.pop()
             inputs = inputs_of(op)
@@ -145,9 +155,14 @@ class _LoopWriter:
             is_after = not finished.isdisjoint(inputs)
             if is_inside and is_after and may_inline(op):
                 pending += reversed(_inlined(op))
+                alike_in_all.cache_clear()
                 continue
             if is_inside and is_after:
-                raise NoCut(f"each would wait for the others at {name_of(op)}", op)
+                from_loop = [own for own in inputs if own in varying]
+                if is_total or not alike_in_all().issuperset(from_loop):
+                    raise NoCut(f"each would wait for the others at {name_of(op)}", op)
+                self._hand_out(from_loop, op)
+                is_inside = False
             stray = [own for own in all_ops(op) if own.name.startswith("mesh.")]
             if stray and not is_total:
                 raise NoCut("each would need this value for the whole batch", stray[0])
@@ -162,6 +177,13 @@ class _LoopWriter:
                 finished.update(op.results)
             elif self._is_cheap(op):
                 self._cheap.add(op)
+        # The results are whole, so each microbatch has made the same.
+        self._hand_out([own for own in end.operands if own in varying], end)
+
+    def _hand_out(self, values: list[SSAValue], reader: Operation) -> None:
+        if not all(map(is_tensor, values)):
+            raise NoCut("a value that is no tensor would have to leave the loop", reader)
+        self.handed_out.update(dict.fromkeys(values))
 
     def _is_cheap(self, op: Operation) -> bool:
         """Like a constant or a broadcast, it takes much more memory than what it is made of."""

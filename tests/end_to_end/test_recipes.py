@@ -64,6 +64,38 @@ def test_each_rewrite_lowers_the_peak(seed):
     assert peak_after(text, MicrobatchPass(count=8)) < plain / 6
 
 
+def step_with_a_key(weights, x, key):
+    def layer(state, w):
+        key, own = jax.random.split(state[1])
+        return (jnp.tanh(state[0] @ w) * jax.random.bernoulli(own, 0.8, x.shape), key), w.max()
+
+    def loss(weights):
+        (hidden, last_key), largest = jax.lax.scan(layer, (x, key), weights)
+        return (hidden**2).mean(), (last_key, largest)
+
+    return jax.value_and_grad(loss, has_aux=True)(weights)
+
+
+def step_with_a_penalty(weights, x, _):
+    def loss(weights):
+        hidden, norms = jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), (w * w).sum()), x, weights)
+        return (hidden**2).mean() + 0.01 * norms.sum()
+
+    return jax.value_and_grad(loss)(weights)
+
+
+@pytest.mark.parametrize(
+    "step", [pytest.param(step_with_a_key, marks=pytest.mark.slow), step_with_a_penalty]
+)
+def test_a_scan_may_also_give_what_does_not_depend_on_the_batch(step):
+    rng = np.random.default_rng(0)
+    inputs = rng.random((3, 4, 4), "f"), rng.random((8, 4), "f"), np.array([1, 2], np.uint32)
+    jitted = jax.jit(step, keep_unused=True)
+    module = after(jitted.lower(*inputs).as_text(), MicrobatchPass(count=2))
+    wanted = jax.tree.leaves(jitted(*inputs))
+    assert_same_values(simulate(module, "main", inputs).results, wanted, 1e-4)
+
+
 def normalized_step(weights, x):
     def loss(weights):
         hidden = jax.nn.standardize(x @ weights[0], axis=0)

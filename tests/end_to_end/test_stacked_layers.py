@@ -8,7 +8,7 @@ from jax_support import jax
 from partitioning import after
 from support import ROOT
 
-from mesh_dialect import MeshError, PartitionPass, read_module, simulate
+from mesh_dialect import MeshError, MeshWarning, PartitionPass, partition_jit, read_module, simulate
 from mesh_dialect.passes.annotate import AnnotatePass
 
 import stacked_steps  # isort: skip (JAX's devices are set up by then)
@@ -55,3 +55,32 @@ def test_bad_entries(entry, message):
 def test_partition_jit_keeps_a_stack_as_one_array(seed, tmp_path):
     state = stacked_steps.check_stacked_step(seed, tmp_path)
     assert state["momentum"]["up"].devices() == set(jax.devices()[:4])
+
+
+def scanning_with_keys(tmp_path, unroll):
+    def step(layers, x):
+        def layer(h, own):
+            return (h @ own["w"]) * jax.random.bernoulli(own["key"], 0.8, h.shape), None
+
+        return layers, jax.lax.scan(layer, x, layers, unroll=unroll)[0]
+
+    (plan := tmp_path / "plan.toml").write_text(
+        '[mesh]\nshape = [2, 1]\nstage_axis = 0\n[[argument]]\nname = "layers*"\n'
+        'mesh = "stage*"\nstacked = true'
+    )
+    layers = {"w": np.ones((4, 3, 3), "f"), "key": jax.random.split(jax.random.key(0), 4)}
+    x = np.ones((5, 3), "f")
+    new, y = partition_jit(step, plan=plan)(layers, x)
+    np.testing.assert_allclose(y, step(layers, x)[1], rtol=1e-5)
+    np.testing.assert_array_equal(*(jax.random.key_data(own["key"]) for own in (new, layers)))
+
+
+@pytest.mark.slow
+def test_a_stack_may_hold_random_keys(tmp_path):
+    scanning_with_keys(tmp_path, unroll=1)
+
+
+@pytest.mark.slow
+def test_a_scan_that_cannot_be_dealt_gets_a_warning(tmp_path):
+    with pytest.warns(MeshWarning, match="runs on one stage with the whole stack"):
+        scanning_with_keys(tmp_path, unroll=2)

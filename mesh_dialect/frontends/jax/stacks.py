@@ -15,6 +15,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from mesh_dialect.ir.symbols import unused_name
 
 
+def is_key(array: Any) -> bool:
+    return jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _as_keys(data: Any, like: Any) -> Any:
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
+
+
 def _with_whole_rows(sharding: Any) -> Any:
     return NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec[1:]))
 
@@ -37,7 +45,7 @@ class Stack:
 
     def __init__(self, aval: Any, shapes: Sequence[Any], shardings: Sequence[Any]) -> None:
         """`shapes` and `shardings` are those of the pieces."""
-        self._shape = aval.shape
+        self._layers = aval.shape[:1]
         self._shardings = shardings
         self.sharding = shardings[0]
         if len(shardings) == 1:
@@ -65,11 +73,13 @@ class Stack:
     def split(self, array: Any) -> list[Any]:
         if len(self._shardings) == 1:
             return [array]
+        if is_key(array):
+            return [_as_keys(data, array) for data in self.split(jax.random.key_data(array))]
         tiles = {shard.device: shard.data for shard in array.addressable_shards}
         slabs = {}
         for rows, sharding in self._slabs:
             own = [tiles[device] for device in sharding.mesh.devices.flat]
-            shape = len(rows), *self._shape[1:]
+            shape = len(rows), *array.shape[1:]
             slabs[rows] = jax.make_array_from_single_device_arrays(shape, sharding, own)
         return [
             _rows([*slabs.items()], *own) for own in zip(self._rows, self._shardings, strict=True)
@@ -79,7 +89,11 @@ class Stack:
         """It takes its own from the front of `pieces`."""
         if len(self._shardings) == 1:
             return next(pieces)
-        parts = list(zip(self._rows, islice(pieces, len(self._rows)), strict=True))
+        own = list(islice(pieces, len(self._rows)))
+        if is_key(own[0]):
+            return _as_keys(self.join(map(jax.random.key_data, own)), own[0])
+        parts = list(zip(self._rows, own, strict=True))
         slabs = (_rows(parts, rows, sharding) for rows, sharding in self._slabs)
         tiles = [shard.data for slab in slabs for shard in slab.addressable_shards]
-        return jax.make_array_from_single_device_arrays(self._shape, self.sharding, tiles)
+        shape = *self._layers, *own[0].shape[1:]
+        return jax.make_array_from_single_device_arrays(shape, self.sharding, tiles)

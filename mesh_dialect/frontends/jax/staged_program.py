@@ -37,7 +37,7 @@ from mesh_dialect.dialects.reader import read_module
 from mesh_dialect.frontends.jax.arguments import is_same_sharding
 from mesh_dialect.frontends.jax.hardware import partition_pass_for
 from mesh_dialect.frontends.jax.partitioning import Annotate, annotate, partition_within
-from mesh_dialect.frontends.jax.stacks import Stack
+from mesh_dialect.frontends.jax.stacks import Stack, is_key
 from mesh_dialect.ir.attributes import Placement
 from mesh_dialect.ir.interface import GlobalTensor, read_interface
 from mesh_dialect.ir.mesh_op import MeshOp
@@ -69,20 +69,16 @@ def runs_on_sub_meshes(jaxpr: Any) -> bool:
     return are_arrays and not jaxpr.effects
 
 
-def _is_key(aval: Any) -> bool:
-    return jax.numpy.issubdtype(aval.dtype, jax.dtypes.prng_key)
-
-
 def _lowered_without_shardings(jaxpr: Any, donations: Sequence[bool]) -> ModuleOp:
     """Its arguments and results keep the names that JAX gives them. A key is its plain words."""
 
     def flat(*arrays: Any) -> list[Any]:
         arguments = (
-            jax.random.wrap_key_data(data, impl=aval.dtype._impl) if _is_key(aval) else data
+            jax.random.wrap_key_data(data, impl=aval.dtype._impl) if is_key(aval) else data
             for data, aval in zip(arrays, jaxpr.in_avals, strict=True)
         )
         results = zip(jaxpr_as_fun(jaxpr)(*arguments), jaxpr.out_avals, strict=True)
-        return [jax.random.key_data(value) if _is_key(aval) else value for value, aval in results]
+        return [jax.random.key_data(value) if is_key(aval) else value for value, aval in results]
 
     if not runs_on_sub_meshes(jaxpr):
         raise MeshError("a function with callbacks, references or tokens cannot run on sub-meshes")
