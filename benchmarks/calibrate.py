@@ -108,6 +108,7 @@ def calibrate_links(file: Path) -> None:
         ("Machines with a preset, as it is", has_preset, False),
         ("The same, at the bandwidth of their own network", has_preset, True),
         ("Other machines, likewise", ~has_preset, True),
+        ("All machines, likewise", np.full(len(rows), True), True),
     )
     bands = {"4 to 128 MiB": (sizes > 3.9 * MIB) & (sizes <= 128 * MIB), "more": sizes > 128 * MIB}
     for title, chosen, knows_networks in cases:
