@@ -129,6 +129,27 @@ def _replicate_move(assignment: Assignment, starts: Iterable[Value], axis: Axis)
     return proposal
 
 
+def _gather_ahead_of_loops(assignment: Assignment, proposal: Assignment) -> None:
+    """Where an op in a loop would gather an operand, offers its producers to do without that split.
+
+    A stack of weights is then gathered once, for the forward and the backward loop together.
+    """
+    pending = [node for node in proposal if node.trips > 1]
+    for node in pending:
+        for port, value in node.links:
+            producer = value.producer
+            if producer is node or producer in proposal or producer is None:
+                continue
+            kept = proposal[node].shardings[port].axes
+            before = assignment[node].shardings[port]
+            choice = old = assignment[producer]
+            for axis in (axis for axes in before.split for axis in axes if axis not in kept):
+                choice = choice.without(axis) or choice
+            if choice is not old and not producer.signature.rule.heavy and producer.allows(choice):
+                proposal[producer] = choice
+                pending.append(producer)
+
+
 def values_at(problem: Problem, nodes: Iterable[Node]) -> list[Value]:
     """In program order."""
     touched = {value for node in nodes for _, value in node.links}
@@ -157,6 +178,7 @@ def sweep(mover: Mover, values: Iterable[Value] | None = None) -> list[Node]:
         for dimension, axes in splits:
             if proposal := split_move(assignment, value, dimension, axes, tried):
                 carry_partials(assignment, proposal)
+                _gather_ahead_of_loops(assignment, proposal)
                 changed += mover.apply(proposal)
         for axis in moving:
             by_axis.setdefault(axis, []).append(value)
