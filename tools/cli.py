@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
 _WIDEST_EXCERPT = 240
 _FRAMES_PER_NESTING_LEVEL = 40
+_MALLOC_OPTIONS = {
+    -1: 2**31 - 1,  # M_TRIM_THRESHOLD: the heap does not shrink.
+    -2: 64 << 20,  # M_TOP_PAD: nor does that of a thread, which has this size.
+    -3: 32 << 20,  # M_MMAP_THRESHOLD: blocks up to this size, the most allowed, lie in a heap.
+}
 _THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"
 
 
@@ -46,6 +51,18 @@ def positive_number(text: str) -> int:
 def set_threads(count: int) -> None:
     """A BLAS reads these when it is loaded, so this must come before NumPy is imported."""
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(count)))
+
+
+def keep_freed_memory() -> None:
+    """For timing XLA on CPUs, which allocates its buffers anew in each call.
+
+    glibc may hand them back to the system, and then the next call faults their pages in again.
+    """
+    if sys.platform == "linux":
+        import ctypes
+
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def flag_type(parse: Callable[[str], Any], listed: bool = False) -> Callable[[str], Any]:

@@ -9,7 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from mesh_dialect.diagnostics import MeshError, warn
-from mesh_dialect.tools.cli import flag_type, guarded_main, path, positive_number, set_threads
+from mesh_dialect.tools.cli import (
+    flag_type,
+    guarded_main,
+    keep_freed_memory,
+    path,
+    positive_number,
+    set_threads,
+)
 from mesh_dialect.tools.files import read_source, write_output
 from mesh_dialect.units import parse_bytes
 
@@ -66,6 +73,7 @@ def _devices(options: argparse.Namespace) -> Devices:
         return MpiDevices()
     from mesh_dialect.backends.xla.executable import import_jax
 
+    keep_freed_memory()
     jax = import_jax(options.devices or 1, is_distributed=options.multi_host)
     if (options.devices or 0) > jax.device_count():
         raise MeshError(f"--devices is {options.devices}, but JAX has {jax.device_count()}")

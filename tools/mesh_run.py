@@ -9,6 +9,7 @@ from mesh_dialect.tools.cli import (
     add_input_flags,
     add_partition_flags,
     guarded_main,
+    keep_freed_memory,
     path,
     positive_number,
     set_threads,
@@ -124,6 +125,8 @@ def _run(argv: Sequence[str]) -> int:
         parser.error("--threads and --blocking need --backend llvm or mpi")
     if options.threads:
         set_threads(options.threads)
+    if options.backend == "xla" and options.repeat:
+        keep_freed_memory()
     from mesh_dialect.tools.runner import run
 
     return run(options)

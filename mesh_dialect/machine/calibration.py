@@ -186,7 +186,7 @@ def with_fitted_matmuls(
     measured = list(timings.values())
     # A fit cannot walk from a library that packs its operands to one that does not.
     fits = [
-        fit(start | {"traffic": times}, estimate, measured, highest=highest) for times in (1, 4)
+        fit(start | {"traffic": times}, estimate, measured, highest=highest) for times in (1.1, 4)
     ]
     figures = min(fits, key=lambda own: np.abs(np.log(estimate(own) / measured)).sum())
     return with_figures(figures | {name: round(figures[name]) for name in ("prologue", "tail")})

@@ -19,6 +19,12 @@ class MatrixShape(NamedTuple):
     columns: int
     depth: int
 
+    @property
+    def share_of_operands(self) -> float:
+        """Among the elements of the three matrices."""
+        operands = (self.rows + self.columns) * self.depth
+        return operands / (operands + self.rows * self.columns)
+
     @staticmethod
     def of(flops: float, left: int, right: int, result: int) -> MatrixShape | None:
         """From the numbers of elements. A convolution gets about the shape of its im2col."""
@@ -51,7 +57,7 @@ class Machine:
     matrix_overlap: float = 0.0
     """The share of a dot's other work, such as its loads, that can run beside its matrix FLOPs."""
     matrix_traffic: float = 1.0
-    """How many times a dot's bytes move: a CPU's library first copies its operands into panels."""
+    """How many times a dot's operands move: a CPU's library first copies them into panels."""
     matrix_efficiency: float = 1.0
     """The share of the peak that `matrix_flops` are."""
     matrix_tile: int = 1
@@ -122,8 +128,8 @@ class Machine:
         """
         if not (matrix_flops or vector_flops or bytes_moved):
             return 0.0
-        if matrix_flops:
-            bytes_moved *= self.matrix_traffic
+        if self.matrix_traffic > 1 and shape and shape != FUSED:
+            bytes_moved *= 1 + (self.matrix_traffic - 1) * shape.share_of_operands
         vector = max(vector_flops / self.vector_flops, bytes_moved / self.memory_bandwidth)
         matrix = self._matrix_seconds(matrix_flops, element_name, shape) if matrix_flops else 0.0
         return self.kernel_latency + matrix + vector - self.matrix_overlap * min(matrix, vector)

@@ -104,6 +104,14 @@ def test_both_partitioners_reduce_a_row_parallel_product_once():
 
 
 @pytest.mark.slow
+def test_a_stack_of_weights_is_gathered_once_for_both_of_its_loops():
+    """Only then does it pay to gather the MLP's weights, and not its activations."""
+    peer_module("jax")
+    row = output_of("versus_xla.py", "gpt_scan_megatron_sp").splitlines()[1].split()
+    assert int(row[1]) < 900_000
+
+
+@pytest.mark.slow
 def test_a_published_run_takes_longer_than_its_matmuls_at_peak(tmp_path):
     peer_module("jax")
     model = {"layers": 8, "hidden": 4096, "ffn": 16384, "heads": 32, "kv_heads": 8, "head_dim": 128}

@@ -67,10 +67,11 @@ def test_a_dots_loads_can_hide_behind_its_flops(load):
     assert machine.kernel_seconds(1e14, 0, "bf16", 2 * one_second) == pytest.approx(2.25 + 2e-6)
 
 
-def test_only_a_dots_bytes_move_several_times(load):
+def test_only_a_dots_operands_move_several_times(load):
     machine = load("matrix_traffic = 3\n" + NODES)
     one_second = machine.memory_bandwidth
-    assert machine.kernel_seconds(1e14, 0, "bf16", one_second) == pytest.approx(4 + 2e-6)
+    seconds = machine.kernel_seconds(1e14, 0, "bf16", 3 * one_second, MatrixShape(8, 8, 8))
+    assert seconds == pytest.approx(1 + 3 * 2 + 1 + 2e-6)
     assert machine.kernel_seconds(0, 1, "bf16", one_second) == pytest.approx(1 + 2e-6)
 
 
