@@ -143,7 +143,7 @@ class Textbook:
             for name, group in groupby(splits, key=lambda each: each[0]):
                 least = inf
                 for _, shape, step in group:
-                    recipes = self.recipes.recomputations
+                    recipes = self.recipes.recomputations()
                     points = (Point(name, shape, stages, runs, recipe) for recipe in recipes)
                     seconds = min(self._vary_microbatches(point, step) for point in points)
                     if seconds > least:

@@ -9,10 +9,11 @@ optimistic guesses, and is repeated until all that it chooses is planned.
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import NamedTuple
 
+from mesh_dialect.solver import tuning
 from mesh_dialect.solver.choices import Choice
 from mesh_dialect.solver.costs import COLLECTIVE, ShardingId
 from mesh_dialect.solver.graph import Assignment, Node, NodeRole, Reader, Value
@@ -84,29 +85,38 @@ class Mover:
             self._fruitless.add(key)
         return changed
 
+    @cached_property
+    def _least_gain(self) -> float:
+        if self.problem.has_wide_moves:
+            return 0
+        return self.problem.summed_cost(self.assignment) * tuning.ROUGH_LEAST_GAIN
+
     def _saving_islands(self, proposal: Assignment) -> list[list[Node]]:
         costs = self.problem.costs
         while True:
             guesses_raised = costs.guesses_raised
-            chosen = self._cut(proposal)
-            if not chosen:
+            chosen, promised = self._cut(proposal)
+            if promised <= self._least_gain:
                 return []
             plans_made = costs.plans_made
             # The cut only estimates what sharing copies saves.
-            islands = [island for island in _islands(chosen) if self._saves(island, proposal)]
+            savings = [(self._saving(island, proposal), island) for island in _islands(chosen)]
+            savings = [own for own in savings if own[0] > COLLECTIVE // 2]
+            saved = sum(saving for saving, _ in savings)
+            is_enough = not self.problem.has_wide_moves and saved > promised * tuning.ROUGH_ENOUGH
             # A plan also tells how much memory its reshard takes.
             has_news = self.prices.memory or costs.guesses_raised != guesses_raised
-            if costs.plans_made == plans_made or not has_news:
-                return islands
+            if is_enough or costs.plans_made == plans_made or not has_news:
+                return [island for _, island in savings]
 
-    def _saves(self, island: list[Node], proposal: Assignment) -> bool:
+    def _saving(self, island: list[Node], proposal: Assignment) -> int:
         values = _values_of(island)
         old = {node: self.assignment[node] for node in island}
         before = self.cost(island, values)
         self.assignment.update({node: proposal[node] for node in island})
         after = self.cost(island, values)
         self.assignment.update(old)
-        return after < before - COLLECTIVE // 2
+        return before - after
 
     def _take(self, island: list[Node], proposal: Assignment) -> list[Node]:
         """If the whole is not approved, its earlier or its later half may be."""
@@ -114,6 +124,7 @@ class Mover:
         self.assignment.update((node, proposal[node]) for node in island)
         if self.approves():
             self._fruitless.clear()
+            vars(self).pop("_least_gain", None)  # It follows the cost.
             return island
         self.assignment.update(old)
         half = len(island) // 2
@@ -139,8 +150,8 @@ class Mover:
             return total + sum([value.cost(assignment) for value in values])
         return total + sum([value.cost(assignment) + self.of_memory(value) for value in values])
 
-    def _cut(self, proposal: Assignment) -> list[Node]:
-        """The ops that should take their offer."""
+    def _cut(self, proposal: Assignment) -> tuple[list[Node], int]:
+        """The ops that should take their offer, and what that saves by the guesses."""
         nodes = list(proposal)
         assignment = self.assignment
         index = dict(zip(nodes, count()))
@@ -172,7 +183,7 @@ class Mover:
                 price = value.tensor.guess
                 weight = value.count * value.place.trips
             else:
-                price = partial(_price_with_memory, memory, value)
+                price = partial(memory.with_reshard, value)
                 weight = 1
             neither = price(old, now)
             if p is not None and now == then:
@@ -183,7 +194,8 @@ class Mover:
                 only_p = weight * (price(new, now) - neither)
                 only_q = weight * (price(old, then) - neither)
                 cut.add_pair(p, q, only_p, only_q, weight * (price(new, then) - neither))
-        return [nodes[i] for i in sorted(cut.solve()) if i < len(nodes)]
+        chosen = [nodes[i] for i in sorted(cut.solve()) if i < len(nodes)]
+        return chosen, cut.saving()
 
     def _add_shared(
         self,
@@ -256,12 +268,3 @@ class Mover:
                 cut.add_pair(p, q, 0, before, after)
             else:
                 cut.add_pair(p, q, after - before, -before, -before)
-
-
-def _price_with_memory(
-    memory: MemoryPrice, value: Value, source: ShardingId, target: ShardingId
-) -> int:
-    """Of a tensor with one reader."""
-    sent = value.count * value.place.trips * value.tensor.guess(source, target)
-    held = memory.of_holding(value, source, target, value.readers)
-    return sent + held + memory.of_waiting(value, source)

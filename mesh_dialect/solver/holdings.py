@@ -40,6 +40,7 @@ class MemoryPrice:
         self._until = [0, *accumulate(by_step)]
         self.of_waiting = cache(self._of_waiting)
         self._of_readers = cache(self._of_footprint_for)
+        self._of_sole_reader = cache(self._sent_and_held)
 
     def __bool__(self) -> bool:
         return self._until[-1] > 0
@@ -68,6 +69,17 @@ class MemoryPrice:
         """What `readers` add to the waiting source. It asks the planner nothing new."""
         exact = (source, target) in value.tensor.planned
         return self._of_readers(value, source, target, exact, *readers)
+
+    def with_reshard(self, value: Value, source: ShardingId, target: ShardingId) -> int:
+        """All that a tensor with one reader costs. It asks the planner nothing new."""
+        return self._of_sole_reader(value, source, target, (source, target) in value.tensor.planned)
+
+    def _sent_and_held(
+        self, value: Value, source: ShardingId, target: ShardingId, exact: bool
+    ) -> int:
+        sent = value.count * value.place.trips * value.tensor.guess(source, target)
+        held = self._of_footprint_for(value, source, target, exact, *value.readers)
+        return sent + held + self.of_waiting(value, source)
 
     def _of_footprint_for(
         self, value: Value, source: ShardingId, target: ShardingId, exact: bool, *readers: Reader

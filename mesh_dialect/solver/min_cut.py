@@ -74,6 +74,10 @@ class BinaryProblem:
             self._share_out(reached, arrivals)
             self._gather_in(deficits, arrivals)
 
+    def saving(self) -> int:
+        """Of the solution, once it is found: the surplus that no deficit has taken."""
+        return sum([own for own in self.surplus if own > 0])
+
     def _reach(self, among: Iterable[int]) -> tuple[list[int], list[int | None]]:
         """The nodes that surplus can flow to, nearest first, and the arc by which it arrives."""
         surplus = self.surplus

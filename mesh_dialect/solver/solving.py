@@ -37,7 +37,7 @@ _LAST_ROUNDS = _ROUNDS[-tuning.LEANEST_ROUNDS :]
 def solve(problem: Problem) -> Solution:
     """The best solution found within the bounds, or else the one that needs the least memory."""
     rival = _of_fewest_bytes(problem)
-    best = _searched(problem, rival if is_small(problem) else None)
+    best = _searched(problem, rival if _has_two_starts(problem) else None)
     if rival is None or rival == best.assignment:
         return best
     return min(best, Solution(problem, rival, best.memory_limit), key=lambda own: own.rank)
@@ -45,7 +45,11 @@ def solve(problem: Problem) -> Solution:
 
 def foresee(problem: Problem) -> Solution:
     """What `solve` will find, in less time. Only in a large program can that one be better."""
-    return solve(problem) if is_small(problem) else _searched(problem, None)
+    return solve(problem) if _has_two_starts(problem) else _searched(problem, None)
+
+
+def _has_two_starts(problem: Problem) -> bool:
+    return is_small(problem) and len(problem.graph.nodes) <= tuning.MOST_OPS_FOR_TWO_STARTS
 
 
 def _searched(problem: Problem, rival: Assignment | None) -> Solution:
@@ -203,14 +207,22 @@ class _Search:
         if best is None:
             if self._overworks(self.cheapest):  # First, so that it wins a tie.
                 self._raise_prices(self.problem.propagated, limit)
-            is_hopeless = limit < inf and self.whole.least_bytes() > limit
-            self._raise_prices(self.cheapest, limit, _LAST_ROUNDS if is_hopeless else _ROUNDS)
+            self._raise_prices(self.cheapest, limit, self._rounds_for(limit))
             best = self._free_candidate(limit)
         if best is None:
             best = self._polished(self._best_of(self.candidates, limit), limit)
         best = self._restarted(best, limit)
         machine = self.whole.costs.machine
         return self._overlapped(best, limit) if machine and machine.overlap else best
+
+    def _rounds_for(self, limit: float) -> range:
+        """Without those whose prices are too low to help."""
+        if limit == inf:
+            return _ROUNDS
+        if self.whole.least_bytes() > limit:
+            return _LAST_ROUNDS
+        is_far_above = self._unlimited.peak_bytes > limit * tuning.FAR_ABOVE_LIMIT
+        return _ROUNDS[1:] if is_far_above and not self.whole.has_wide_moves else _ROUNDS
 
     def _overlapped(self, start: Assignment, limit: float) -> Assignment:
         """Tries offers as they are. The summed cost cannot tell which collectives are hidden."""

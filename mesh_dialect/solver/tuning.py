@@ -26,6 +26,8 @@ SWEEPS = 5
 MOST_OPS_TO_LIST = 800
 MOST_AXES_TO_LIST = 3
 """Up to this many ops and mesh axes, an op is offered every choice that it has."""
+MOST_OPS_FOR_TWO_STARTS = 400
+"""Up to this many, the search for a machine also starts from the solution without one."""
 NOTABLE_BYTES = 4096
 """If it stands at a tensor that costs at least this much to reshard."""
 WIDEST_MOVE = 32
@@ -39,6 +41,8 @@ MESSAGE_ROUNDS = 8
 PRICE_STEP = 4
 """By how much the price of work or memory rises while a solution breaks the bound on it."""
 PRICE_ROUNDS = 8
+FAR_ABOVE_LIMIT = 1.5
+"""With so many times the limit, solutions that only serve to compare meshes skip the first price."""
 LEAST_SPENDING = 64
 """Prices are a share of the cost, which counts as at least the peak bytes divided by this."""
 PRICED_SHARE_OF_PEAK = 0.75
@@ -64,6 +68,10 @@ POLISH_BUDGET = 20_000
 """Ops in all the solutions that are finished while changes that the prices forced are undone."""
 ROUGH_POLISH_BUDGET = 3_000
 """The same where solutions only serve to compare meshes."""
+ROUGH_LEAST_GAIN = 0.0002
+"""There, a move is taken only if it may save this share of the cost."""
+ROUGH_ENOUGH = 0.9
+"""And it is not cut again if it saves this share of what the guesses promised."""
 LARGE_GAIN = 0.05
 """In a small program, the changes that save this share of the cost are undone first."""
 LEAST_GAIN = 0.001

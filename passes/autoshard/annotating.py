@@ -128,10 +128,9 @@ def _differing(trial: Trial, annotated: Annotated) -> list[SSAValue]:
     return sorted(values, key=_importance, reverse=True)
 
 
-def _annotations_by_round(trial: Trial) -> list[int | None]:
+def _rounds(trial: Trial) -> tuning.Rounds:
     each = effort(len(trial.solution.assignment), len(shape_of_mesh(trial.mesh)))
-    fewest = tuning.FEWEST_IN_A_COSTLY_ROUND if each >= tuning.COSTLY_ROUND else 1
-    return [count for count in tuning.ANNOTATIONS_BY_ROUND if count is None or count >= fewest]
+    return tuning.COSTLY_ROUNDS if each >= tuning.COSTLY_EFFORT else tuning.CHEAP_ROUNDS
 
 
 def annotate(trial: Trial, splits_inputs: bool = False) -> tuple[Annotated, Figures]:
@@ -142,8 +141,9 @@ def annotate(trial: Trial, splits_inputs: bool = False) -> tuple[Annotated, Figu
     if splits_inputs:
         interface = replace(interface, values=interface.values | split_inputs(trial))
     best = first = last = _tried(program, interface)
-    goal = trial.figures.excess_bytes, trial.figures.seconds * tuning.SAME_TIME
-    for count in _annotations_by_round(trial):
+    rounds = _rounds(trial)
+    goal = trial.figures.excess_bytes, trial.figures.seconds * rounds.tolerance
+    for count in rounds.counts:
         if best.figures.rank <= goal or not (values := _differing(trial, last)):
             break
         more = {value: trial.placements[value].sharding for value in values[:count]}

@@ -5,6 +5,7 @@ the devices, would fit, and the search begins with the fewest microbatches for w
 Each recipe is probed on two meshes, and the best one gets the whole search over meshes.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -69,7 +70,7 @@ class RecipeSearch:
                 return trials
             is_done = True
         # The most recomputation first, which is the quickest to solve and the likeliest to fit.
-        for recipe in reversed(self.recomputations):
+        for recipe in reversed([*self.recomputations()]):
             self._vary_microbatches(recipe)
         leanest = min(self._peaks, key=self.peak)
         best = self._ranked()[0].program.recipe if self._searches else leanest
@@ -95,16 +96,14 @@ class RecipeSearch:
     def _is_roomy(self, recipe: Recipe) -> bool:
         return self.peak(recipe) - self.state <= self.room * tuning.NOTABLE_ACTIVATIONS
 
-    @cached_property
-    def recomputations(self) -> list[Recipe]:
+    def recomputations(self) -> Iterator[Recipe]:
         """Each that needs notably less memory than the one before."""
-        found = [self.first]
+        yield (last := self.first)
         for name in RECOMPUTATIONS[1:] if self.wishes.recompute is None else ():
             recipe = self.first._replace(recompute=name)
-            saved = self.peak(found[-1]) - self.peak(recipe)
-            if saved > (self.peak(found[-1]) - self.state) * tuning.NOTABLE_SAVING:
-                found.append(recipe)
-        return found
+            saved = self.peak(last) - self.peak(recipe)
+            if saved > (self.peak(last) - self.state) * tuning.NOTABLE_SAVING:
+                yield (last := recipe)
 
     @cached_property
     def least_seconds(self) -> float:
@@ -146,7 +145,8 @@ class RecipeSearch:
         fewer = [trial for trial in fitting if trial.program.recipe.microbatches < microbatches]
         if not fewer:
             return False
-        nearest = max(fewer, key=lambda trial: trial.program.recipe.microbatches).figures
+        # Of equals the last, which recomputes the least.
+        nearest = max(reversed(fewer), key=lambda own: own.program.recipe.microbatches).figures
         waiting = nearest.seconds - nearest.compute_seconds
         return self.least_seconds + waiting > self._ranked()[0].figures.seconds * _FAR_BEHIND
 

@@ -88,6 +88,8 @@ class _Search:
         machine = self.plain.options.target
         assert machine is not None
         self.machine = machine
+        self._fastest_group = machine.links[0].devices or self.plain.devices
+        """How many devices the fastest links join."""
         self.probes: dict[_Shape, _Probe] = {}
         self._cuts = cache(self._find_cuts)
 
@@ -159,11 +161,13 @@ class _Search:
         counts = self.recipes.counts
         counts = [own for own in counts if own >= _MICROBATCHES_PER_STAGE * stages] or counts[-1:]
         room = self.recipes.room - self.recipes.state
-        levels = self.recipes.recomputations
-        recipes = [level._replace(microbatches=count) for level in levels for count in counts]
-        # The first stage holds as many microbatches as there are stages.
-        fitting = (own for own in recipes if self._activations(own) * stages <= room * _HEADROOM)
-        return _Shape(stages, next(fitting, recipes[-1]))
+        recipe = self.recipes.first
+        for level, count in ((own, n) for own in self.recipes.recomputations() for n in counts):
+            recipe = level._replace(microbatches=count)
+            # The first stage holds as many microbatches as there are stages.
+            if self._activations(recipe) * stages <= room * _HEADROOM:
+                break
+        return _Shape(stages, recipe)
 
     def _probe(self, shape: _Shape) -> _Probe:
         if shape not in self.probes:
@@ -193,22 +197,32 @@ class _Search:
             self._first_shape, [*stage_counts[place + 1 :][:1], *stage_counts[:place][-1:]]
         )
         if figures.excess_bytes:
-            leanest = self.recipes.recomputations[-1]._replace(microbatches=recipe.microbatches)
-            yield from (_Shape(stages, leanest), *shapes)
+            *_, leanest = self.recipes.recomputations()
+            yield _Shape(stages, leanest._replace(microbatches=recipe.microbatches))
+            yield from shapes
             return
         for shape in shapes:
-            # Only more stages make each wait less for its own collectives.
-            busy = figures.compute_seconds if shape.stages > stages else figures.seconds
             stretch = min(self._stretches(shape.stages, shape.recipe.microbatches).values())
-            if busy / stages * stretch < goal:
+            least = self._least_busy(probe, shape.stages) * stretch
+            if least < goal and self._could_win(least):
                 yield shape
+
+    def _least_busy(self, probe: _Probe, stages: int) -> float:
+        """The time of one of so many stages. Fewer devices wait less for their own collectives."""
+        figures = probe.trial.figures
+        probed = probe.shape.stages
+        waiting = figures.seconds - figures.compute_seconds
+        if stages > probed:
+            spans_slow_links = probed * self._fastest_group < self.plain.devices
+            waiting = 0 if spans_slow_links else waiting * probed / stages
+        return (figures.compute_seconds + waiting) / probed
 
     def _best_probe(self, stage_counts: Sequence[int]) -> _Probe:
         """It starts with the fewest stages that lie within the machine's fastest links."""
-        domain = self.machine.links[0].devices or self.plain.devices
         most = max(self.recipes.counts[-1] // _MICROBATCHES_PER_STAGE, stage_counts[0])
         usable = [own for own in stage_counts if own <= most]
-        first = next((own for own in usable if own * domain >= self.plain.devices), usable[-1])
+        within = (own for own in usable if own * self._fastest_group >= self.plain.devices)
+        first = next(within, usable[-1])
         best = self._probe(self._first_shape(first))
         while len(self.probes) < _MOST_PROBES:
             fresh = (own for own in self._neighbours(best, stage_counts) if own not in self.probes)

@@ -1,5 +1,17 @@
 """How far `mesh-autoshard` looks. Budgets count ops, so that results are deterministic."""
 
+from typing import NamedTuple
+
+
+class Rounds(NamedTuple):
+    """Of annotating tensors inside, until partitioning finds the solution again."""
+
+    counts: tuple[int | None, ...]
+    """How many more each round annotates. None is all that differ."""
+    tolerance: float
+    """They end once the step takes at most so many times what was found."""
+
+
 MOST_AXES = 3
 WORTH_AN_AXIS = 0.003
 """The share of the step time that a further mesh axis must save, since it is more to read."""
@@ -27,12 +39,11 @@ MOST_OPS_TO_POLISH = 400
 """In a program of up to so many ops, the best meshes get the solver's whole search."""
 POLISHED_MESHES = 2
 SAME_TIME = 1.001
-"""Partitioning the annotated program may take this many times the step time that was found."""
-ANNOTATIONS_BY_ROUND = (1, 4, 16, None)
-"""How many more tensors inside get an annotation while it takes longer. None is all that differ."""
-COSTLY_ROUND = 6_000
-FEWEST_IN_A_COSTLY_ROUND = 16
-"""From so many ops on, grown by the axes, the rounds that would add fewer are left out."""
+"""A step that takes up to this many times another counts as the same."""
+CHEAP_ROUNDS = Rounds((1, 4, 16, None), SAME_TIME)
+COSTLY_ROUNDS = Rounds((16, None), 1.007)
+COSTLY_EFFORT = 6_000
+"""From so many ops on, grown by the axes, a round is costly."""
 MOST_DEVICES_TO_ADVISE = 1 << 16
 STILL_SHRINKING = 0.95
 """Where nothing fits, the devices are doubled while that takes the memory below this share."""
