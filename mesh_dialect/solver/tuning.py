@@ -42,7 +42,7 @@ PRICE_STEP = 4
 """By how much the price of work or memory rises while a solution breaks the bound on it."""
 PRICE_ROUNDS = 8
 FAR_ABOVE_LIMIT = 1.5
-"""With so many times the limit, solutions that only serve to compare meshes skip the first price."""
+"""With so many times the limit, solutions that only compare meshes skip the first price."""
 LEAST_SPENDING = 64
 """Prices are a share of the cost, which counts as at least the peak bytes divided by this."""
 PRICED_SHARE_OF_PEAK = 0.75

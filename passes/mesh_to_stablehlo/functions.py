@@ -39,6 +39,7 @@ from mesh_dialect.passes.mesh_to_stablehlo import (  # noqa: F401  They register
     pallas,
     quantized,
     ragged,
+    recomputation,
     scalars,
     tensors,
 )

@@ -61,11 +61,10 @@ def _sum_two_elements(b: Builder, op: Operation) -> None:
         ]
 
 
-def _hidden_zeros(b: Builder, like: SSAValue) -> SSAValue:
+def hidden_zero(b: Builder) -> SSAValue:
     """The top bit of the device's number, which no compiler knows to be 0."""
     number = b.emit("replica_id", (), (), IntegerType(32, Signedness.UNSIGNED))
-    zero = b.convert(b.apply("shift_right_logical", number, 31), element_of(like))
-    return b.broadcast(zero, sizes(like))
+    return b.apply("shift_right_logical", number, 31)
 
 
 def _move_as_bits(b: Builder, op: Operation) -> SSAValue:
@@ -78,7 +77,7 @@ def _move_as_bits(b: Builder, op: Operation) -> SSAValue:
     op.erase()
     (result,) = Builder.add(b, moved)
     if element.name == "bf16" and _name(moved) in _CHOICES and sizes(result):
-        result = b.apply("or", result, _hidden_zeros(b, result))
+        result = b.apply("or", result, b.convert(hidden_zero(b), bits))
     return b.bitcast(result, element)
 
 

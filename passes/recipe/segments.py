@@ -7,12 +7,13 @@ Each segment runs again when the backward pass first needs it.
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 
+from xdsl.dialects.builtin import BoolAttr
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.dead_code import erase_behind
 from mesh_dialect.analysis.sizes import tensor_bytes
-from mesh_dialect.descriptions.control import is_loop
+from mesh_dialect.descriptions.control import RECOMPUTES, is_loop
 from mesh_dialect.dialects.shortcuts import all_ops, ops_of
 from mesh_dialect.dialects.stablehlo.ops import make_op
 from mesh_dialect.ir.regions import inputs_of
@@ -127,6 +128,7 @@ def _tied_to(
     """Passes them through a barrier, so that XLA neither merges the copies nor runs them early."""
     operands = [*roots, *filter(None, [anchor])]
     barrier = make_op("stablehlo.optimization_barrier", operands, [own.type for own in operands])
+    barrier.attributes[RECOMPUTES] = BoolAttr.from_bool(True)
     barrier.location = user.location
     Rewriter.insert_op(barrier, InsertPoint.before(user))
     return dict(zip(operands, barrier.results, strict=True))

@@ -64,6 +64,43 @@ def test_each_rewrite_lowers_the_peak(seed):
     assert peak_after(text, MicrobatchPass(count=8)) < plain / 6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "devices"), [("float32", 1), ("bfloat16", 2)])
+def test_recomputation_of_unrolled_layers_survives_xla(dtype, devices):
+    def gradient(weights, x):
+        def loss(weights):
+            hidden = x
+            for up, down in weights:
+                hidden = jnp.sin(hidden @ up) @ down
+            return hidden.mean()
+
+        return jax.grad(loss)(weights)
+
+    rng = np.random.default_rng(0)
+    shapes = [((4, 32), (32, 4))] * 8
+    weights = [[jnp.asarray(rng.normal(0, 0.2, own), dtype) for own in pair] for pair in shapes]
+    x = jnp.asarray(rng.standard_normal((2048, 4)), dtype)
+    results = []
+    temporaries = []
+    for recompute in ("none", "full"):
+        ours = partition_jit(gradient, devices=devices, microbatches=1, recompute=recompute)
+        results.append(jax.tree.leaves(ours(weights, x)))
+        temporaries.append(ours.lower(weights, x).compile().memory_analysis().temp_size_in_bytes)
+    assert_same_values(*results, 1e-5 if dtype == "float32" else 2e-2)
+    assert temporaries[1] < 0.5 * temporaries[0]
+
+
+def test_one_device_runs_its_recipe_also_within_jit():
+    def step(w, x):
+        return w - jax.grad(lambda w: jnp.tanh(x @ w).mean())(w)
+
+    arguments = jnp.eye(4), jnp.arange(32.0).reshape(8, 4) / 32
+    ours = partition_jit(step, devices=1, microbatches=4, recompute="none")
+    for function in (ours, jax.jit(ours)):
+        assert "stablehlo.while" in function.lower(*arguments).as_text()
+        assert_same_values([function(*arguments)], [step(*arguments)], 1e-5)
+
+
 def step_with_a_key(weights, x, key):
     def layer(state, w):
         key, own = jax.random.split(state[1])

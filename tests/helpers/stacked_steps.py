@@ -9,9 +9,13 @@ from tempfile import TemporaryDirectory
 import jax
 import jax.numpy as jnp
 import numpy as np
-from training_steps import LAYERS, VOCABULARY
+from support import ROOT
 
 from mesh_dialect import partition_jit
+
+sys.path.append(str(ROOT / "benchmarks"))
+
+from training_programs import LAYERS, VOCABULARY
 
 
 def stacked_step(seed):

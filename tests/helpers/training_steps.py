@@ -1,4 +1,4 @@
-"""Small training steps in plain JAX: python training_steps.py [--stages] COUNT [FIRST]
+"""Checks of generated training steps: python training_steps.py [--stages] COUNT [FIRST]
 
 Each gets a memory limit under which `mesh-autoshard` must cut it into microbatches, recompute, or
 both. It is then partitioned, and must give JAX's values. With `--stages` it is cut into two.
@@ -7,11 +7,10 @@ both. It is then partitioned, and must give JAX's values. With `--stages` it is 
 import random
 import sys
 from collections import Counter
-from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from support import ROOT
 
 from mesh_dialect import PartitionPass, print_module, read_module, simulate
 from mesh_dialect.analysis.calls import find_function
@@ -22,93 +21,9 @@ from mesh_dialect.passes.autoshard import autoshard, autoshard_with_stages
 from mesh_dialect.passes.autoshard.recipe_search import Wishes
 from mesh_dialect.passes.recipe import MicrobatchPass, RecomputePass
 
-VOCABULARY = 11
+sys.path.append(str(ROOT / "benchmarks"))
 
-
-def _dense(x, weights, key):
-    return jnp.tanh(x @ weights[0]) @ weights[1]
-
-
-def _gated(x, weights, key):
-    return x + (jax.nn.silu(x @ weights[0]) * (x @ weights[0])) @ weights[1]
-
-
-def _attention(x, weights, key):
-    q = x @ weights[0]
-    scores = jnp.where(jnp.tri(x.shape[1], dtype=bool), jnp.einsum("bqh,bkh->bqk", q, q), -1e4)
-    return x + jnp.einsum("bqk,bkh->bqh", jax.nn.softmax(scores), q) @ weights[1]
-
-
-def _dropout(x, weights, key):
-    hidden = jax.nn.gelu(x @ weights[0])
-    return x + (hidden * jax.random.bernoulli(key, 0.8, hidden.shape)) @ weights[1]
-
-
-def _normalized(x, weights, key):
-    return x + jax.nn.relu(jax.nn.standardize(x) @ weights[0]) @ weights[1]
-
-
-def _flattened(x, weights, key):
-    rows = jnp.sin(x.reshape(-1, x.shape[-1]) @ weights[0])
-    return x + (rows @ weights[1]).reshape(x.shape)
-
-
-def _convolution(x, weights, key):
-    kernel = jnp.stack([weights[0], -weights[0]])
-    layout = "NWC", "WIO", "NWC"
-    hidden = jax.lax.conv_general_dilated(x, kernel, (1,), "SAME", dimension_numbers=layout)
-    return x + jnp.tanh(hidden) @ weights[1]
-
-
-LAYERS = _dense, _gated, _attention, _dropout, _normalized, _flattened, _convolution
-
-
-def training_step(seed, batch=None, length=3, depth=None):
-    """The function, and its arguments. The first is the state, which it returns anew."""
-    rng = random.Random(seed)
-    batch = batch or rng.choice((4, 8, 12))
-    depth = depth or rng.randint(2, 4)
-    width, hidden = rng.choice(((5, 7), (6, 6), (4, 10)))
-    layer = rng.choice(LAYERS)
-    layer = jax.jit(layer) if rng.random() < 0.25 else layer
-    way = rng.choice(("unrolled", "unrolled", "scan", "scan", "reversed"))
-    is_tied, is_masked, is_clipped, lists_losses = (rng.random() < 0.4 for _ in range(4))
-
-    def loss_of(weights, tokens, key):
-        x = weights["table"][tokens]
-        stacks = (weights["up"], weights["down"]), jax.random.split(key, depth)
-        if way == "unrolled":
-            for number in range(depth):
-                x = layer(x, *jax.tree.map(lambda own, n=number: own[n], stacks))
-        else:
-            scan = partial(jax.lax.scan, reverse=way == "reversed")
-            x, _ = scan(lambda x, own: (layer(x, *own), None), x, stacks)
-        logits = x @ (weights["table"].T if is_tied else weights["head"])
-        targets = jnp.roll(tokens, 1, 1)[..., None]
-        losses = -jnp.take_along_axis(jax.nn.log_softmax(logits), targets, 2)[..., 0]
-        if is_masked:
-            return (losses * (tokens > 2)).sum() / (tokens > 2).sum(), losses
-        return losses.mean(), losses
-
-    def step(weights, tokens, key):
-        (loss, losses), gradients = jax.value_and_grad(loss_of, has_aux=True)(weights, tokens, key)
-        norm = jnp.sqrt(sum((own**2).sum() for own in jax.tree.leaves(gradients)))
-        rate = 1 / jnp.maximum(norm, 0.1) if is_clipped else 1
-        new = jax.tree.map(lambda weight, own: weight - rate * own, weights, gradients)
-        return new, loss, (losses.max(), losses.mean(1)) if lists_losses else ()
-
-    numbers = np.random.default_rng(seed)
-    shapes = {
-        "table": (VOCABULARY, width),
-        "up": (depth, width, hidden),
-        "down": (depth, hidden, width),
-        "head": (width, VOCABULARY),
-    }
-    weights = {name: 0.3 * numbers.standard_normal(own, "f") for name, own in shapes.items()}
-    tokens = numbers.integers(VOCABULARY, size=(batch, length), dtype="i")
-    donated = (0,) if rng.random() < 0.5 else ()
-    jitted = jax.jit(step, donate_argnums=donated, keep_unused=True)
-    return jitted, (weights, tokens, np.array([0, seed], "uint32"))
+from training_programs import training_step
 
 
 def assert_same_values(module, jitted, arguments):

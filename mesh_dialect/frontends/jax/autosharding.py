@@ -21,6 +21,7 @@ from mesh_dialect.frontends.jax.staged_program import StagedProgram, runs_on_sub
 from mesh_dialect.passes.autoshard import FoundStages
 from mesh_dialect.passes.autoshard.copies import ModuleCopy
 from mesh_dialect.passes.autoshard.recipe_search import Wishes
+from mesh_dialect.passes.recipe import AS_WRITTEN
 
 Trace = Callable[[Sequence[Any]], Any]
 """Traces the function, given a sharding or None for each array among its arguments."""
@@ -157,6 +158,6 @@ def autosharded(
     # JAX takes its devices from the arguments that are read, or else from the context.
     with jax.set_mesh(mesh) if not read and trace_state_clean() else nullcontext():
         traced = trace([own or NamedSharding(mesh, PartitionSpec()) for own in stated])
-    program = Program(traced, Replacement(traced, options, annotate))
+    program = Program(traced, Replacement(traced, options, annotate, found.recipe != AS_WRITTEN))
     program.explanation = found.explanation
     return program

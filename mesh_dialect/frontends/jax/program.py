@@ -28,8 +28,13 @@ class Replacement:
     """Our module for one of JAX's. Like that, it names no devices and no spelling of a sharding."""
 
     def __init__(
-        self, traced: Any, options: dict[str, Any], annotate: Annotate | None = None
+        self,
+        traced: Any,
+        options: dict[str, Any],
+        annotate: Annotate | None = None,
+        has_recipe: bool = False,
     ) -> None:
+        """On one device JAX's module stays, unless `annotate` also applies a recipe."""
         lowered = traced.lower()
         devices = devices_of(lowered)
         self.partition = partition_pass_for(devices[0], options, devices)
@@ -45,8 +50,7 @@ class Replacement:
         self.module = partition_for_jax(original, self.partition, facts, annotate)
         self.manual = None
         self._hlo = theirs = lowered.compiler_ir()
-        # For one device XLA does not lower manual computations.
-        if len(devices) > 1 and is_partitioned(find_function(self.module, "main")):
+        if (len(devices) > 1 or has_recipe) and is_partitioned(find_function(self.module, "main")):
             self.manual = ManualProgram(self.module, len(devices), devices[0].platform)
             self._hlo = type(theirs).parse(self.manual.in_place_of(original), theirs.context)
 

@@ -77,7 +77,9 @@ class ManualProgram:
         self._mesh = attrs.SdyMesh(tuple(sizes), home.device_ids or ())
         # Shardy's device ids count JAX's list of devices, as partitions do.
         self._exported = export_entry(module, "main", Mesh([devices]), None, platform)
-        _across_partitions(self._exported)
+        self._is_on_one_device = devices == 1
+        if devices > 1:
+            _across_partitions(self._exported)
 
     def _shardings(self, side: int, mesh: str | attrs.SdyMesh) -> Attribute:
         def named(axes: Axes) -> tuple[attrs.AxisRef, ...]:
@@ -98,6 +100,8 @@ class ManualProgram:
         """The module, and its `main` on global types."""
         module = self._exported.clone()
         local = find_function(module, "main")
+        if self._is_on_one_device:  # There XLA does not lower manual computations.
+            return module, local
         body = local.body.detach_block(0)
         end: Any = body.last_op
         block = Block(arg_types=self._global(0, body.args))

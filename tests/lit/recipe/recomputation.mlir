@@ -1,4 +1,13 @@
 // RUN: mesh-opt %s --split-input-file --mesh-recompute | filecheck %s
+// RUN: mesh-opt %s --split-input-file --mesh-recompute --convert-mesh-to-stablehlo=platform=cpu | filecheck %s --check-prefix=CPU
+// RUN: mesh-opt %s --split-input-file --mesh-recompute --convert-mesh-to-stablehlo=platform=gpu | filecheck %s --check-prefix=GPU
+
+// XLA's CPU back end drops the barrier, so there the input also passes a selection that it cannot fold.
+// CPU:      stablehlo.replica_id
+// CPU:      %[[HIDDEN:.*]] = stablehlo.select
+// CPU:      stablehlo.optimization_barrier {{.*}}%[[HIDDEN]]
+// GPU-NOT:  stablehlo.select
+// GPU:      stablehlo.optimization_barrier
 
 // The first layer keeps nothing, and runs again behind a barrier when its gradient is due.
 // CHECK-LABEL: @main(
