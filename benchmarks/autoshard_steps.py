@@ -45,7 +45,8 @@ def compare(name: str, model: Model) -> None:
     plain = model.plain()
     ours = partition_jit(plain.jitted, *plain.arguments, devices=DEVICES, machine="cpu")
     timers = {"ours": timer(ours, *jax.device_put(plain.inputs(), ours.input_shardings[0]))}
-    for strategy, shape, step in model.textbook(DEVICES):
+    for strategy, shape in model.layouts(DEVICES):
+        step = model.split(model.strategies[strategy], shape)
         timers[f"{strategy} on {format_shape(shape)}"] = timer(step.jitted, *step.device_inputs())
     rounds = [{key: run() for key, run in timers.items()} for _ in range(ROUNDS)]
     medians = {key: statistics.median(each[key] for each in rounds) for key in timers}

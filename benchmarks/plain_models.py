@@ -4,7 +4,7 @@ A strategy maps names of dimensions to mesh axes, as the logical axes of MaxText
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,21 +43,33 @@ class Model:
             free, spec = list(mesh.axis_names), []
             for name in array.dimensions.split():
                 wanted = rules.get("moment " * array.is_moment + name, rules.get(name, ""))
-                axes = tuple(axis for axis in wanted if axis in free)
-                while self.sizes[name] % math.prod(mesh.shape[axis] for axis in axes):
-                    axes = axes[:-1]
+                axes = self._dividing(name, [axis for axis in wanted if axis in free], mesh.shape)
                 free = [axis for axis in free if axis not in axes]
                 spec.append(axes)
             return jax.NamedSharding(mesh, jax.P(*spec))
 
         return self._step(sharding)
 
-    def textbook(self, devices: int) -> Iterator[tuple[str, tuple[int, ...], Step]]:
+    def tile_size(self, dimension: str, rules: Rules, shape: tuple[int, ...]) -> int:
+        """Of a dimension that has the first claim on its axes."""
+        degrees = dict(zip("xy", shape, strict=False))
+        axes = self._dividing(dimension, rules.get(dimension, ""), degrees)
+        return self.sizes[dimension] // math.prod(degrees[axis] for axis in axes)
+
+    def _dividing(
+        self, dimension: str, axes: Sequence[str], degrees: Mapping[str, int]
+    ) -> tuple[str, ...]:
+        """As many of the first axes as split it evenly."""
+        while self.sizes[dimension] % math.prod(degrees[axis] for axis in axes):
+            axes = axes[:-1]
+        return tuple(axes)
+
+    def layouts(self, devices: int) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Each strategy on each mesh of one or two axes, as it needs."""
         for name, rules in self.strategies.items():
             grids = [(devices // y, y) for y in range(2, devices) if devices % y == 0]
             for shape in grids if "y" in "".join(rules.values()) else [(devices,)]:
-                yield name, shape, self.split(rules, shape)
+                yield name, shape
 
     def _step(self, sharding: Callable[[Array], Any]) -> Step:
         def described(array: Array) -> Any:
@@ -150,10 +162,8 @@ _TRAINING: dict[str, Rules] = {
     "ZeRO-1, tensor": {"batch": "x", "moment width": "x", "length": "y", **_TENSOR},
     "FSDP, tensor": {**_FULLY_SHARDED, "length": "y", **_TENSOR},
 }
-_CONTEXT: dict[str, Rules] = {
-    "FSDP, context": {"batch": "x", "length": "y", "width": "xy", "queries": "y"},
-    "FSDP, Ulysses": {"batch": "x", "length": "y", "width": "xy", "attending": "y"},
-}
+_CONTEXT: dict[str, Rules] = {"FSDP, context": {"batch": "x", "length": "y", "width": "xy"}}
+"""The solver chooses whether attention gathers the keys or trades the sequence for heads."""
 _EXPERT: dict[str, Rules] = {
     "FSDP, expert": {"batch": "xy", "experts": "y", "width": "xy"},
     "expert, FSDP": {"batch": "xy", "experts": "x", "width": "xy"},
@@ -162,7 +172,7 @@ _EXPERT: dict[str, Rules] = {
 
 def _sizes(width: int, heads: int, groups: int, **others: int) -> dict[str, int]:
     derived = {"heads": heads // groups, "head": width // heads, "residual": width}
-    return {"width": width, "groups": groups, "attending": groups, **derived, **others}
+    return {"width": width, "groups": groups, **derived, **others}
 
 
 def transformer(
@@ -170,8 +180,8 @@ def transformer(
 ) -> Model:
     """A training step of a Llama, with scanned layers. `checkpoint` wraps each."""
     sizes, layer = _sizes(**given), dict(_LAYER)
-    length, strategies = sizes["length"], _TRAINING | (_EXPERT if experts else _CONTEXT)
-    sizes |= {"queries": length, "experts": experts, "slots": 2 * length // max(experts, 1)}
+    length, strategies = sizes["length"], _TRAINING | _CONTEXT | (_EXPERT if experts else {})
+    sizes |= {"experts": experts, "slots": 2 * length // max(experts, 1)}
     if experts:
         layer |= {n: layer[n].replace("layers", "layers experts") for n in ("gate", "up", "down")}
         layer["router"] = "layers residual experts"

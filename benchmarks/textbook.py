@@ -1,33 +1,40 @@
 """The textbook's grid: strategy, mesh, stages, runs of layers, microbatches and recomputation.
 
-A strategy annotates a step as `plain_models` says, and our passes rewrite and partition it. A point
-is skipped if even an equal share of its memory would not fit, or of its arithmetic would not win.
-The second mesh axis grows until the step gets slower, and so does the number of microbatches.
+A strategy annotates a step as `plain_models` says, and our passes rewrite and partition it. The
+point with the least lower bound is worked on next, until no bound is below the best step. Bounds
+come from *probes*: the whole step on one stage's devices, of which each of p stages does a p-th.
 """
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
+from functools import cache
 from math import inf
 from typing import NamedTuple
 
-from models import Step
 from plain_models import Model
 from xdsl.dialects.builtin import ModuleOp
 
 from mesh_dialect import Machine, MeshError, MeshWarning, PartitionPass, read_module
 from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.analysis.summary import summarize
+from mesh_dialect.analysis.timing import estimate_step
 from mesh_dialect.dialects.context import make_context
 from mesh_dialect.passes.autoshard.copies import Program
 from mesh_dialect.passes.autoshard.dealing import Dealing, homes_of
 from mesh_dialect.passes.autoshard.layers import balanced_cuts, layers_of
 from mesh_dialect.passes.autoshard.recipe_search import RecipeSearch, Wishes
+from mesh_dialect.passes.autoshard.trials import Figures, OnMesh
 from mesh_dialect.passes.recipe import Recipe
 from mesh_dialect.passes.support.importing import convert_annotations
 from mesh_dialect.sharding.mesh import Mesh, format_shape
 from mesh_dialect.sharding.sharding import Sharding
 from mesh_dialect.solver.annotations import producer_claim
+from mesh_dialect.solver.solution import Solution
+
+_AMPLE_BYTES = 1 << 60
+_ROUGHNESS = 1.03
+"""A probe is solved with less effort, and is taken to be at most so many times too slow."""
 
 
 class Result(NamedTuple):
@@ -40,16 +47,22 @@ class Result(NamedTuple):
         return f"{1e3 * self.seconds:8.1f} {share:7.0%} {self.peak_bytes / 1e9:6.1f}"
 
 
-class Point(NamedTuple):
+class Layout(NamedTuple):
     strategy: str
     shape: tuple[int, ...]
+    """Of one stage."""
     stages: int
+
+
+class Point(NamedTuple):
+    layout: Layout
     runs: int
     recipe: Recipe
 
     def __str__(self) -> str:
-        stages = f"{self.stages} stages in {self.runs} runs" * (self.stages > 1)
-        parts = f"{self.strategy} on {format_shape(self.shape)}", stages, str(self.recipe)
+        strategy, shape, stages = self.layout
+        pipeline = f"{stages} stages in {self.runs} runs" * (stages > 1)
+        parts = f"{strategy} on {format_shape(shape)}", pipeline, str(self.recipe)
         return "; ".join(filter(None, parts))
 
 
@@ -60,6 +73,12 @@ def estimated(module: ModuleOp, machine: Machine) -> Result:
     summary = summarize(module, "main", machine)
     assert summary.step is not None
     return Result(summary.step.seconds, summary.step.compute_seconds, summary.peak_bytes)
+
+
+def _argument_bytes(solution: Solution) -> int:
+    graph = solution.problem.graph
+    arguments = (graph.root.values[own] for own in graph.root.function.args)
+    return sum(own.tensor.tile_bytes(own.source(solution.assignment)) for own in arguments)
 
 
 class Textbook:
@@ -73,61 +92,15 @@ class Textbook:
         has_batch = self.recipes.counts[-1] > 1
         batch = self.recipes.batch.arguments if has_batch else ()
         self.layers = layers_of(plain.base.cloned().function, batch)
+        self.levels = [recipe.recompute for recipe in self.recipes.recomputations()]
+        """Of recomputation, the least first."""
         self.results: dict[Point, Result] = {}
         """Of those that fit."""
-
-    def _in_stages(self, point: Point, annotated: ModuleOp) -> ModuleOp:
-        """Each weight is sharded on its stage as in `annotated`. The runs have equal FLOPs."""
-        work = [layer.flops for layer in self.layers]
-        cuts = balanced_cuts(work, [0] * len(work), point.stages * point.runs)
-        shardings: dict[tuple[str, int], Sharding] = {
-            ("argument", argument.index): claim.placement.sharding
-            for argument in find_function(annotated, "main").args
-            if (claim := producer_claim(argument))
-        }
-        mesh = Mesh(point.shape, axis_names="xy"[: len(point.shape)])
-        schedule = "interleaved" if point.runs > 1 else "1f1b"
-        homes = homes_of(self.layers, cuts, point.stages)
-        copy = self.recipes.program(point.recipe).original.cloned()
-        dealing = Dealing(point.recipe, point.stages, mesh, point.runs, schedule, homes, shardings)
-        dealing.write(copy.function)
-        return copy.module
-
-    def _estimated(self, point: Point, step: Step) -> Result | None:
-        """None if the microbatches cannot be cut."""
-        module = read_module(step.text())
-        convert_annotations(make_context(), module)
-        try:
-            if point.stages > 1:
-                return estimated(self._in_stages(point, module), self.machine)
-            point.recipe.apply(find_function(module, "main"))
-            return estimated(module, self.machine)
-        except MeshError:
-            return None
-
-    def _may_win(self, point: Point) -> bool:
-        recipes = self.recipes
-        count = point.recipe.microbatches
-        activations = recipes.peak(point.recipe._replace(microbatches=1)) - recipes.state
-        held = recipes.state + activations * min(point.stages, count) / count
-        idle = (point.stages - 1) / (point.runs * count)
-        least = min((result.seconds for result in self.results.values()), default=inf)
-        return held <= recipes.room and recipes.least_seconds * (1 + idle) < least
-
-    def _vary_microbatches(self, first: Point, step: Step) -> float:
-        """Returns the least time."""
-        least = inf
-        for count in self.recipes.counts:
-            point = first._replace(recipe=first.recipe._replace(microbatches=count))
-            if count < point.stages or not self._may_win(point):
-                continue
-            result = self._estimated(point, step)
-            if result and result.peak_bytes <= self.machine.usable_bytes:
-                self.results[point] = result
-                if result.seconds > least or point.stages == 1:
-                    return min(least, result.seconds)
-                least = result.seconds
-        return least
+        self.solved = 0
+        self._probes: dict[Layout, dict[Recipe, Figures]] = defaultdict(dict)
+        self._state_bytes: dict[Layout, int] = {}
+        self._text = cache(self._lowered)
+        self._work = cache(self._seconds_on_one_device)
 
     def _pipelines(self) -> Iterator[tuple[int, int]]:
         """The stages, and the runs of layers on each."""
@@ -137,16 +110,128 @@ class Textbook:
             if self.devices % stages == 0:
                 yield from ((stages, runs) for runs in (1, 2, 4) if stages * runs <= layers)
 
-    def best(self) -> tuple[Point, Result] | None:
+    def _microbatch_counts(self, layout: Layout) -> Iterator[int]:
+        """Each replica gets whole examples, and each stage can be busy."""
+        for count in self.recipes.counts:
+            is_even = count == 1 or self._examples_of_replica(layout) % count == 0
+            if is_even and count >= layout.stages:
+                yield count
+
+    def _examples_of_replica(self, layout: Layout) -> int:
+        rules = self.model.strategies[layout.strategy]
+        return self.model.tile_size("batch", rules, layout.shape)
+
+    def points(self) -> Iterator[Point]:
         for stages, runs in self._pipelines():
-            splits = self.model.textbook(self.devices // stages)
-            for name, group in groupby(splits, key=lambda each: each[0]):
-                least = inf
-                for _, shape, step in group:
-                    recipes = self.recipes.recomputations()
-                    points = (Point(name, shape, stages, runs, recipe) for recipe in recipes)
-                    seconds = min(self._vary_microbatches(point, step) for point in points)
-                    if seconds > least:
-                        break
-                    least = seconds
+            for strategy, shape in self.model.layouts(self.devices // stages):
+                layout = Layout(strategy, shape, stages)
+                for count in self._microbatch_counts(layout):
+                    yield from (Point(layout, runs, Recipe(count, own)) for own in self.levels)
+
+    def _lowered(self, layout: Layout) -> str:
+        return self.model.split(self.model.strategies[layout.strategy], layout.shape).text()
+
+    def _annotated(self, layout: Layout) -> ModuleOp:
+        module = read_module(self._text(layout))
+        convert_annotations(make_context(), module)
+        return module
+
+    def _in_stages(self, point: Point) -> ModuleOp:
+        """Each weight is sharded on its stage as the strategy says. The runs have equal FLOPs."""
+        _, shape, stages = point.layout
+        work = [layer.flops for layer in self.layers]
+        cuts = balanced_cuts(work, [0] * len(work), stages * point.runs)
+        shardings: dict[tuple[str, int], Sharding] = {
+            ("argument", argument.index): claim.placement.sharding
+            for argument in find_function(self._annotated(point.layout), "main").args
+            if (claim := producer_claim(argument))
+        }
+        mesh = Mesh(shape, axis_names="xy"[: len(shape)])
+        schedule = "interleaved" if point.runs > 1 else "1f1b"
+        homes = homes_of(self.layers, cuts, stages)
+        copy = self.recipes.program(point.recipe).original.cloned()
+        dealing = Dealing(point.recipe, stages, mesh, point.runs, schedule, homes, shardings)
+        dealing.write(copy.function)
+        return copy.module
+
+    def _on_one_mesh(self, layout: Layout, recipe: Recipe) -> ModuleOp:
+        module = self._annotated(layout)
+        recipe.apply(find_function(module, "main"))
+        return module
+
+    def _probe(self, layout: Layout, recipe: Recipe) -> None:
+        """With memory to spare, so that no leaner recipe can be faster."""
+        module = self._on_one_mesh(layout, recipe)
+        options = PartitionPass(machine=self.machine, memory_limit=_AMPLE_BYTES)
+        program = Program(find_function(module, "main"), None, options, is_even=False)
+        assert program.given is not None
+        on_mesh = OnMesh(program, program.given)
+        trial = on_mesh.solved(on_mesh.problem.propagated)
+        self._probes[layout][recipe] = trial.figures
+        self._state_bytes[layout] = _argument_bytes(trial.solution)
+
+    def estimate(self, point: Point) -> None:
+        layout, _, recipe = point
+        is_pipeline = layout.stages > 1
+        module = self._in_stages(point) if is_pipeline else self._on_one_mesh(layout, recipe)
+        result = estimated(module, self.machine)
+        if result.peak_bytes <= self.machine.usable_bytes:
+            self.results[point] = result
+
+    def _seconds_on_one_device(self, level: str) -> float:
+        function = self.recipes.program(Recipe(recompute=level)).base.function
+        return estimate_step(function, self.machine).seconds
+
+    def _may_fit(self, point: Point) -> bool:
+        """If the activations were shared evenly."""
+        stages = point.layout.stages
+        count, level = point.recipe
+        activations = self.recipes.peak(Recipe(recompute=level)) - self.recipes.state
+        in_flight = activations * min(stages, count) / count / self.devices
+        whole_state = self.recipes.state * stages / self.devices
+        state = self._state_bytes.get(point.layout, whole_state) / stages
+        return state + in_flight <= self.machine.usable_bytes
+
+    def _least_seconds(self, point: Point) -> float:
+        """Neither more microbatches nor more recomputation make a step faster."""
+        if not self._may_fit(point):
+            return inf
+        stages = point.layout.stages
+        count, level = point.recipe
+        idle = (stages - 1) / (point.runs * count)
+        even = self.recipes.least_seconds * self._work(level) / self._work("none")
+        bounds = [even * (1 + idle)]
+        for recipe, probe in self._probes[point.layout].items():
+            is_lighter = self._work(recipe.recompute) <= self._work(level)
+            if is_lighter and recipe.microbatches <= count:
+                compute = probe.compute_seconds * self._work(level) / self._work(recipe.recompute)
+                seconds = (max(probe.seconds, compute) + idle * compute) / stages
+                bounds.append(seconds / _ROUGHNESS)
+        return max(bounds)
+
+    def _missing_probe(self, point: Point) -> Recipe | None:
+        """The one with the fewest microbatches, which bounds all with more."""
+        counts = self._microbatch_counts(point.layout)
+        wanted = (Recipe(own) for own in counts if own <= point.recipe.microbatches)
+        return next((own for own in wanted if own not in self._probes[point.layout]), None)
+
+    def best(self) -> tuple[Point, Result] | None:
+        bounds = {point: self._least_seconds(point) for point in self.points()}
+        while bounds:
+            point = min(bounds, key=bounds.__getitem__)
+            least = min((result.seconds for result in self.results.values()), default=inf)
+            if bounds[point] >= least:
+                break
+            self.solved += 1
+            try:
+                if (recipe := self._missing_probe(point)) is None:
+                    del bounds[point]
+                    self.estimate(point)
+                    continue
+                self._probe(point.layout, recipe)
+            except MeshError:  # The microbatches cannot be cut.
+                bounds.pop(point, None)
+            bounds |= {
+                own: self._least_seconds(own) for own in bounds if own.layout == point.layout
+            }
         return min(self.results.items(), key=lambda pair: pair[1], default=None)
