@@ -3,6 +3,7 @@
 A strategy annotates a step as `plain_models` says, and our passes rewrite and partition it. The
 point with the least lower bound is worked on next, until no bound is below the best step. Bounds
 come from *probes*: the whole step on one stage's devices, of which each of p stages does a p-th.
+A pipeline that was partitioned also bounds those with its schedule whose probes are slower.
 """
 
 import warnings
@@ -25,6 +26,7 @@ from mesh_dialect.passes.autoshard.dealing import Dealing, homes_of
 from mesh_dialect.passes.autoshard.layers import balanced_cuts, layers_of
 from mesh_dialect.passes.autoshard.recipe_search import RecipeSearch, Wishes
 from mesh_dialect.passes.autoshard.trials import Figures, OnMesh
+from mesh_dialect.passes.partition import Forecast
 from mesh_dialect.passes.recipe import Recipe
 from mesh_dialect.passes.support.importing import convert_annotations
 from mesh_dialect.sharding.mesh import Mesh, format_shape
@@ -35,6 +37,8 @@ from mesh_dialect.solver.solution import Solution
 _AMPLE_BYTES = 1 << 60
 _ROUGHNESS = 1.03
 """A probe is solved with less effort, and is taken to be at most so many times too slow."""
+_NEAR_MISS = 1.3
+"""With so many times the memory, a point is solved again under the limit."""
 
 
 class Result(NamedTuple):
@@ -59,6 +63,10 @@ class Point(NamedTuple):
     runs: int
     recipe: Recipe
 
+    @property
+    def schedule(self) -> tuple[int, int, int]:
+        return self.layout.stages, self.runs, self.recipe.microbatches
+
     def __str__(self) -> str:
         strategy, shape, stages = self.layout
         pipeline = f"{stages} stages in {self.runs} runs" * (stages > 1)
@@ -66,10 +74,11 @@ class Point(NamedTuple):
         return "; ".join(filter(None, parts))
 
 
-def estimated(module: ModuleOp, machine: Machine) -> Result:
+def estimated(module: ModuleOp, machine: Machine, limit: int | None = None) -> Result:
     """It partitions `module`, and recomputes no more than that does already."""
     with warnings.catch_warnings(action="ignore", category=MeshWarning):
-        PartitionPass(machine=machine, recompute="none").apply(make_context(), module)
+        options = Forecast(machine=machine, memory_limit=limit, recompute="none")
+        options.apply(make_context(), module)
     summary = summarize(module, "main", machine)
     assert summary.step is not None
     return Result(summary.step.seconds, summary.step.compute_seconds, summary.peak_bytes)
@@ -98,6 +107,8 @@ class Textbook:
         """Of those that fit."""
         self.solved = 0
         self._probes: dict[Layout, dict[Recipe, Figures]] = defaultdict(dict)
+        self._unlimited: dict[Point, Result] = {}
+        """With memory to spare."""
         self._state_bytes: dict[Layout, int] = {}
         self._text = cache(self._lowered)
         self._work = cache(self._seconds_on_one_device)
@@ -170,13 +181,23 @@ class Textbook:
         self._probes[layout][recipe] = trial.figures
         self._state_bytes[layout] = _argument_bytes(trial.solution)
 
-    def estimate(self, point: Point) -> None:
+    def _module(self, point: Point) -> ModuleOp:
         layout, _, recipe = point
-        is_pipeline = layout.stages > 1
-        module = self._in_stages(point) if is_pipeline else self._on_one_mesh(layout, recipe)
-        result = estimated(module, self.machine)
-        if result.peak_bytes <= self.machine.usable_bytes:
+        return self._in_stages(point) if layout.stages > 1 else self._on_one_mesh(layout, recipe)
+
+    def estimate(self, point: Point) -> None:
+        limit = self.machine.usable_bytes
+        result = estimated(self._module(point), self.machine, _AMPLE_BYTES)
+        self._unlimited[point] = result
+        is_near_miss = limit < result.peak_bytes <= limit * _NEAR_MISS
+        if is_near_miss and result.seconds < self._best_seconds:
+            result = estimated(self._module(point), self.machine)
+        if result.peak_bytes <= limit:
             self.results[point] = result
+
+    @property
+    def _best_seconds(self) -> float:
+        return min((result.seconds for result in self.results.values()), default=inf)
 
     def _seconds_on_one_device(self, level: str) -> float:
         function = self.recipes.program(Recipe(recompute=level)).base.function
@@ -192,21 +213,30 @@ class Textbook:
         state = self._state_bytes.get(point.layout, whole_state) / stages
         return state + in_flight <= self.machine.usable_bytes
 
+    def _busy(self, point: Point) -> tuple[float, float]:
+        """The least time of a stage, and the part of it that it computes.
+
+        Neither more microbatches nor more recomputation make it faster.
+        """
+        count, level = point.recipe
+        even = self.recipes.least_seconds * self._work(level) / self._work("none")
+        bounds = [(even, even)]
+        for recipe, probe in self._probes[point.layout].items():
+            if recipe.microbatches <= count:
+                compute = probe.compute_seconds * self._work(level) / self._work("none")
+                share = point.layout.stages * _ROUGHNESS
+                bounds.append((max(probe.seconds, compute) / share, compute / share))
+        return max(bounds)
+
     def _least_seconds(self, point: Point) -> float:
-        """Neither more microbatches nor more recomputation make a step faster."""
         if not self._may_fit(point):
             return inf
-        stages = point.layout.stages
-        count, level = point.recipe
-        idle = (stages - 1) / (point.runs * count)
-        even = self.recipes.least_seconds * self._work(level) / self._work("none")
-        bounds = [even * (1 + idle)]
-        for recipe, probe in self._probes[point.layout].items():
-            is_lighter = self._work(recipe.recompute) <= self._work(level)
-            if is_lighter and recipe.microbatches <= count:
-                compute = probe.compute_seconds * self._work(level) / self._work(recipe.recompute)
-                seconds = (max(probe.seconds, compute) + idle * compute) / stages
-                bounds.append(seconds / _ROUGHNESS)
+        stages, runs, count = point.schedule
+        busy, compute = self._busy(point)
+        bounds = [busy + compute * (stages - 1) / (runs * count)]
+        for other, result in self._unlimited.items() if stages > 1 else ():
+            if other.schedule == point.schedule and self._busy(other)[0] <= busy:
+                bounds.append(result.seconds + busy - self._busy(other)[0])
         return max(bounds)
 
     def _missing_probe(self, point: Point) -> Recipe | None:
@@ -219,19 +249,17 @@ class Textbook:
         bounds = {point: self._least_seconds(point) for point in self.points()}
         while bounds:
             point = min(bounds, key=bounds.__getitem__)
-            least = min((result.seconds for result in self.results.values()), default=inf)
-            if bounds[point] >= least:
+            if bounds[point] >= self._best_seconds:
                 break
             self.solved += 1
             try:
-                if (recipe := self._missing_probe(point)) is None:
+                if recipe := self._missing_probe(point):
+                    self._probe(point.layout, recipe)
+                else:
                     del bounds[point]
                     self.estimate(point)
-                    continue
-                self._probe(point.layout, recipe)
             except MeshError:  # The microbatches cannot be cut.
                 bounds.pop(point, None)
-            bounds |= {
-                own: self._least_seconds(own) for own in bounds if own.layout == point.layout
-            }
+            alike = [own for own in bounds if own.layout.stages == point.layout.stages]
+            bounds |= {own: self._least_seconds(own) for own in alike}
         return min(self.results.items(), key=lambda pair: pair[1], default=None)

@@ -1,7 +1,7 @@
 """`mesh-spmdization` and `mesh-partition`: the passes of partitioning in one."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -15,6 +15,7 @@ from mesh_dialect.passes.localize import localize, warn_above_limit
 from mesh_dialect.passes.optimize import optimize_collectives
 from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.passes.support.importing import import_annotations
+from mesh_dialect.solver.options import Options
 
 
 @dataclass(frozen=True)
@@ -70,3 +71,16 @@ class PartitionPass(SpmdizationPass):
         self.partition(ctx, module)
         optimize_collectives(module)
         restore_buffers(module)
+
+
+@dataclass(frozen=True)
+class Forecast(PartitionPass):
+    """For a search that compares plans: `mesh-partition` finds the same, or a better one."""
+
+    @classmethod
+    def of(cls, options: PartitioningPass) -> "Forecast":
+        return cls(**{own.name: getattr(options, own.name) for own in fields(PartitioningPass)})
+
+    @property
+    def for_solver(self) -> Options:
+        return super().for_solver._replace(is_forecast=True)

@@ -21,3 +21,5 @@ class Options(NamedTuple):
     """To solve on, in place of the mesh that most annotations name."""
     is_rough: bool = False
     """To compare many meshes: moves price reshards by their direct way, without a search."""
+    is_forecast: bool = False
+    """To foresee the solution in less time. Only in a large program can the real one be better."""

@@ -37,31 +37,25 @@ _LAST_ROUNDS = _ROUNDS[-tuning.LEANEST_ROUNDS :]
 def solve(problem: Problem) -> Solution:
     """The best solution found within the bounds, or else the one that needs the least memory."""
     rival = _of_fewest_bytes(problem)
-    best = _searched(problem, rival if _has_two_starts(problem) else None)
+    search = _Search(problem, rival if _has_two_starts(problem) else None)
+    limit = problem.memory_limit or search.default_limit()
+    best = search.solution(search.best_within(limit), limit)
     if rival is None or rival == best.assignment:
         return best
     return min(best, Solution(problem, rival, best.memory_limit), key=lambda own: own.rank)
-
-
-def foresee(problem: Problem) -> Solution:
-    """What `solve` will find, in less time. Only in a large program can that one be better."""
-    return solve(problem) if _has_two_starts(problem) else _searched(problem, None)
 
 
 def _has_two_starts(problem: Problem) -> bool:
     return is_small(problem) and len(problem.graph.nodes) <= tuning.MOST_OPS_FOR_TWO_STARTS
 
 
-def _searched(problem: Problem, rival: Assignment | None) -> Solution:
-    search = _Search(problem, rival)
-    limit = problem.memory_limit or search.default_limit()
-    return search.solution(search.best_within(limit), limit)
-
-
 def _of_fewest_bytes(problem: Problem) -> Assignment | None:
     """What we would choose without the machine. Naming one must never make the step slower."""
     is_open = not all(node.fixed for node in problem.graph.nodes)
-    if problem.costs.machine is None or problem.costs.options.is_rough or not is_open:
+    options = problem.costs.options
+    if options.machine is None or options.is_rough or not is_open:
+        return None
+    if options.is_forecast and not _has_two_starts(problem):
         return None
     return solve(problem.without_machine()).assignment_for(problem)
 

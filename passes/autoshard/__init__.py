@@ -4,7 +4,7 @@ import os
 import sys
 from bisect import insort
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -36,7 +36,7 @@ from mesh_dialect.passes.autoshard.mesh_search import devices_that_would_do
 from mesh_dialect.passes.autoshard.recipe_search import PLAIN, RecipeSearch, Wishes
 from mesh_dialect.passes.autoshard.trials import Figures, Trial
 from mesh_dialect.passes.buffers import restore_buffers
-from mesh_dialect.passes.partition import PartitionPass
+from mesh_dialect.passes.partition import Forecast, PartitionPass
 from mesh_dialect.passes.partitioning_pass import PartitioningPass
 from mesh_dialect.passes.recipe import AS_WRITTEN, Recipe, check_microbatches
 from mesh_dialect.passes.support.importing import convert_annotations, import_functions
@@ -273,7 +273,7 @@ class AutoshardPass(PartitioningPass):
         convert_annotations(ctx, module)
         function = entry_function(module, self.function, module)
         import_functions(module, [function], {op.name for op in all_ops(module)})
-        options = PartitionPass(**{f.name: getattr(self, f.name) for f in fields(PartitioningPass)})
+        options = Forecast.of(self)
         wishes = Wishes(self.microbatches, self.recompute, self.stages)
         if self.write_plan or self.write_specs:
             found = self._export(function, options, wishes, symbol_names(module))

@@ -25,7 +25,7 @@ from mesh_dialect.sharding.mesh import Mesh
 from mesh_dialect.sharding.sharding import Sharding
 from mesh_dialect.solver.annotations import producer_claim
 from mesh_dialect.solver.restating import home_mesh
-from mesh_dialect.solver.solving import foresee
+from mesh_dialect.solver.solving import solve
 
 
 def _annotate_definition(value: SSAValue, placement: Placement) -> None:
@@ -102,7 +102,7 @@ def _tried(program: Program, annotations: Annotations) -> Annotated:
     annotations.write(copy := program.original.cloned())
     prepared = copy.prepared()
     problems = program.options.problems(prepared.module)
-    solution = foresee(next(p for p in problems if p.graph.root.function is prepared.function))
+    solution = solve(next(p for p in problems if p.graph.root.function is prepared.function))
     placements = prepared.placements(solution)
     return Annotated(
         annotations, copy, figures_of(solution), solution.outlines.interface, placements

@@ -28,7 +28,7 @@ from mesh_dialect.ir.shard_op import ShardOp
 from mesh_dialect.ir.shardings import SHARDINGS, defined_by
 from mesh_dialect.ir.symbols import find_mesh, meshes_of, symbol_names, unused_name
 from mesh_dialect.passes.autoshard.mesh_sizes import MeshShape, shape_of_mesh
-from mesh_dialect.passes.partition import PartitionPass
+from mesh_dialect.passes.partition import Forecast, PartitionPass
 from mesh_dialect.passes.recipe import AS_WRITTEN, Recipe, simplify
 from mesh_dialect.sharding.mesh import Mesh, Shape, same_devices
 from mesh_dialect.sharding.sharding import Sharding, divides
@@ -161,7 +161,7 @@ class Program:
             name = function.sym_name.data
             raise MeshError(f"@{name} is already partitioned; give the original", function)
         self.original = ModuleCopy.of(function)
-        self.options = options
+        self.options = Forecast.of(options)
         self.is_even = is_even
         self.recipe = recipe
         self.base = self.original.prepared()
@@ -238,7 +238,7 @@ class Program:
             function, self.devices, self.options, self.is_even, self.is_mesh_fixed, recipe
         )
 
-    def on(self, devices: int, options: PartitionPass) -> "Program":
+    def on(self, devices: int, options: Forecast) -> "Program":
         """The same for other devices. It has no mesh of the user's."""
         program = shallow_copy(self)
         program.devices = devices
