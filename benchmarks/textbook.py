@@ -3,7 +3,7 @@
 A strategy annotates a step as `plain_models` says, and our passes rewrite and partition it. The
 point with the least lower bound is worked on next, until no bound is below the best step. Bounds
 come from *probes*: the whole step on one stage's devices, of which each of p stages does a p-th.
-A pipeline that was partitioned also bounds those with its schedule whose probes are slower.
+A sketch of the schedule then bounds a pipeline, until one with that schedule has been partitioned.
 """
 
 import warnings
@@ -25,6 +25,7 @@ from mesh_dialect.passes.autoshard.copies import Program
 from mesh_dialect.passes.autoshard.dealing import Dealing, homes_of
 from mesh_dialect.passes.autoshard.layers import balanced_cuts, layers_of
 from mesh_dialect.passes.autoshard.recipe_search import RecipeSearch, Wishes
+from mesh_dialect.passes.autoshard.sketching import Sketch
 from mesh_dialect.passes.autoshard.trials import Figures, OnMesh
 from mesh_dialect.passes.partition import Forecast
 from mesh_dialect.passes.recipe import Recipe
@@ -37,6 +38,8 @@ from mesh_dialect.solver.solution import Solution
 _AMPLE_BYTES = 1 << 60
 _ROUGHNESS = 1.03
 """A probe is solved with less effort, and is taken to be at most so many times too slow."""
+_SKETCH_ERROR = 1.08
+"""The same for a sketch."""
 _NEAR_MISS = 1.3
 """With so many times the memory, a point is solved again under the limit."""
 
@@ -90,6 +93,10 @@ def _argument_bytes(solution: Solution) -> int:
     return sum(own.tensor.tile_bytes(own.source(solution.assignment)) for own in arguments)
 
 
+def _schedule(runs: int) -> str:
+    return "interleaved" if runs > 1 else "1f1b"
+
+
 class Textbook:
     def __init__(self, model: Model, devices: int, machine: Machine) -> None:
         self.model = model
@@ -111,6 +118,8 @@ class Textbook:
         """With memory to spare."""
         self._state_bytes: dict[Layout, int] = {}
         self._text = cache(self._lowered)
+        self._cuts = cache(self._even_cuts)
+        self._sketched = cache(self._sketched_seconds)
         self._work = cache(self._seconds_on_one_device)
 
     def _pipelines(self) -> Iterator[tuple[int, int]]:
@@ -147,19 +156,28 @@ class Textbook:
         convert_annotations(make_context(), module)
         return module
 
+    def _even_cuts(self, runs: int) -> list[int]:
+        work = [layer.flops for layer in self.layers]
+        return balanced_cuts(work, [0] * len(work), runs)
+
+    def _sketched_seconds(self, stages: int, runs: int, microbatches: int, busy: float) -> float:
+        if stages == 1:
+            return busy
+        cuts = self._cuts(stages * runs)
+        sketch = Sketch.of(self.layers, cuts, stages, _schedule(runs), self.machine, self.devices)
+        return sketch.seconds(microbatches, self.recipes.least_seconds, busy)
+
     def _in_stages(self, point: Point) -> ModuleOp:
         """Each weight is sharded on its stage as the strategy says. The runs have equal FLOPs."""
         _, shape, stages = point.layout
-        work = [layer.flops for layer in self.layers]
-        cuts = balanced_cuts(work, [0] * len(work), stages * point.runs)
         shardings: dict[tuple[str, int], Sharding] = {
             ("argument", argument.index): claim.placement.sharding
             for argument in find_function(self._annotated(point.layout), "main").args
             if (claim := producer_claim(argument))
         }
         mesh = Mesh(shape, axis_names="xy"[: len(shape)])
-        schedule = "interleaved" if point.runs > 1 else "1f1b"
-        homes = homes_of(self.layers, cuts, stages)
+        schedule = _schedule(point.runs)
+        homes = homes_of(self.layers, self._cuts(stages * point.runs), stages)
         copy = self.recipes.program(point.recipe).original.cloned()
         dealing = Dealing(point.recipe, stages, mesh, point.runs, schedule, homes, shardings)
         dealing.write(copy.function)
@@ -213,31 +231,29 @@ class Textbook:
         state = self._state_bytes.get(point.layout, whole_state) / stages
         return state + in_flight <= self.machine.usable_bytes
 
-    def _busy(self, point: Point) -> tuple[float, float]:
-        """The least time of a stage, and the part of it that it computes.
-
-        Neither more microbatches nor more recomputation make it faster.
-        """
+    def _busy(self, point: Point) -> float:
+        """The least time of a stage. More microbatches or recomputation never make it faster."""
         count, level = point.recipe
-        even = self.recipes.least_seconds * self._work(level) / self._work("none")
-        bounds = [(even, even)]
+        work = self._work(level) / self._work("none")
+        bounds = [self.recipes.least_seconds * work]
         for recipe, probe in self._probes[point.layout].items():
             if recipe.microbatches <= count:
-                compute = probe.compute_seconds * self._work(level) / self._work("none")
-                share = point.layout.stages * _ROUGHNESS
-                bounds.append((max(probe.seconds, compute) / share, compute / share))
+                seconds = max(probe.seconds, probe.compute_seconds * work)
+                bounds.append(seconds / point.layout.stages / _ROUGHNESS)
         return max(bounds)
 
     def _least_seconds(self, point: Point) -> float:
         if not self._may_fit(point):
             return inf
-        stages, runs, count = point.schedule
-        busy, compute = self._busy(point)
-        bounds = [busy + compute * (stages - 1) / (runs * count)]
-        for other, result in self._unlimited.items() if stages > 1 else ():
-            if other.schedule == point.schedule and self._busy(other)[0] <= busy:
-                bounds.append(result.seconds + busy - self._busy(other)[0])
-        return max(bounds)
+        sketched = self._sketched(*point.schedule, self._busy(point))
+        if point.layout.stages == 1:
+            return sketched
+        corrections = (
+            result.seconds - self._sketched(*other.schedule, self._busy(other))
+            for other, result in self._unlimited.items()
+            if other.schedule == point.schedule
+        )
+        return sketched + min(corrections, default=sketched / _SKETCH_ERROR - sketched)
 
     def _missing_probe(self, point: Point) -> Recipe | None:
         """The one with the fewest microbatches, which bounds all with more."""

@@ -43,6 +43,11 @@ class MeshSearch:
             self._search_rank(2, most_meshes=1)
         return self.ranked()[0]
 
+    def best_grid(self) -> Trial:
+        """After `probe`, the best on up to two axes."""
+        self._search_rank(2)
+        return self.ranked()[0]
+
     def run(self) -> list[Trial]:
         """A trial for each mesh that was solved, the best first."""
         given = self.program.given
@@ -50,12 +55,26 @@ class MeshSearch:
             self._search_rank(rank)
         if given and given not in self.trials:
             self._solve_from(given)
+        self._survey()
         self._restart()
         if self.ops <= tuning.MOST_OPS_TO_POLISH:
             self._polish()
         self._trade()
         self._mirror(self.ranked()[0])
         return self.ranked()
+
+    def _survey(self) -> None:
+        """Grids that send about as much can differ in how much of that hides behind compute."""
+        best = self.ranked()[0]
+        figures = best.figures
+        waits = figures.seconds > figures.compute_seconds * (1 + tuning.WAITING_TO_SURVEY)
+        if not waits or len(shape_of_mesh(best.mesh)) > 2:
+            return
+        lines = [trial for trial in self.ranked() if len(shape_of_mesh(trial.mesh)) == 1]
+        for mesh in self._meshes(shapes_of_rank(self.program.devices, 2)):
+            if self._effort(2) > self.budget:
+                return
+            self._solve_from(mesh, lines)
 
     def _polish(self) -> None:
         """Wide moves take many times longer with each axis, so a third must have paid already."""

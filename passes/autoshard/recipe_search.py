@@ -52,6 +52,7 @@ class RecipeSearch:
         self.state = sum(map(tensor_bytes, plain.base.function.args))
         self.first = Recipe(wishes.microbatches or 1, wishes.recompute or "none")
         self.program = cache(plain.following)
+        self._even_seconds = cache(self._estimate_evenly)
         self._peaks: dict[Recipe, int] = {}
         self._searches: dict[Recipe, MeshSearch] = {}
 
@@ -105,8 +106,15 @@ class RecipeSearch:
             if saved > (self.peak(last) - self.state) * tuning.NOTABLE_SAVING:
                 yield (last := recipe)
 
-    @cached_property
+    @property
     def least_seconds(self) -> float:
+        return self._even_seconds("none")
+
+    def least_seconds_of(self, recipe: Recipe) -> float:
+        """As if its microbatches cost nothing."""
+        return self._even_seconds(recipe.recompute)
+
+    def _estimate_evenly(self, recompute: str) -> float:
         """If the devices shared all work evenly and sent nothing. Each still starts its kernels."""
         machine = self.plain.options.target
         assert machine is not None
@@ -117,7 +125,9 @@ class RecipeSearch:
             vector_flops=machine.vector_flops * devices,
             matrix_flops=tuple((name, rate * devices) for name, rate in machine.matrix_flops),
         )
-        return estimate_step(self.plain.base.function, as_one).seconds
+        return estimate_step(
+            self.program(Recipe(recompute=recompute)).base.function, as_one
+        ).seconds
 
     @cached_property
     def batch(self) -> Batch:
