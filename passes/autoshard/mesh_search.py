@@ -55,26 +55,13 @@ class MeshSearch:
             self._search_rank(rank)
         if given and given not in self.trials:
             self._solve_from(given)
-        self._survey()
         self._restart()
         if self.ops <= tuning.MOST_OPS_TO_POLISH:
             self._polish()
         self._trade()
         self._mirror(self.ranked()[0])
+        self._replicate()
         return self.ranked()
-
-    def _survey(self) -> None:
-        """Grids that send about as much can differ in how much of that hides behind compute."""
-        best = self.ranked()[0]
-        figures = best.figures
-        waits = figures.seconds > figures.compute_seconds * (1 + tuning.WAITING_TO_SURVEY)
-        if not waits or len(shape_of_mesh(best.mesh)) > 2:
-            return
-        lines = [trial for trial in self.ranked() if len(shape_of_mesh(trial.mesh)) == 1]
-        for mesh in self._meshes(shapes_of_rank(self.program.devices, 2)):
-            if self._effort(2) > self.budget:
-                return
-            self._solve_from(mesh, lines)
 
     def _polish(self) -> None:
         """Wide moves take many times longer with each axis, so a third must have paid already."""
@@ -112,6 +99,25 @@ class MeshSearch:
             start = self._on(best.mesh).start_from([best], skipped=1)
             if start.summed_cost <= best.solution.summed_cost * (1 + tuning.WORTH_AN_AXIS):
                 self._solve(best.mesh, start.assignment)
+
+    def _replicate(self) -> None:
+        """Replicas of the arguments along an outer axis send no less, but may hide more of it."""
+        figures = self.ranked()[0].figures
+        line = next((own for own in self.ranked() if len(shape_of_mesh(own.mesh)) == 1), None)
+        waits = figures.seconds > figures.compute_seconds * (1 + tuning.WAITING_FOR_REPLICAS)
+        if line is None or self.program.given or figures.excess_bytes or not waits:
+            return
+        last = line
+        for shape in sorted(shapes_of_rank(self.program.devices, 2)):
+            mesh = self.program.mesh_of(shape)
+            assert mesh is not None
+            self._say_solving(mesh)
+            trial = OnMesh(self.program, mesh).with_replicas(line)
+            self._record(trial)
+            is_behind = trial.figures.seconds > figures.seconds * tuning.FAR_BEHIND
+            if is_behind or preference(trial) >= preference(last):
+                return
+            last = trial
 
     def ranked(self) -> list[Trial]:
         return sorted(self.trials.values(), key=preference)
@@ -185,13 +191,19 @@ class MeshSearch:
         self._solve(mesh, self._on(mesh).start_from(trials).assignment)
 
     def _solve(self, mesh: Mesh, start: Assignment, is_thorough: bool = False) -> None:
+        self._say_solving(mesh)
+        self._record(self._on(mesh).solved(start, is_thorough))
+
+    def _say_solving(self, mesh: Mesh) -> None:
         text = f"solving mesh {format_shape(mesh.shape)}"
         if self.trials and not (best := self.ranked()[0]).figures.excess_bytes:
             seconds = format_seconds(best.figures.seconds)
             text += f"; the best so far is {format_shape(best.mesh.shape)}, at {seconds}"
         Progress.say(text)
-        trial = self._on(mesh).solved(start, is_thorough)
-        self.ops = len(start)
+
+    def _record(self, trial: Trial) -> None:
+        mesh = trial.mesh
+        self.ops = len(trial.solution.assignment)
         self.budget -= self._effort(len(shape_of_mesh(mesh)))
         self.trials[mesh] = min(trial, self.trials.get(mesh, trial), key=preference)
 

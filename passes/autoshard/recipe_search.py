@@ -22,9 +22,6 @@ from mesh_dialect.passes.recipe import Recipe
 from mesh_dialect.passes.recipe.batch import NoCut
 from mesh_dialect.passes.recipe.microbatches import Batch, find_batch
 
-_FAR_BEHIND = 1.05
-"""More microbatches are not tried for a recipe that takes so many times the best step."""
-
 
 class Wishes(NamedTuple):
     """What the user has fixed of a recipe."""
@@ -158,7 +155,7 @@ class RecipeSearch:
         # Of equals the last, which recomputes the least.
         nearest = max(reversed(fewer), key=lambda own: own.program.recipe.microbatches).figures
         waiting = nearest.seconds - nearest.compute_seconds
-        return self.least_seconds + waiting > self._ranked()[0].figures.seconds * _FAR_BEHIND
+        return self.least_seconds + waiting > self._ranked()[0].figures.seconds * tuning.FAR_BEHIND
 
     def _vary_microbatches(self, first: Recipe) -> None:
         """More of them, for as long as that helps."""
@@ -182,6 +179,6 @@ class RecipeSearch:
             last = trial
             figures = trial.figures
             waits = figures.seconds > figures.compute_seconds * (1 + tuning.NOTABLE_WAITING)
-            is_behind = figures.seconds > self._ranked()[0].figures.seconds * _FAR_BEHIND
+            is_behind = figures.seconds > self._ranked()[0].figures.seconds * tuning.FAR_BEHIND
             if not figures.excess_bytes and (self._is_roomy(recipe) or not waits or is_behind):
                 break

@@ -11,9 +11,9 @@ from mesh_dialect.passes.autoshard import tuning
 from mesh_dialect.passes.autoshard.carrying import carried_over
 from mesh_dialect.passes.autoshard.copies import Program
 from mesh_dialect.passes.autoshard.mesh_sizes import axis_maps
-from mesh_dialect.sharding.mesh import Mesh
+from mesh_dialect.sharding.mesh import Axis, Mesh
 from mesh_dialect.sharding.sharding import Sharding
-from mesh_dialect.solver.graph import Assignment
+from mesh_dialect.solver.graph import Assignment, NodeRole
 from mesh_dialect.solver.restating import restate_on_mesh
 from mesh_dialect.solver.solution import Solution
 from mesh_dialect.solver.solving import solve
@@ -105,6 +105,13 @@ class OnMesh:
             for own in assignments or [self.problem.propagated]
         )
         return min(starts, key=lambda start: start.summed_cost)
+
+    def with_replicas(self, line: Trial) -> Trial:
+        """From a solution on one axis, with no argument or result split along the outer of two."""
+        for node in self.problem.graph.nodes:
+            if node.role in (NodeRole.ARGUMENT, NodeRole.RESULT):
+                node.constrain(lambda choice: Axis(0) not in choice.shardings[-1].axes)
+        return self.solved(carried_over(line.solution, self.problem, {0: (Axis(1),)}))
 
     def solved(self, start: Assignment, is_thorough: bool = False) -> Trial:
         solution = solve(replace(self.problem, propagated=start, has_wide_moves=is_thorough))

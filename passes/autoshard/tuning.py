@@ -27,8 +27,10 @@ SEARCH_BUDGET = 30_000
 """Otherwise the search ends after so many, once it has a solution that fits."""
 MOST_OPS_TO_START_AFRESH = 100
 """Up to so many ops, each of those is also solved without a solution from another mesh."""
-WAITING_TO_SURVEY = 0.05
-"""Of the compute time. If the best mesh waits for longer, all others of two axes are solved."""
+WAITING_FOR_REPLICAS = 0.03
+"""Of the compute time. If the best mesh waits for longer, replicas of the arguments are tried."""
+FAR_BEHIND = 1.05
+"""More replicas, or more microbatches, are not tried after so many times the best step."""
 AXIS_MAPS = 2
 """The ways in which a solution's axes are tried on another mesh."""
 ROLES = 3
