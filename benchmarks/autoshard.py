@@ -3,7 +3,7 @@
     python benchmarks/autoshard.py [MODEL ...] [--machine NAME] [--slow-links | --own-links]
 
 The models are lowered by JAX and never run. Both sides start from a step without microbatches or
-checkpoints. A case with layers takes hours, nearly all for the grid.
+checkpoints. A case with layers takes up to a quarter of an hour, nearly all for the grid.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from mesh_dialect.analysis.calls import find_function
 from mesh_dialect.machine.network import Level
 from mesh_dialect.passes.autoshard import autoshard_with_stages
 from mesh_dialect.passes.autoshard.recipe_search import Wishes
+from mesh_dialect.tools import collect_garbage_rarely
 
 _NODE = 8
 _ETHERNET = Level(bandwidth=100e9 / 8 / _NODE, latency=20e-6)
@@ -73,6 +74,7 @@ def main() -> None:
     links.add_argument("--slow-links", action="store_true")
     links.add_argument("--own-links", action="store_true")
     flags = parser.parse_args()
+    collect_garbage_rarely()
     for name in flags.models:
         names = [flags.machine] if flags.machine else ["h100-80gb", CASES[name][2]]
         for machine in map(Machine.load, names):

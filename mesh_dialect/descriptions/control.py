@@ -36,7 +36,9 @@ LOOPS = {
 _BRANCHES = ("scf.if", "scf.index_switch", "scf.execute_region", "stablehlo.case", "stablehlo.if")
 CONTROL_FLOW = (*LOOPS, *_BRANCHES, "stablehlo.optimization_barrier")
 RECOMPUTES = "mesh.recomputes"
-"""On a barrier that holds back ops which run again. The last of several operands says how long."""
+"""On a loop with ops that run again, or on a barrier that holds such ops back.
+
+The last of a barrier's several operands says how long."""
 
 
 def loop_of(op: Operation) -> Loop | None:

@@ -59,8 +59,12 @@ def beats(figures: Figures, goal: Figures) -> bool:
     return not figures.excess_bytes and (is_faster or bool(goal.excess_bytes))
 
 
-def _in_flight(stages: int, runs: int, microbatches: int) -> float:
+def _in_flight(schedule: str, stages: int, runs: int, microbatches: int) -> float:
     """How many microbatches' activations the first stage holds."""
+    if schedule == "gpipe":
+        return microbatches
+    if schedule == "none":
+        return 1
     tasks_ahead = stages if runs == 1 else (runs + 1) * stages - 1
     return min(tasks_ahead / runs, microbatches)
 
@@ -155,7 +159,8 @@ class _Search:
     def _held(self, shape: _Shape, runs: int) -> float:
         """The activations on all devices, if each stage had as many as the first."""
         stages, recipe = shape
-        return self._activations(recipe) * _in_flight(stages, runs, recipe.microbatches)
+        in_flight = _in_flight(self._schedule(runs), stages, runs, recipe.microbatches)
+        return self._activations(recipe) * in_flight
 
     def _shortfall(self, shape: _Shape, runs: int) -> float:
         room = self.recipes.room - self.recipes.state

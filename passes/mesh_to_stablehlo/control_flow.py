@@ -16,6 +16,7 @@ from mesh_dialect.passes.mesh_to_stablehlo.converter import (
     attributes_for_xla,
     lowers,
 )
+from mesh_dialect.passes.mesh_to_stablehlo.recomputation import held_back
 
 
 def _refuse_in_scalar_body(b: Converter) -> None:
@@ -78,7 +79,8 @@ def _for(b: Converter, op: Operation, start: SSAValue, *rest: SSAValue) -> Value
         carried = _same_shapes(_inline(b, op.regions[0], state), state[1:])
         return [b.apply("add", state[0], step), *carried]
 
-    return b.loop([start, *initial], lambda count, *_: b.compare("LT", count, stop), body)[1:]
+    first = start, *held_back(b, op, initial)
+    return b.loop(first, lambda count, *_: b.compare("LT", count, stop), body)[1:]
 
 
 @lowers("scf.while")

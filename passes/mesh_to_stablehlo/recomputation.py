@@ -2,13 +2,15 @@
 
 It would merge the copies with the originals, and put off the weights' gradients to the end. So what
 the copies read passes through a selection, whose condition waits for the work before the barrier.
+A loop that recomputes waits for the work before it in the same way.
 """
 
 from collections.abc import Iterator
 from math import prod
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 
+from mesh_dialect.analysis.sizes import tensor_bytes
 from mesh_dialect.descriptions.control import RECOMPUTES
 from mesh_dialect.ir.regions import inputs_of
 from mesh_dialect.passes.mesh_to_stablehlo.builder import sizes
@@ -16,6 +18,7 @@ from mesh_dialect.passes.mesh_to_stablehlo.converter import Converter, Values, l
 from mesh_dialect.passes.mesh_to_stablehlo.workarounds import hidden_zero
 
 _SUMS = {f"stablehlo.{name}" for name in ("dot_general", "convolution", "reduce", "scatter")}
+_FILLS = {"stablehlo.constant", "stablehlo.broadcast_in_dim"}
 
 
 def _last_sums(block: Block) -> Iterator[SSAValue]:
@@ -52,3 +55,24 @@ def _barrier(b: Converter, op: Operation, *operands: SSAValue) -> Values:
     assert b.block.last_op is not None
     b.block.last_op.attributes[RECOMPUTES] = op.attributes[RECOMPUTES]
     return results
+
+
+def _is_computed(value: SSAValue) -> bool:
+    return isinstance(value, OpResult) and value.op.name not in _FILLS and bool(sizes(value))
+
+
+def held_back(b: Converter, loop: Operation, initial: Values) -> Values:
+    """The loop's first values. Its counter stays as it is, so XLA still knows the trips."""
+    if b.platform != "cpu" or RECOMPUTES not in loop.attributes:
+        return initial
+    smallest = min(filter(_is_computed, initial), key=tensor_bytes, default=None)
+    sums = [*_last_sums(b.block)]
+    if smallest is None or not sums:
+        return initial
+    hidden = b.select(_true_after(b, sums), smallest, 0)
+    return [hidden if own is smallest else own for own in initial]
+
+
+@lowers("stablehlo.while")
+def _loop(b: Converter, op: Operation, *initial: SSAValue) -> Values:
+    return b.copy(op, held_back(b, op, initial))

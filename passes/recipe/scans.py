@@ -6,11 +6,13 @@ the rewrite it stacks less, and the backward loop makes the other rows from that
 
 from typing import NamedTuple
 
+from xdsl.dialects.builtin import BoolAttr
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mesh_dialect.analysis.dead_code import erase_behind, erase_unused
 from mesh_dialect.analysis.trips import trip_count
+from mesh_dialect.descriptions.control import RECOMPUTES
 from mesh_dialect.descriptions.movement import Broadcast, Reshape, Slice, Update
 from mesh_dialect.descriptions.registry import describe
 from mesh_dialect.dialects.definitions import terminator_of
@@ -159,6 +161,7 @@ def recompute_between(
         with build.before(first_read.op):
             values[value] = build.row(forward.results[-1], read)
     Rewriter.insert_op(copies_of(again, values), InsertPoint.before(first_read.op))
+    backward.attributes[RECOMPUTES] = BoolAttr.from_bool(True)
     end = terminator_of(forward.regions[-1])
     unused = []
     for stack in stacks:

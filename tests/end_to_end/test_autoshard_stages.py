@@ -123,6 +123,23 @@ def test_stages_are_taken_where_nothing_else_fits():
 
 
 @pytest.mark.slow
+def test_a_pipeline_that_holds_more_than_expected_is_followed_by_a_leaner_one(monkeypatch, capsys):
+    def loss(weights, x):
+        return reduce(lambda x, w: jnp.sin(jnp.sin(x @ w)), weights, x).mean()
+
+    text = jax.jit(jax.grad(loss)).lower([jnp.ones((8, 8))] * 12, jnp.ones((256, 8))).as_text()
+    monkeypatch.setattr(stage_search, "_HEADROOM", 100)
+    options = {"machine": FAST, "memory_limit": 100_000, "schedule": "gpipe"}
+    module = after(text, AutoshardPass(devices=2, stages=2, microbatches=4, **options))
+    title, _, _, *others = capsys.readouterr().err.splitlines()
+    assert "recomputation" in title
+    assert any("none" in row and "too much" in row for row in others)
+    module = after(print_module(module), PartitionPass(**options))
+    assert summarize(module, "main").peak_bytes <= options["memory_limit"]
+    check(read_module(text), module, "main")
+
+
+@pytest.mark.slow
 @settings(max_examples=2)
 @given(st.integers(0, 10_000))
 def test_a_step_in_stages_gives_the_values_of_jax(seed):

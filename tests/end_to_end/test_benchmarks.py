@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import ROOT, peer_module, peer_tool, shared
 
-from mesh_dialect import Mesh, Sharding, simulate
+from mesh_dialect import Machine, Mesh, Sharding, simulate
 
 sys.path.append(str(ROOT / "benchmarks"))
 
@@ -109,6 +109,23 @@ def test_a_stack_of_weights_is_gathered_once_for_both_of_its_loops():
     peer_module("jax")
     row = output_of("versus_xla.py", "gpt_scan_megatron_sp").splitlines()[1].split()
     assert int(row[1]) < 900_000
+
+
+@pytest.mark.slow
+def test_the_bounds_of_the_textbook_skip_no_better_point():
+    peer_module("jax")
+    from plain_models import unet
+    from textbook import Textbook
+
+    model = unet(batch=4, size=256, channels=16, levels=1)
+    machine = Machine.load("tpu-v5e")
+    searched, whole = (Textbook(model, 2, machine) for _ in range(2))
+    _, best = searched.best()
+    points = [own for own in whole.points() if own.runs == 1 and own.recipe.recompute == "none"]
+    for point in points:
+        whole.estimate(point)
+    assert len(searched.results) < len(points)
+    assert best.seconds <= min(result.seconds for result in whole.results.values())
 
 
 @pytest.mark.slow

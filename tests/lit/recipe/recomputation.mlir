@@ -54,7 +54,15 @@ func.func @main(%h0: tensor<64x4xf32>, %w: tensor<4x4xf32>) -> tensor<64x4xf32> 
 // CHECK:       scf.for
 // CHECK:         math.cos
 // CHECK:       return
-func.func @main(%x: tensor<8x4xf32>, %w: tensor<4x4xf32>) -> tensor<8x4xf32> {
+
+// On the CPU the backward loop waits for %aside, which XLA would put off and keep its operands for.
+// CPU:         stablehlo.while
+// CPU:         {{^    }}%[[ASIDE:[0-9]+]] = stablehlo.dot_general
+// CPU:         stablehlo.slice %[[ASIDE]]
+// CPU:         %[[FIRST:.*]] = stablehlo.select
+// CPU-NEXT:    stablehlo.while({{.*}}%[[FIRST]]
+// GPU-NOT:     stablehlo.replica_id
+func.func @main(%x: tensor<8x4xf32>, %w: tensor<4x4xf32>) -> (tensor<8x4xf32>, tensor<8x4xf32>) {
   %first = arith.constant 0 : index
   %one = arith.constant 1 : index
   %last = arith.constant 2 : index
@@ -69,6 +77,7 @@ func.func @main(%x: tensor<8x4xf32>, %w: tensor<4x4xf32>) -> tensor<8x4xf32> {
     %more_slopes = tensor.insert_slice %slope into %slopes[%i, 0, 0] [1, 8, 4] [1, 1, 1] : tensor<8x4xf32> into tensor<3x8x4xf32>
     scf.yield %next, %more_inputs, %more_slopes : tensor<8x4xf32>, tensor<3x8x4xf32>, tensor<3x8x4xf32>
   }
+  %aside = stablehlo.dot_general %y#0, %w, contracting_dims = [1] x [0] : (tensor<8x4xf32>, tensor<4x4xf32>) -> tensor<8x4xf32>
   %dx = scf.for %j = %first to %layers step %one iter_args(%g = %y#0) -> tensor<8x4xf32> {
     %i = arith.subi %last, %j : index
     %h = tensor.extract_slice %y#1[%i, 0, 0] [1, 8, 4] [1, 1, 1] : tensor<3x8x4xf32> to tensor<8x4xf32>
@@ -77,5 +86,5 @@ func.func @main(%x: tensor<8x4xf32>, %w: tensor<4x4xf32>) -> tensor<8x4xf32> {
     %next = linalg.matmul ins(%d, %w : tensor<8x4xf32>, tensor<4x4xf32>) outs(%h : tensor<8x4xf32>) -> tensor<8x4xf32>
     scf.yield %next : tensor<8x4xf32>
   }
-  return %dx : tensor<8x4xf32>
+  return %dx, %aside : tensor<8x4xf32>, tensor<8x4xf32>
 }

@@ -3,8 +3,13 @@
 import pytest
 from partitioning import after
 
-from mesh_dialect import AutoshardPass, MeshError, PartitionPass, print_module, read_module
+from mesh_dialect import AutoshardPass, MeshError, PartitionPass, check, print_module, read_module
+from mesh_dialect.analysis.calls import find_function
+from mesh_dialect.passes.autoshard.annotating import annotate
 from mesh_dialect.passes.autoshard.carrying import after_trades
+from mesh_dialect.passes.autoshard.copies import Program
+from mesh_dialect.passes.autoshard.trials import OnMesh
+from mesh_dialect.sharding.mesh import Axis, Mesh
 from mesh_dialect.sharding.sharding import Sharding
 from mesh_dialect.solver.solution import Solution
 
@@ -57,3 +62,14 @@ def test_two_axes_trade_dimensions():
     crossed = product.signature.fit([None, None, Sharding([[1], [0]])])
     traded = after_trades(Solution(problem, problem.propagated | {product: crossed}))
     assert traded[product].shardings[-1] == Sharding([[0], [1]])
+
+
+def test_replicas_keep_the_arguments_off_the_outer_axis():
+    options = PartitionPass(machine="cpu")
+    program = Program(find_function(read_module(MATMUL), "main"), 4, options, is_even=False)
+    on_line = OnMesh(program, Mesh((4,)))
+    trial = OnMesh(program, Mesh((2, 2))).with_replicas(on_line.solved(on_line.problem.propagated))
+    arguments = program.original.function.args
+    assert {axis for own in arguments for axis in trial.placements[own].sharding.axes} == {Axis(1)}
+    annotated, _ = annotate(trial)
+    check(read_module(MATMUL), after(print_module(annotated.copy.module), options), "main")

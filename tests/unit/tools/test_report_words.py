@@ -116,10 +116,10 @@ def test_the_share_of_peak_is_against_the_data_sheet(report):
 
 
 UNKNOWN_KERNEL = f"""func.func @f(%x: {X}) -> {X} {{
-  %y = stablehlo.custom_call @attention(%x) : ({X}) -> {X}
+  %y = stablehlo.custom_call @mystery(%x) : ({X}) -> {X}
   return %y : {X}
 }}"""
-GUESS = "the FLOPs of attention are not known, so only its bytes are timed"
+GUESS = "the FLOPs of mystery are not known, so only its bytes are timed"
 
 
 def test_an_unknown_kernel_makes_the_step_a_guess(report):
