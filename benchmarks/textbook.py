@@ -40,8 +40,6 @@ _ROUGHNESS = 1.03
 """A probe is solved with less effort, and is taken to be at most so many times too slow."""
 _SKETCH_ERROR = 1.08
 """The same for a sketch."""
-_NEAR_MISS = 1.3
-"""With so many times the memory, a point is solved again under the limit."""
 
 
 class Result(NamedTuple):
@@ -207,8 +205,7 @@ class Textbook:
         limit = self.machine.usable_bytes
         result = estimated(self._module(point), self.machine, _AMPLE_BYTES)
         self._unlimited[point] = result
-        is_near_miss = limit < result.peak_bytes <= limit * _NEAR_MISS
-        if is_near_miss and result.seconds < self._best_seconds:
+        if result.peak_bytes > limit and result.seconds / _ROUGHNESS < self._best_seconds:
             result = estimated(self._module(point), self.machine)
         if result.peak_bytes <= limit:
             self.results[point] = result

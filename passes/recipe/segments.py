@@ -97,6 +97,17 @@ class _Passes:
             if self.born[value] <= self.turn < times[-1] and value not in self.constants
         }
 
+    def second_product(self, arithmetic: Arithmetic) -> Operation | None:
+        """The first of the backward pass that follows from another. The loss is done by then."""
+        derived: set[SSAValue] = set()
+        for op in self.ops[self.turn + 1 :]:
+            follows = not derived.isdisjoint(inputs_of(op))
+            if follows and arithmetic.flops(op):
+                return op
+            if follows or arithmetic.flops(op):
+                derived.update(op.results)
+        return None
+
     def _reads_of_activations(self) -> list[tuple[SSAValue, list[int]]]:
         return [(own, times) for own, times in self.reads.items() if own in self.activations]
 
@@ -149,6 +160,7 @@ def recompute_within(
     copies: dict[SSAValue, SSAValue] = {}
     latest: SSAValue | None = None
     """The newest value of the backward pass."""
+    after_loss = passes.second_product(arithmetic) if repeated else None
     for user in passes.ops[passes.turn + 1 :]:
         inputs = inputs_of(user)
         again, roots = ops_behind(
@@ -157,7 +169,9 @@ def recompute_within(
         roots = [own for own in roots if is_tensor(own) and own not in passes.constants]
         late = [own for own in inputs if passes.born.get(own, 0) > passes.turn]
         anchor = next((own for own in late if own in passes.activations and is_tensor(own)), latest)
-        tied = _tied_to(user, roots, anchor) if roots and build.is_stablehlo else {}
+        # XLA would put off the loss until the first copies, and keep the logits for it.
+        is_tied = roots or (user is after_loss and anchor in inputs and not copies)
+        tied = _tied_to(user, roots, anchor) if is_tied and build.is_stablehlo else {}
         values = copies | tied if again else {}
         Rewriter.insert_op(copies_of(again, values), InsertPoint.before(user))
         copies.update((result, values[result]) for op in again for result in op.results)

@@ -88,3 +88,40 @@ func.func @main(%x: tensor<8x4xf32>, %w: tensor<4x4xf32>) -> (tensor<8x4xf32>, t
   }
   return %dx, %aside : tensor<8x4xf32>, tensor<8x4xf32>
 }
+
+// -----
+
+// The last layers do not run again. A barrier still ends the loss before their gradients go on.
+// CHECK-LABEL: @main(
+// CHECK:       %[[TIED:.*]] = stablehlo.optimization_barrier {mesh.recomputes = true} %d4 :
+// CHECK-NEXT:  %g4 = stablehlo.dot_general %[[TIED]]
+// CHECK:       stablehlo.optimization_barrier
+!x = tensor<64x4xf32>
+!w = tensor<4x4xf32>
+func.func @main(%h0: !x, %w: !w) -> !x {
+  %a0 = stablehlo.dot_general %h0, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %h1 = stablehlo.exponential %a0 : !x
+  %a1 = stablehlo.dot_general %h1, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %h2 = stablehlo.exponential %a1 : !x
+  %a2 = stablehlo.dot_general %h2, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %h3 = stablehlo.exponential %a2 : !x
+  %a3 = stablehlo.dot_general %h3, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %h4 = stablehlo.exponential %a3 : !x
+  %a4 = stablehlo.dot_general %h4, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %h5 = stablehlo.exponential %a4 : !x
+  %a5 = stablehlo.dot_general %h5, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %h6 = stablehlo.exponential %a5 : !x
+  %d5 = stablehlo.multiply %h6, %h6 : !x
+  %g5 = stablehlo.dot_general %d5, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %d4 = stablehlo.multiply %g5, %h5 : !x
+  %g4 = stablehlo.dot_general %d4, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %d3 = stablehlo.multiply %g4, %h4 : !x
+  %g3 = stablehlo.dot_general %d3, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %d2 = stablehlo.multiply %g3, %h3 : !x
+  %g2 = stablehlo.dot_general %d2, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %d1 = stablehlo.multiply %g2, %h2 : !x
+  %g1 = stablehlo.dot_general %d1, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  %d0 = stablehlo.multiply %g1, %h1 : !x
+  %g0 = stablehlo.dot_general %d0, %w, contracting_dims = [1] x [0] : (!x, !w) -> !x
+  return %g0 : !x
+}
