@@ -224,7 +224,7 @@ class _Search:
         return self.recipes.least_seconds_of(shape.recipe) + lost + waiting / max(growth, 1)
 
     def _hope(self, shape: _Shape, runs: int) -> _Candidate:
-        """A stage is no faster than any probe with as many stages suggests, or else the nearest."""
+        """The best that an unprobed shape may do, by the probes with the nearest stage count."""
         gaps = {own: abs(own.stages - shape.stages) for own in self._probes}
         nearest = (own for own in gaps if gaps[own] == min(gaps.values()))
         return self._candidate(shape, runs, max(self._hoped_busy(shape, own) for own in nearest))
