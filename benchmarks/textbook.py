@@ -110,7 +110,6 @@ class Textbook:
         """Of recomputation, the least first."""
         self.results: dict[Point, Result] = {}
         """Of those that fit."""
-        self.solved = 0
         self._probes: dict[Layout, dict[Recipe, Figures]] = defaultdict(dict)
         self._unlimited: dict[Point, Result] = {}
         """With memory to spare."""
@@ -264,7 +263,6 @@ class Textbook:
             point = min(bounds, key=bounds.__getitem__)
             if bounds[point] >= self._best_seconds:
                 break
-            self.solved += 1
             try:
                 if recipe := self._missing_probe(point):
                     self._probe(point.layout, recipe)

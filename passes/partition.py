@@ -79,6 +79,8 @@ class Forecast(PartitionPass):
 
     @classmethod
     def of(cls, options: PartitioningPass) -> "Forecast":
+        if isinstance(options, Forecast):  # A copy would load the machine again.
+            return options
         return cls(**{own.name: getattr(options, own.name) for own in fields(PartitioningPass)})
 
     @property

@@ -34,6 +34,12 @@ def _levels_of(machine: Machine) -> list[_Level]:
     ]
 
 
+def link_between(machine: Machine, sender: int, receiver: int) -> Link:
+    """The nearest level that joins the two devices."""
+    levels = _levels_of(machine)
+    return next(own.link for own in levels if own.domain(sender) == own.domain(receiver))
+
+
 def _slowest_link(*meshes: Mesh) -> list[_Level]:
     bandwidths = [each for mesh in meshes for each in mesh.bandwidths or ()]
     latency = max((each for mesh in meshes for each in mesh.latencies or ()), default=0.0)

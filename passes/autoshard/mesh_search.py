@@ -104,7 +104,7 @@ class MeshSearch:
         """Replicas of the arguments along an outer axis send no less, but may hide more of it."""
         figures = self.ranked()[0].figures
         line = next((own for own in self.ranked() if len(shape_of_mesh(own.mesh)) == 1), None)
-        waits = figures.seconds > figures.compute_seconds * (1 + tuning.WAITING_FOR_REPLICAS)
+        waits = figures.waits_for_over(tuning.WAITING_FOR_REPLICAS)
         if line is None or self.program.given or figures.excess_bytes or not waits:
             return
         last = line

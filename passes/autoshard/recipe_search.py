@@ -122,9 +122,8 @@ class RecipeSearch:
             vector_flops=machine.vector_flops * devices,
             matrix_flops=tuple((name, rate * devices) for name, rate in machine.matrix_flops),
         )
-        return estimate_step(
-            self.program(Recipe(recompute=recompute)).base.function, as_one
-        ).seconds
+        program = self.program(Recipe(recompute=recompute))
+        return estimate_step(program.base.function, as_one).seconds
 
     @cached_property
     def batch(self) -> Batch:
@@ -178,7 +177,7 @@ class RecipeSearch:
                 break
             last = trial
             figures = trial.figures
-            waits = figures.seconds > figures.compute_seconds * (1 + tuning.NOTABLE_WAITING)
+            waits = figures.waits_for_over(tuning.NOTABLE_WAITING)
             is_behind = figures.seconds > self._ranked()[0].figures.seconds * tuning.FAR_BEHIND
             if not figures.excess_bytes and (self._is_roomy(recipe) or not waits or is_behind):
                 break

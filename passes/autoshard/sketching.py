@@ -7,20 +7,11 @@ from typing import NamedTuple
 from mesh_dialect.machine.machine import Machine
 from mesh_dialect.passes.autoshard.layers import Layer
 from mesh_dialect.passes.pipeline.tables import Unit, table_for
+from mesh_dialect.resharding.traffic import link_between
 
 _FORWARD_SHARE = 1 / 3
 _TIMED_GROUPS = 2, 3
 """Of a microbatch for each stage. Each further group takes as long as the last of these."""
-
-
-def sending_rate(machine: Machine, sender: int, receiver: int) -> float:
-    """In bytes per second, between two devices."""
-    *inner, outermost = machine.links
-    shared = (
-        own for own in inner if own.devices and sender // own.devices == receiver // own.devices
-    )
-    level = next(shared, outermost)
-    return level.bandwidth * level.send_share
 
 
 class _Task(NamedTuple):
@@ -53,8 +44,8 @@ class Sketch(NamedTuple):
         size = devices // stages
         crossings = []
         for run, cut in enumerate(cuts[1:-1]):
-            rate = sending_rate(machine, run % stages * size, (run + 1) % stages * size)
-            crossings.append(layers[cut].entering_bytes / size / rate)
+            link = link_between(machine, run % stages * size, (run + 1) % stages * size)
+            crossings.append(layers[cut].entering_bytes / size / link.bandwidth)
         return Sketch(stages, schedule, loads, crossings, machine.overlap)
 
     def seconds(self, microbatches: int, least: float, busy: float) -> float:

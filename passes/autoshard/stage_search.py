@@ -22,10 +22,11 @@ from mesh_dialect.passes.autoshard.dealing import (
 from mesh_dialect.passes.autoshard.layers import Layer, balanced_cuts, layers_of
 from mesh_dialect.passes.autoshard.mesh_search import MeshSearch
 from mesh_dialect.passes.autoshard.recipe_search import RecipeSearch
-from mesh_dialect.passes.autoshard.sketching import Sketch, sending_rate
+from mesh_dialect.passes.autoshard.sketching import Sketch
 from mesh_dialect.passes.autoshard.trials import Figures
 from mesh_dialect.passes.recipe import Recipe
 from mesh_dialect.progress import Progress
+from mesh_dialect.resharding.traffic import link_between
 
 _WORTH_STAGES = 0.01
 """The share of the step time that stages must save, and each further probe must promise."""
@@ -100,7 +101,8 @@ class _Search:
         total = sum(layer.flops for layer in layers)
         work = [layer.flops / total for layer in layers]
         devices = self.plain.devices
-        rate = sending_rate(self.machine, 0, devices - 1) * self.recipes.least_seconds * devices
+        link = link_between(self.machine, 0, devices - 1)
+        rate = link.bandwidth * self.recipes.least_seconds * devices
         entering = [layer.entering_bytes / rate for layer in layers]
         cuts = balanced_cuts(work, entering, stages * runs)
         rows = [float(layer.weights.is_stacked) for layer in layers]

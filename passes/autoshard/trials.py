@@ -34,6 +34,10 @@ class Figures(NamedTuple):
     def rank(self) -> tuple[int, float]:
         return self.excess_bytes, self.seconds
 
+    def waits_for_over(self, share: float) -> bool:
+        """`share` is of the compute time."""
+        return self.seconds > self.compute_seconds * (1 + share)
+
 
 def _busiest_axes(solution: Solution) -> tuple[int, ...]:
     """A collective over parts of axes names another view of the mesh."""
